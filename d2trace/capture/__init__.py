@@ -1,0 +1,1 @@
+"""The whole detector as one graph: image in, named tensors out."""

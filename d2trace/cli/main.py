@@ -1,0 +1,50 @@
+"""Parses the command line and turns errors into exit statuses."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from d2trace import __version__
+from d2trace.errors import D2TraceError
+
+# Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
+# libraries inside `run`, so that --help is instant.
+COMMANDS = {
+    "trace": "export a detectron2 model, and verify the export",
+    "predict": "run an artifact on images",
+    "verify": "compare an artifact with eager detectron2",
+    "eval": "measure COCO AP of an artifact",
+    "inspect": "list and draw a model's layers",
+    "bench": "time an artifact beside eager detectron2",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="d2trace",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="d2trace COMMAND [options]",
+        epilog="\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
+    )
+    parser.add_argument("--version", action="version", version=f"d2trace {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
+    name = parser.parse_args(words[:1]).command
+
+    command = import_module(f"d2trace.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"d2trace {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
+    args = parser.parse_intermixed_args(words[1:])
+    try:
+        return command.run(args)
+    except (D2TraceError, OSError) as error:
+        if args.traceback:
+            traceback.print_exc()
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status if isinstance(error, D2TraceError) else 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

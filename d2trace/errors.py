@@ -1,0 +1,21 @@
+"""The errors d2trace raises on purpose. Each names its cause and the next step."""
+
+
+class D2TraceError(Exception):
+    """Base class. `exit_status` is what the command line returns for it."""
+
+    exit_status = 1
+
+
+class InputError(D2TraceError):
+    """A file, option or value that cannot be used as given."""
+
+    exit_status = 2
+
+
+class TraceError(D2TraceError):
+    """The model cannot be turned into a graph that is right for every input."""
+
+
+class VerificationError(D2TraceError):
+    """The export does not find what the original finds."""

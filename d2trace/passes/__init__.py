@@ -1,0 +1,1 @@
+"""Graph in, faster graph out; one file per pass."""

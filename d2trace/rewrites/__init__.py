@@ -1,0 +1,1 @@
+"""Traceable stand-ins, one file per detectron2 component."""

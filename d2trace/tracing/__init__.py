@@ -1,0 +1,1 @@
+"""Tracing tools that need only torch. The one home of torch version checks and private imports."""

@@ -1,0 +1,1 @@
+"""Proof that an artifact finds what eager detectron2 finds."""
