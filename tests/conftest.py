@@ -1,0 +1,11 @@
+import os
+
+# Set before any of these libraries is imported, and inherited by every subprocess.
+os.environ.update(
+    OPENVINO_TELEMETRY_OPTOUT="1",  # OpenVINO and NNCF
+    NNCF_CI="1",
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
