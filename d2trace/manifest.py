@@ -1,9 +1,12 @@
 """`manifest.json`: what an artifact holds, how it was made and what was checked."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from d2trace.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -54,13 +57,74 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(asdict(self), indent=2, ensure_ascii=False)
-        (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
+        text = json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"
+        # A file name that is not UTF-8 becomes a JSON escape, and reads back the same.
+        (folder / MANIFEST_NAME).write_text(text, encoding="utf-8", errors="backslashreplace")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        fields = json.loads((folder / MANIFEST_NAME).read_text(encoding="utf-8"))
-        for key in ("inputs", "outputs"):
-            fields[key] = [TensorSpec(**spec) for spec in fields[key]]
-        fields["labels"] = Labels(**fields["labels"])
-        return cls(**fields)
+        """Unknown keys are passed over: later releases may add some within a format version."""
+        file = folder / MANIFEST_NAME
+        if not file.is_file():
+            raise InputError(_why_missing(folder))
+        try:
+            content = json.loads(file.read_bytes())
+            version = content.get("format_version") if isinstance(content, dict) else None
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no valid format_version")
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{file} has format version {version}, and this d2trace reads up to "
+                    f"{FORMAT_VERSION}\n  Upgrade d2trace, or export again with this one."
+                )
+            manifest = _parse(content, cls, "manifest")
+            manifest._check()
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{file} is not a usable d2trace manifest: {error}\n"
+                "  Copy the whole folder again, or export again."
+            ) from error
+        return manifest
+
+    def _check(self) -> None:
+        if self.batch is not None and self.batch < 1:
+            raise ValueError("batch must be 1 or more")
+        if self.static is not None and (len(self.static) != 2 or min(self.static) < 1):
+            raise ValueError("static must be a height and a width")
+        for spec in self.outputs:
+            if spec.per not in ("image", "detection", "segment"):
+                raise ValueError(f"output {spec.name} is per {spec.per!r}")
+        for name in self.checksums:
+            if name in ("", "..") or Path(name).name != name:
+                raise ValueError(f"checksums names {name!r}, which is not a file in the folder")
+
+
+def _why_missing(folder: Path) -> str:
+    if folder.is_file():
+        return f"{folder} is a file, and an artifact is a folder\n  Pass the folder that holds it."
+    cause = f"holds no {MANIFEST_NAME}" if folder.is_dir() else "does not exist"
+    return f"{folder} {cause}\n  Pass the --output folder of `d2trace trace`."
+
+
+def _parse(value: Any, kind: Any, where: str) -> Any:
+    """`value`, read from JSON, as the annotation `kind`. ValueError if it is something else."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any or type(value) is kind or (kind is float and type(value) is int):
+        return value
+    if origin is UnionType:
+        for option in arguments:
+            if type(value) is (get_origin(option) or option):
+                return _parse(value, option, where)
+    elif origin is list and isinstance(value, list):
+        return [_parse(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value)]
+    elif origin is dict and isinstance(value, dict):
+        return {key: _parse(item, arguments[1], f"{where}.{key}") for key, item in value.items()}
+    elif isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        parsed = {}
+        for entry in fields(kind):
+            if entry.name in value:
+                parsed[entry.name] = _parse(value[entry.name], entry.type, f"{where}.{entry.name}")
+            elif entry.default is MISSING and entry.default_factory is MISSING:
+                raise ValueError(f"{where}.{entry.name} is missing")
+        return kind(**parsed)
+    raise ValueError(f"{where} cannot be {json.dumps(value)[:60]}")

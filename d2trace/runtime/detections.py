@@ -1,0 +1,96 @@
+"""What a model found in one image."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.manifest import Labels
+from d2trace.runtime.paste import paste
+
+_PER_DETECTION = {"boxes", "scores", "classes", "mask_probs", "masks", "keypoints", "features"}
+_PER_IMAGE = {"semantic", "panoptic", "segments"}
+_NO_LABELS = Labels()
+
+
+class Detections:
+    """Numpy arrays in the image's own pixels. What the model does not predict is None.
+
+    `boxes` is Nx4 (x0, y0, x1, y1), or Nx5 (cx, cy, w, h, degrees) for rotated boxes. `boxes`,
+    `scores` and `classes` are always arrays. `extras` holds the model's own further fields, and
+    `outputs` the graph's outputs by name. `image_size` is (height, width).
+    """
+
+    def __init__(
+        self,
+        image_size: tuple[int, int],
+        outputs: dict[str, np.ndarray],
+        labels: Labels = _NO_LABELS,
+    ) -> None:
+        self.image_size = (int(image_size[0]), int(image_size[1]))
+        self.outputs = outputs
+        self.labels = labels
+        self.boxes = outputs.get("boxes", np.zeros((0, 4), np.float32))
+        self.scores = outputs.get("scores", np.ones(len(self.boxes), np.float32))
+        self.classes = outputs.get("classes", np.zeros(len(self.boxes), np.int64))
+        self.mask_probs = outputs.get("mask_probs")
+        self.keypoints = outputs.get("keypoints")
+        self.features = outputs.get("features")
+        self.semantic = outputs.get("semantic")
+        self.panoptic = outputs.get("panoptic")
+        known = _PER_DETECTION | _PER_IMAGE
+        self.extras = {name: value for name, value in outputs.items() if name not in known}
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __repr__(self) -> str:
+        height, width = self.image_size
+        return f"<Detections: {len(self)} in {height}x{width}, with {', '.join(self.outputs)}>"
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the model predicts masks. Unlike `masks is not None`, this pastes nothing."""
+        return "masks" in self.outputs or self.mask_probs is not None
+
+    @cached_property
+    def masks(self) -> np.ndarray | None:
+        """NxHxW bool, pasted when first asked for."""
+        if "masks" in self.outputs or self.mask_probs is None:
+            return self.outputs.get("masks")
+        masks = np.zeros((len(self), *self.image_size), bool)
+        for index, mask in enumerate(masks):
+            top, left, patch = self.mask_patch(index)
+            mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+        return masks
+
+    def mask_patch(self, index: int) -> tuple[int, int, np.ndarray]:
+        """(top, left, bool array): one mask, without the empty image around it."""
+        if "masks" in self.outputs:
+            mask = self.outputs["masks"][index]
+            rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+            if not len(rows):
+                return 0, 0, mask[:0, :0]
+            top, left = int(rows[0]), int(columns[0])
+            return top, left, mask[top : rows[-1] + 1, left : columns[-1] + 1]
+        if self.mask_probs is None:
+            raise InputError("this model predicts no masks\n  Check `has_masks` first.")
+        if self.boxes.shape[1] != 4:
+            raise InputError("masks cannot be pasted in rotated boxes\n  Use `mask_probs`.")
+        return paste(self.mask_probs[index], self.boxes[index], self.image_size)
+
+    @cached_property
+    def segments(self) -> list[dict[str, Any]] | None:
+        """One dict for each id in `panoptic`, as in detectron2's `segments_info`."""
+        if "segments" not in self.outputs:
+            return None
+        segments = []
+        for number, is_thing, category, index, area in self.outputs["segments"].tolist():
+            if number == 0:
+                continue
+            segment = {"id": number, "isthing": bool(is_thing), "category_id": category}
+            if index >= 0:
+                segment.update(instance_id=index, score=float(self.scores[index]))
+            segments.append({**segment, "area": area})
+        return segments

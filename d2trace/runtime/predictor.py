@@ -1,0 +1,158 @@
+"""Loads an artifact and runs it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.formats import get_format
+from d2trace.manifest import MANIFEST_NAME, Manifest
+from d2trace.publish import sha256, whole_artifact
+from d2trace.runtime.detections import Detections
+from d2trace.runtime.images import ImageSource, read_image
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    score_threshold: float | None = None,
+) -> "Predictor":
+    """Open the artifact in the folder `path`, after checking that its files are intact."""
+    return Predictor(path, device=device, threads=threads, score_threshold=score_threshold)
+
+
+class Predictor:
+    """A loaded artifact: call it with an image. Threads may share it, and it can be pickled."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        score_threshold: float | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be 1 or more, not {threads}")
+        if score_threshold is not None and not 0 <= score_threshold <= 1:
+            raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
+        self._path = Path(path).expanduser().absolute()
+        self._options = {"device": device, "threads": threads, "score_threshold": score_threshold}
+        folder = whole_artifact(self._path)
+        self.manifest = Manifest.read(folder)
+        file_format = get_format(self.manifest.format)
+        _check_files(folder, self.manifest, file_format.FILES)
+        self._session = file_format.open_session(folder, self.manifest, **self._options)
+
+    def __call__(self, image: ImageSource, proposals: np.ndarray | None = None) -> Detections:
+        """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`."""
+        extra = self._proposal_input(proposals)
+        pixels = self._read(image)
+        if self.manifest.batch:
+            return self._run_batch([pixels])[0]
+        return self._unpad(pixels, self._session({"image": pixels, **extra}))
+
+    def batch(self, images: Iterable[ImageSource]) -> list[Detections]:
+        """Detect in each image. An artifact exported with `--batch` runs equal sizes together."""
+        if isinstance(images, str | os.PathLike):
+            raise InputError(f"batch takes a list of images\n  Pass [{os.fspath(images)!r}].")
+        if not self.manifest.batch:
+            return [self(image) for image in images]
+        found: dict[int, Detections] = {}
+        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
+        for index, image in enumerate(images):
+            pixels = self._read(image)
+            group = waiting.setdefault(pixels.shape, {})
+            group[index] = pixels
+            if len(group) == self.manifest.batch:
+                found.update(zip(group, self._run_batch(list(group.values()))))
+                del waiting[pixels.shape]
+        for group in waiting.values():
+            found.update(zip(group, self._run_batch(list(group.values()))))
+        return [found[index] for index in sorted(found)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Runtime sessions cannot be pickled, so the receiver opens the folder again.
+        return _reopen, (self._path, self._options, self.manifest.checksums)
+
+    def _read(self, image: ImageSource) -> np.ndarray:
+        pixels = read_image(image)
+        static = self.manifest.static
+        if static and list(pixels.shape[:2]) != list(static):
+            name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
+            raise InputError(
+                f"{name} is {pixels.shape[0]}x{pixels.shape[1]} (height x width), and this "
+                f"artifact takes only {static[0]}x{static[1]}\n"
+                "  Resize or pad the image, or export without --static."
+            )
+        return pixels
+
+    def _proposal_input(self, proposals: np.ndarray | None) -> dict[str, np.ndarray]:
+        if not any(spec.name == "proposals" for spec in self.manifest.inputs):
+            if proposals is not None:
+                raise InputError(f"{self._path} takes no proposals\n  Leave them out.")
+            return {}
+        if proposals is None:
+            raise InputError(
+                f"{self._path} needs proposals with each image\n"
+                "  Call predictor(image, proposals), or use `d2trace predict --proposals FILE`."
+            )
+        advice = "proposals must be Px4 finite numbers: x0, y0, x1, y1 in the image's pixels"
+        try:
+            boxes = np.array(proposals, np.float32, order="C")
+        except (TypeError, ValueError) as error:
+            raise InputError(advice) from error
+        if boxes.shape == (0,):
+            boxes = boxes.reshape(0, 4)
+        if boxes.shape[1:] != (4,) or not np.isfinite(boxes).all():
+            raise InputError(f"{advice}; these have shape {boxes.shape}")
+        if (boxes[:, 2:] < boxes[:, :2]).any():
+            raise InputError(f"{advice}\n  One ends before it starts: are they x, y, w, h?")
+        return {"proposals": boxes}
+
+    def _run_batch(self, images: list[np.ndarray]) -> list[Detections]:
+        filler = images[-1:] * ((self.manifest.batch or 0) - len(images))
+        outputs = self._session({"image": np.stack(images + filler)})
+        return [
+            self._unpad(pixels, {name: value[index] for name, value in outputs.items()})
+            for index, pixels in enumerate(images)
+        ]
+
+    def _unpad(self, pixels: np.ndarray, outputs: dict[str, np.ndarray]) -> Detections:
+        outputs = dict(outputs)
+        if "num_detections" in outputs:
+            count = int(outputs.pop("num_detections").item())
+            for spec in self.manifest.outputs:
+                if spec.per == "detection" and spec.name in outputs:
+                    outputs[spec.name] = outputs[spec.name][:count]
+        return Detections((pixels.shape[0], pixels.shape[1]), outputs, self.manifest.labels)
+
+
+def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:
+    advice = "Copy the whole folder again, or export again."
+    for name in needed:
+        if name not in manifest.checksums:
+            raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
+    for name, expected in manifest.checksums.items():
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing\n  {advice}")
+        if sha256(folder / name) != expected:
+            raise InputError(
+                f"{folder / name} is damaged or was changed: its checksum is not the one in "
+                f"{MANIFEST_NAME}\n  {advice}"
+            )
+
+
+def _reopen(path: Path, options: dict[str, Any], checksums: dict[str, str]) -> Predictor:
+    predictor = Predictor(path, **options)
+    if predictor.manifest.checksums != checksums:
+        raise InputError(
+            f"{path} now holds another model than the one that was pickled\n"
+            "  Call d2trace.load again to use the new one."
+        )
+    return predictor
