@@ -1,0 +1,115 @@
+"""Tell symbolic tracing from every other way of running, and assert in a way that graphs keep."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch.fx import _symbolic_trace
+
+from d2trace.tracing.nodes import find_proxy, recorded
+
+
+def _choose_probe(fx: Any) -> Callable[[], bool]:
+    """The best test for a running torch.fx.Tracer that this release of torch has."""
+    if hasattr(fx, "is_fx_symbolic_tracing"):
+        return fx.is_fx_symbolic_tracing
+    if hasattr(fx, "_is_fx_tracing_flag"):
+        # Read directly: the function around it logs a warning on some releases.
+        return lambda: fx._is_fx_tracing_flag
+    return lambda: torch.nn.Module.__call__ is not fx._orig_module_call
+
+
+def _never() -> bool:
+    return False
+
+
+_probe = _choose_probe(_symbolic_trace)
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
+    torch._utils, "is_compiling", _never
+)
+
+
+def _has_fake_tensors() -> bool:
+    """True under torch.export and make_fx, which run a torch.fx.Tracer of their own."""
+    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+
+
+def is_fx_tracing() -> bool:
+    """True under torch.fx symbolic tracing; false in eager, TorchScript, export and compile."""
+    if torch.jit.is_scripting():  # noqa: SIM103 (TorchScript skips only a whole `else` branch)
+        return False
+    else:
+        return not _is_compiling() and _probe() and not _has_fake_tensors()
+
+
+def assert_fx_safe(condition: Any, message: str) -> None:
+    """Assert `condition` now, or in the graph that is being recorded.
+
+    `condition` is a bool, a one-element tensor, or a string that is evaluated in the caller's
+    frame. A string can hold what a traced value does not allow: `and`, `len`, `isinstance`.
+    """
+    if torch.jit.is_scripting():
+        if isinstance(condition, bool):  # noqa: SIM114 (TorchScript needs a branch for each type)
+            torch._assert(condition, message)
+        elif isinstance(condition, int):
+            torch._assert(condition != 0, message)
+        elif isinstance(condition, torch.Tensor):
+            torch._assert(bool(condition), message)
+        else:
+            raise TypeError("in TorchScript, assert_fx_safe takes a bool, an int or a tensor")
+    else:
+        if isinstance(condition, str):
+            _assert_text(condition, message, sys._getframe(1))
+        else:
+            _assert_value(condition, message)
+
+
+def _assert_value(condition: Any, message: str) -> None:
+    if isinstance(condition, getattr(torch, "SymBool", ())):
+        torch._check(condition, lambda: message)
+    elif isinstance(condition, torch.Tensor) and (_is_compiling() or _has_fake_tensors()):
+        torch._assert_async(condition, message)
+    else:
+        torch._assert(condition, message)
+
+
+def _assert_text(text: str, message: str, frame: FrameType) -> None:
+    # One namespace, so that a comprehension in the text sees the caller's locals too.
+    scope = {**frame.f_globals, **frame.f_locals}
+    code = compile(text.strip(), "<condition>", "eval")
+    names = {*code.co_names, *(n for c in code.co_consts for n in getattr(c, "co_names", ()))}
+    used = {name: scope[name] for name in sorted(names) if name in scope}
+    if find_proxy(used) is None:
+        _assert_value(eval(code, scope), message)
+        return
+    # A type test would look at the proxy rather than at the value it stands for.
+    if not names & {"isinstance", "type", "is_tensor", "hasattr"} and " is " not in text:
+        try:
+            condition = eval(code, scope)
+        except (torch.fx.proxy.TraceError, RuntimeError, TypeError):
+            pass  # It needs real values, so the graph evaluates the text itself.
+        else:
+            _assert_value(condition, message)
+            return
+    modules = {name: v.__name__ for name, v in used.items() if isinstance(v, ModuleType)}
+    values = {name: value for name, value in used.items() if name not in modules}
+    try:
+        assert_expression(text.strip(), message, values, modules)
+    except (NotImplementedError, NameError):
+        warnings.warn(
+            f"the graph will not check {text!r}: it names an object that a graph cannot hold",
+            stacklevel=3,
+        )
+
+
+@recorded(keep=True)
+def assert_expression(
+    text: str, message: str, values: dict[str, Any], modules: dict[str, str]
+) -> None:
+    scope = {**{name: import_module(path) for name, path in modules.items()}, **values}
+    torch._assert(eval(text, scope), message)
