@@ -1,0 +1,83 @@
+"""Random weights that keep every activation near unit size, so that a model finds something.
+
+detectron2's own initialisation relies on a pretrained backbone: without one, activations overflow,
+and the heads give every anchor nearly the same score.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from d2trace.models.info import ModelInfo
+
+# Root mean square of a layer's output, by the layer's own name; 1 for all others.
+_OUTPUT_SIZES = {
+    "conv3": 0.3,  # a weak residual branch keeps deep networks from amplifying rounding errors
+    "conv2_offset": 0.3,
+    "anchor_deltas": 0.2,
+    "bbox_pred": 0.3,
+    "cls_score": 1.5,
+}
+_CENTRED = ("cls_score", "objectness_logits", "predictor", "anchor_deltas")
+_SIDE = 192
+
+
+def initialise(model: nn.Module, info: ModelInfo) -> None:
+    """Redraw `model`'s weights in place, scaling each layer by what it gives on one image."""
+    names = {module: name for name, module in model.named_modules()}
+    pending = {m for m in names if getattr(getattr(m, "weight", None), "ndim", 0) >= 2}
+    pending = {m for m in pending if not isinstance(m, nn.Embedding)}
+
+    def rescale(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if layer not in pending or not isinstance(output, torch.Tensor) or not output.numel():
+            return None
+        pending.discard(layer)
+        role = next(part for part in reversed(names[layer].split(".")) if not part.isdigit())
+        _rescale(layer, role, output)
+        return layer.forward(*args, **kwargs)
+
+    with torch.no_grad():
+        for layer, name in names.items():
+            if layer in pending:
+                nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)
+                if getattr(layer, "bias", None) is not None:
+                    layer.bias.zero_()
+                if name.endswith("conv3") and isinstance(getattr(layer, "norm", None), nn.GroupNorm):
+                    layer.norm.weight.fill_(_OUTPUT_SIZES["conv3"])
+        hooks = [m.register_forward_hook(rescale, with_kwargs=True) for m in pending]
+        try:
+            model.eval()([_sample_input(info)])
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
+    centre = role in _CENTRED and layer.bias is not None and output.numel() > 8 * output.shape[1]
+    mean = output.transpose(0, 1).flatten(1).mean(1) if centre else None
+    if mean is not None:
+        output = output - mean.view(-1, *[1] * (output.ndim - 2))
+    gain = _OUTPUT_SIZES.get(role, 1.0) / max(float(output.square().mean().sqrt()), 1e-6)
+    layer.weight.mul_(gain)
+    if mean is not None:
+        layer.bias.copy_(-mean * gain)
+    if role == "cls_score" and output.ndim == 4 and layer.bias is not None:
+        layer.bias.sub_(math.log(1000))  # most anchors of a dense head see background
+    if role == "bbox_pred" and output.ndim == 4 and output.shape[1] == 4 and layer.bias is not None:
+        layer.bias.add_(1.0)  # anchor-free heads predict distances, which must be positive
+
+
+def _sample_input(info: ModelInfo) -> dict[str, Any]:
+    from detectron2.structures import Boxes, Instances
+
+    height, width = info.rule.fixed_size or (_SIDE, _SIDE)
+    blocks = F.interpolate(torch.rand(1, 3, 6, 6), (height, width))[0]
+    image = blocks * 215 + torch.rand(3, height, width) * 40
+    inputs: dict[str, Any] = {"image": image, "height": height, "width": width}
+    if info.proposal_limit is not None:
+        corners = torch.rand(64, 2, 2).sort(1).values * min(height, width)
+        inputs["proposals"] = Instances((height, width), proposal_boxes=Boxes(corners.flatten(1)))
+    return inputs
