@@ -1,0 +1,57 @@
+"""The options that name a model, shared by the commands that build one."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Call this after adding the command's own positional arguments."""
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--config",
+        "--config-file",
+        required=required,
+        help="a .yaml or .py file, a model-zoo name, or a preset such as demo",
+    )
+    group.add_argument(
+        "--weights",
+        metavar="FILE_OR_URL",
+        help="the checkpoint (default: the trained one of a zoo name or preset, else the config's)",
+    )
+    group.add_argument(
+        "--random-weights", action="store_true", help="use seeded random weights, to try things out"
+    )
+    group.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE_OR_FILE",
+        help="import your code first, and call its add_*_config(cfg); may be repeated",
+    )
+    group.add_argument(
+        "--trust-code", action="store_true", help="let the YAML file and checkpoint run Python code"
+    )
+    group.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="KEY VALUE",
+        help="config overrides: KEY VALUE for YAML, key=value for Python configs",
+    )
+
+
+def model_from_arguments(args: argparse.Namespace) -> "nn.Module":
+    from d2trace.models.build import build_model
+
+    return build_model(
+        args.config,
+        args.weights,
+        args.overrides,
+        random_weights=args.random_weights,
+        imports=args.imports,
+        trust_code=args.trust_code,
+    )

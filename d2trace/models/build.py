@@ -1,0 +1,136 @@
+"""From a config and weights to an ordinary detectron2 model in eval mode."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from d2trace.errors import InputError
+from d2trace.models import zoo
+from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
+from d2trace.models.user_code import describe_failure
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from d2trace.models.config import LoadedConfig
+
+_SEED = 0
+_NEXT_STEP = "Pass --weights FILE_OR_URL, or --random-weights to try the export without any."
+
+
+def describe(
+    config: Any,
+    overrides: Sequence[Any] = (),
+    imports: Sequence[Any] = (),
+    trust_code: bool = False,
+) -> ModelInfo:
+    """What `config` says about a model, without building it."""
+    return _load(config, overrides, imports, trust_code).info
+
+
+def build_model(
+    config: Any,
+    weights: str | os.PathLike | None = None,
+    overrides: Sequence[Any] = (),
+    *,
+    random_weights: bool = False,
+    imports: Sequence[Any] = (),
+    trust_code: bool = False,
+    device: Any = "cpu",
+) -> "nn.Module":
+    """Build the model of `config`: a file, a zoo or preset name, a CfgNode or a LazyConfig.
+
+    Weights that are absent or do not fit are an `InputError`. `config` and the caller's random
+    state stay as they were. The model carries a `ModelInfo` as `model.d2trace_info`.
+    """
+    if random_weights and weights is not None:
+        raise InputError("both --weights and --random-weights were given\n  Choose one.")
+    loaded = _load(config, overrides, imports, trust_code)
+
+    import torch
+
+    from d2trace.models.checkpoints import read_checkpoint
+    from d2trace.models.lazy_config import PythonConfig
+    from d2trace.models.weights import load_weights
+
+    source = {**loaded.info.source, "random_weights": random_weights}
+    checkpoint = None
+    if not random_weights:
+        location = _default_weights(loaded) if weights is None else os.fspath(weights)
+        checkpoint = read_checkpoint(location, trust_code)
+        if "://" not in location:
+            location = os.path.abspath(os.path.expanduser(location))
+        # The demo's weights go with its name, wherever d2trace is installed.
+        shipped = weights is None and location == str(zoo.DEMO_WEIGHTS)
+        source.update(weights=None if shipped else location, weights_sha256=checkpoint.sha256)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(_SEED)
+        model, notes = _instantiate(loaded)
+        info = replace(loaded.info, source=source, reference_notes=notes)
+        setattr(model, INFO_ATTRIBUTE, info)
+        if checkpoint is None:
+            from d2trace.models.random_weights import initialise
+
+            initialise(model, info)
+        else:
+            load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
+    try:
+        return model.to(device).eval()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use device {device}: {error}") from error
+
+
+def _load(*arguments: Any) -> "LoadedConfig":
+    zoo.zoo_folder()  # says what to install if detectron2 is missing
+    from d2trace.models.config import load_config
+
+    return load_config(*arguments)
+
+
+def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:
+    from d2trace.models.repairs import make_runnable, repaired_constructors
+
+    try:
+        with repaired_constructors() as notes:
+            model = loaded.settings.instantiate()
+    except Exception as error:
+        if isinstance(error, KeyError) and "registry" in str(error):
+            raise InputError(
+                f"{error.args[0]}\n  If your own code registers it, add --import MODULE_OR_FILE."
+            ) from error
+        raise InputError(
+            f"detectron2 cannot build the model of {loaded.file or 'this config'}\n"
+            f"  {describe_failure(error)}\n  Check the settings that this line reads."
+        ) from error
+    return model.eval(), (*notes, *make_runnable(model))
+
+
+def _default_weights(loaded: "LoadedConfig") -> str:
+    named, what = loaded.settings.weights, loaded.name or loaded.file or "the config"
+    if loaded.weights_overridden and named:
+        return named
+    if loaded.name == "demo":
+        return str(zoo.DEMO_WEIGHTS)
+    if loaded.name and "/" in loaded.name and (url := zoo.checkpoint_url(loaded.name)):
+        return url
+    # A training run's config.yaml names the weights it started from, not those it produced.
+    final = loaded.file.with_name("model_final.pth") if loaded.file else None
+    if (
+        named
+        and final
+        and final.is_file()
+        and not (os.path.isfile(named) and final.samefile(named))
+    ):
+        raise InputError(
+            f"{what} names the weights {named}, but {final.name} lies beside it\n"
+            f"  Say which you mean, for example: --weights {final}"
+        )
+    if not named:
+        raise InputError(f"no weights: {what} names none\n  {_NEXT_STEP}")
+    if "ImageNetPretrained" in named or "/pycls/" in named:
+        raise InputError(
+            f"no trained weights: {what} names only an ImageNet backbone ({named})\n  {_NEXT_STEP}"
+        )
+    return named

@@ -1,0 +1,117 @@
+"""Reads a checkpoint file of any usual kind into a state dict."""
+
+import hashlib
+import pickle
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2trace.errors import InputError
+from d2trace.models import unpickle
+from d2trace.models.downloads import cached_file, local_path
+
+_WRAPPERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
+_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`caffe2` and `match_names` mark old files whose names detectron2 has to translate."""
+
+    name: str
+    state: "OrderedDict[str, torch.Tensor]"
+    sha256: str
+    caffe2: bool = False
+    match_names: bool = False
+
+
+def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
+    file = local_path(location)
+    if not file.is_file():
+        problem = "is a folder" if file.is_dir() else "does not exist"
+        raise InputError(
+            f"weights {file} {problem}\n  Pass --weights with a checkpoint file or URL."
+        )
+    try:
+        content = _read(file, trust_code)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        next_step = "Copy or download it again."
+        if cached_file(location) is not None:  # a server may cut a download off without saying so
+            file.unlink()
+            next_step = "It was dropped from the cache. Try again, or pass --weights FILE."
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"{location} is cut off, damaged or not a checkpoint ({reason})\n  {next_step}"
+        ) from error
+
+    outer = content if isinstance(content, Mapping) else {}
+    wrapper = next((key for key in _WRAPPERS if _is_container(outer.get(key))), None)
+    state = _state_dict(outer[wrapper] if wrapper else content, file)
+    caffe2 = outer.get("__author__") == "Caffe2" or "conv1_w" in state
+    match_names = caffe2 or outer.get("matching_heuristics") is True
+    return Checkpoint(file.name, state, _sha256(file), caffe2, match_names)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | unpickle.Skipped | torch.nn.Module)
+
+
+def _read(file: Path, trust_code: bool) -> Any:
+    """The kind is told from the content, since files get renamed."""
+    with file.open("rb") as stream:
+        start = stream.read(32)
+        stream.seek(0)
+        if start[8:9] == b"{" and start[4:8] == bytes(4):
+            from safetensors.torch import load_file
+
+            return load_file(str(file))
+        if start.startswith(b"PK") or _TORCH_MAGIC in start:
+            if trust_code:
+                return torch.load(stream, "cpu", weights_only=False)
+            return unpickle.load_torch(stream)
+        if start.startswith(b"version https://git-lfs"):
+            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+        return (pickle.load if trust_code else unpickle.load)(stream, encoding="latin1")
+
+
+def _state_dict(content: Any, file: Path) -> "OrderedDict[str, torch.Tensor]":
+    if isinstance(content, torch.nn.Module):
+        content = content.state_dict()
+    values = content.values() if isinstance(content, Mapping) else [content]
+    tensors = OrderedDict()
+    for key, value in content.items() if isinstance(content, Mapping) else ():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
+        if isinstance(value, torch.Tensor):
+            tensors[str(key)] = value
+    skipped = next((value for value in values if isinstance(value, unpickle.Skipped)), None)
+    if skipped is not None and not tensors:
+        raise InputError(
+            f"reading {file} would run Python code ({skipped.origin})\n"
+            "  If you trust the file, add --trust-code."
+        )
+    if not tensors:
+        raise InputError(
+            f"{file} holds no model weights\n  Expected a state dict, bare or as 'model'."
+        )
+    # Layers read their version from this, to convert old layouts.
+    versions = dict(getattr(content, "_metadata", {}))
+    while prefix := next((p for p in _PREFIXES if all(k.startswith(p) for k in tensors)), None):
+        tensors = OrderedDict((key.removeprefix(prefix), value) for key, value in tensors.items())
+        versions = {f"{key}.".removeprefix(prefix)[:-1]: value for key, value in versions.items()}
+    tensors._metadata = versions  # type: ignore[attr-defined]
+    return tensors
+
+
+def _sha256(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,140 @@
+"""Configs of the Python kind (`LazyConfig`): overrides, and what they say about the model."""
+
+import copy
+import difflib
+import inspect
+import pydoc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import LazyConfig, instantiate
+from detectron2.data import transforms
+from omegaconf import DictConfig, OmegaConf
+from PIL import Image
+from torch import nn
+
+from d2trace.errors import InputError
+from d2trace.models.info import InputRule
+from d2trace.models.labels import HeadSizes
+from d2trace.models.user_code import describe_failure
+
+_MAPPER = "dataloader.test.mapper"
+_ABSENT = object()
+
+
+class PythonConfig:
+    """Owns a private copy of the settings."""
+
+    def __init__(self, cfg: DictConfig, origin: str = "the config") -> None:
+        if "model" not in cfg:
+            raise InputError(f"{origin} defines no `model`\n  Name the config of a whole model.")
+        self.cfg = copy.deepcopy(cfg)
+        OmegaConf.set_readonly(self.cfg, False)
+
+    @classmethod
+    def from_file(cls, file: Path) -> "PythonConfig":
+        try:
+            cfg = LazyConfig.load(str(file))
+        except Exception as error:
+            raise InputError(f"cannot load config {file}\n  {describe_failure(error)}") from error
+        return cls(cfg, str(file))
+
+    def override(self, words: Sequence[Any]) -> None:
+        for word in map(str, words):
+            key, equals, _ = word.partition("=")
+            if not equals:
+                raise InputError(
+                    f"override {word}: a Python config takes key=value\n"
+                    "  For example: model.roi_heads.num_classes=3"
+                )
+            try:
+                self._check_key(key)
+                LazyConfig.apply_overrides(self.cfg, [word])
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(f"cannot apply override {word}\n  {error}") from error
+
+    def as_json(self) -> None:
+        """Python objects have no JSON form."""
+
+    @property
+    def weights(self) -> str:
+        return self._get("train.init_checkpoint") or ""
+
+    @property
+    def test_set(self) -> str | None:
+        names = self._get("dataloader.test.dataset.names") or ()
+        return names if isinstance(names, str) else next(iter(names), None)
+
+    @property
+    def proposal_limit(self) -> int | None:
+        return self._get(f"{_MAPPER}.precomputed_proposal_topk")
+
+    def rule(self) -> InputRule:
+        order, steps = self._get(f"{_MAPPER}.image_format"), self._get(f"{_MAPPER}.augmentations")
+        if order not in ("BGR", "RGB") or steps is None:
+            raise InputError(
+                "the config does not say how test images are prepared\n"
+                f"  Define {_MAPPER} with `augmentations` and an `image_format` of BGR or RGB."
+            )
+        steps = [instantiate(step) for step in steps]
+        if not steps:
+            return InputRule(order)
+        step = steps[0]
+        if len(steps) == 1 and getattr(step, "interp", None) == Image.BILINEAR:
+            if type(step) is transforms.Resize:
+                return InputRule(order, fixed_size=(step.shape[0], step.shape[1]))
+            if type(step) is transforms.ResizeShortestEdge and len({*step.short_edge_length}) == 1:
+                size = step.short_edge_length[0]
+                return InputRule(order, size, step.max_size) if size else InputRule(order)
+        raise InputError(
+            f"{_MAPPER}.augmentations cannot be put in a graph: {steps}\n"
+            "  Use one bilinear ResizeShortestEdge or Resize with one size, or none."
+        )
+
+    def head_sizes(self) -> HeadSizes:
+        return HeadSizes(
+            self._get("model.roi_heads.num_classes") or self._get("model.num_classes"),
+            self._get("model.sem_seg_head.num_classes"),
+            self._get("model.roi_heads.keypoint_head.num_keypoints"),
+        )
+
+    def instantiate(self) -> nn.Module:
+        return instantiate(self.cfg.model)
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return OmegaConf.select(self.cfg, key, default=default, throw_on_resolution_failure=False)
+
+    def _check_key(self, key: str) -> None:
+        """LazyConfig adds a mistyped key without a word, and the override then does nothing."""
+        if self._get(key, _ABSENT) is not _ABSENT:
+            return
+        section, _, name = key.rpartition(".")
+        parent = self._get(section) if section else self.cfg
+        while parent is None:
+            section, _, name = section.rpartition(".")
+            parent = self._get(section) if section else self.cfg
+        valid = []
+        if isinstance(parent, DictConfig):
+            valid = [*map(str, parent), *_parameters(parent.get("_target_"))]
+        prefix = f"{section}." if section else ""
+        if name in valid and key == prefix + name:
+            return
+        near = difflib.get_close_matches(name, valid, n=1)
+        hint = f"Did you mean {prefix}{near[0]}?" if near else f"Valid here: {', '.join(valid)}"
+        raise InputError(f"override: unknown config key {key}\n  {hint}")
+
+
+def _parameters(target: Any) -> list[str]:
+    target = pydoc.locate(target) if isinstance(target, str) else target
+    if not callable(target):
+        return []
+    # A class may hand its **kwargs on to its bases.
+    calls = (
+        [vars(c).get("__init__") for c in target.__mro__] if inspect.isclass(target) else [target]
+    )
+    functions = [call for call in calls if inspect.isfunction(call)]
+    names = {name for call in functions for name in inspect.signature(call).parameters}
+    return sorted(names - {"self", "args", "kwargs"})

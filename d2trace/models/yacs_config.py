@@ -1,0 +1,212 @@
+"""Configs of the YAML kind (`CfgNode`): merging, overrides, and what they say about the model."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import build_model
+from torch import nn
+
+from d2trace.errors import InputError
+from d2trace.models.info import InputRule
+from d2trace.models.labels import HeadSizes
+
+# Keys that one detectron2 version has and another lacks, and that inference never reads.
+_INERT_PREFIXES = (
+    "SOLVER.",
+    "DATALOADER.",
+    "FLOAT32_PRECISION",
+    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS",
+    "MODEL.ROI_BOX_HEAD.FED_LOSS_",
+)
+# Keys that do change inference, with the value that means "as in versions without the key".
+_NEUTRAL_VALUES = {"MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False}
+_PROJECT_OF_KEY = {
+    "MODEL.PANOPTIC_DEEPLAB": "panoptic_deeplab",
+    "MODEL.INS_EMBED_HEAD": "panoptic_deeplab",
+    "MODEL.POINT_HEAD": "point_rend",
+    "MODEL.ROI_MASK_HEAD.OUTPUT_SIDE_RESOLUTION": "point_rend",
+    "MODEL.SEM_SEG_HEAD.ASPP_": "deeplab",
+    "MODEL.RESNETS.RES5_MULTI_GRID": "deeplab",
+}
+
+
+class YacsConfig:
+    """Owns a private copy of the settings."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.cfg = cfg.clone()
+        self.cfg.defrost()
+
+    @classmethod
+    def from_settings(
+        cls, settings: Mapping, origin: str, adders: Sequence[Callable]
+    ) -> "YacsConfig":
+        cfg = get_cfg()
+        for add in adders:
+            returned = add(cfg)
+            cfg = returned if isinstance(returned, CfgNode) else cfg
+        config = cls(cfg)
+        if settings.get("VERSION", cfg.VERSION) not in (cfg.VERSION, str(cfg.VERSION)):
+            raise InputError(
+                f"{origin} has VERSION {settings['VERSION']}, not {cfg.VERSION}\n"
+                "  Convert it with detectron2.config.upgrade_config."
+            )
+        leaves = dict(_leaves(settings))
+        unknown = [key for key, value in leaves.items() if not config._set(key, value, origin)]
+        unknown = [key for key in unknown if not _can_pass_over(key, leaves[key], origin)]
+        if unknown:
+            raise InputError(config._unknown_keys(unknown, origin))
+        return config
+
+    def override(self, words: Sequence[Any]) -> None:
+        for key, value in _pairs(words):
+            known = self._set(key, value, "override")
+            if not known:
+                raise InputError(self._unknown_keys([key], "override"))
+
+    def as_json(self) -> dict:
+        """The settings that differ from detectron2's defaults; `build_model` takes them back."""
+        return _difference(self.cfg, get_cfg())
+
+    @property
+    def weights(self) -> str:
+        return self.cfg.MODEL.WEIGHTS or ""
+
+    @property
+    def test_set(self) -> str | None:
+        names = self.cfg.DATASETS.TEST or self.cfg.DATASETS.TRAIN
+        return names if isinstance(names, str) else next(iter(names), None)
+
+    @property
+    def proposal_limit(self) -> int | None:
+        given = self.cfg.MODEL.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals"
+        return self.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST if given else None
+
+    def rule(self) -> InputRule:
+        given = self.cfg.INPUT
+        if given.FORMAT not in ("BGR", "RGB"):
+            raise InputError(f"INPUT.FORMAT is {given.FORMAT}; only BGR and RGB are supported")
+        if given.MIN_SIZE_TEST < 0 or (given.MIN_SIZE_TEST and given.MAX_SIZE_TEST <= 0):
+            raise InputError(
+                "INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST must be positive\n"
+                "  To keep each image's own size, set INPUT.MIN_SIZE_TEST 0."
+            )
+        if given.MIN_SIZE_TEST == 0:
+            return InputRule(given.FORMAT)
+        return InputRule(given.FORMAT, given.MIN_SIZE_TEST, given.MAX_SIZE_TEST)
+
+    def head_sizes(self) -> HeadSizes:
+        model = self.cfg.MODEL
+        kind = model.META_ARCHITECTURE
+        stuff = model.SEM_SEG_HEAD.NUM_CLASSES
+        keypoints = model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS if model.KEYPOINT_ON else None
+        if kind == "ProposalNetwork":
+            return HeadSizes()
+        if kind == "SemanticSegmentor":
+            return HeadSizes(stuff=stuff)
+        if kind == "RetinaNet":
+            return HeadSizes(model.RETINANET.NUM_CLASSES)
+        if kind in ("GeneralizedRCNN", "PanopticFPN"):
+            things = model.ROI_HEADS.NUM_CLASSES
+            return HeadSizes(things, stuff if kind == "PanopticFPN" else None, keypoints)
+        # We cannot know which key another architecture reads, so all that were set must agree.
+        changed = dict(_leaves(self.as_json()))
+        counts = {value for key, value in changed.items() if key.endswith(".NUM_CLASSES")}
+        counts = counts or {model.ROI_HEADS.NUM_CLASSES}
+        return HeadSizes(counts.pop() if len(counts) == 1 else None, stuff, keypoints)
+
+    def instantiate(self) -> nn.Module:
+        cfg = self.cfg.clone()
+        cfg.MODEL.DEVICE = "cpu"
+        if "USE_FED_LOSS" in cfg.MODEL.ROI_BOX_HEAD:
+            cfg.MODEL.ROI_BOX_HEAD.USE_FED_LOSS = False  # a training loss that reads the data set
+        return build_model(cfg)
+
+    def _set(self, key: str, value: Any, origin: str) -> bool:
+        """False if there is no such key."""
+        *sections, name = key.split(".")
+        node = self.cfg
+        for section in sections:
+            if section not in node and node.is_new_allowed():
+                node[section] = CfgNode(new_allowed=True)
+            node = node.get(section)
+            if not isinstance(node, CfgNode):
+                return False
+        if name not in node and not node.is_new_allowed():
+            return False
+        old, new = node.get(name), CfgNode._decode_cfg_value(value)
+        if isinstance(old, CfgNode) and new is None:  # a section with every line commented out
+            return True
+        node[name] = _coerce(new, old, f"{origin}: {key}")
+        return True
+
+    def _unknown_keys(self, keys: list[str], origin: str) -> str:
+        more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+        lines = [f"{origin}: unknown config key {', '.join(keys[:3])}{more}"]
+        for prefix, project in _PROJECT_OF_KEY.items():
+            if any(key.startswith(prefix) for key in keys):
+                return f"{lines[0]}\n  Add: --import detectron2.projects.{project}"
+        known = [key for key, _ in _leaves(self.cfg)]
+        near = difflib.get_close_matches(keys[0].upper(), known, n=1, cutoff=0.8)
+        near = near or [key for key in known if key.endswith(f".{keys[0].upper()}")]
+        if near:
+            lines.append(f"Did you mean {' or '.join(near)}?")
+        lines.append(
+            "If your own code adds it, pass --import with the module of add_*_config(cfg)."
+        )
+        return "\n  ".join(lines)
+
+
+def _leaves(settings: Mapping, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _difference(settings: Mapping, defaults: Mapping) -> dict:
+    changed = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            if inner := _difference(value, defaults.get(key, {})):
+                changed[key] = inner
+        elif key not in defaults or defaults[key] != value:
+            changed[key] = value
+    return changed
+
+
+def _can_pass_over(key: str, value: Any, origin: str) -> bool:
+    if key in _NEUTRAL_VALUES and value != _NEUTRAL_VALUES[key]:
+        raise InputError(
+            f"{origin}: {key} is {value}, which changes the results, and the installed detectron2 "
+            "does not have it\n  Export with the detectron2 version that trained the model."
+        )
+    return key in _NEUTRAL_VALUES or key.startswith(_INERT_PREFIXES)
+
+
+def _coerce(new: Any, old: Any, what: str) -> Any:
+    if old is None or type(new) is type(old):
+        return new
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return type(old)(new)
+    if type(old) is float and type(new) is int:
+        return float(new)
+    if type(old) is bool and str(new).lower() in ("true", "false"):
+        return str(new).lower() == "true"
+    if new is None and isinstance(old, str):  # as in NORM: None
+        return None
+    if isinstance(old, CfgNode):
+        raise InputError(f"{what} is a section, but was given the value {new!r}")
+    raise InputError(f"{what} must be of type {type(old).__name__}, such as {old!r}, not {new!r}")
+
+
+def _pairs(words: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    rest = list(words)
+    while rest:
+        key, equals, value = str(rest.pop(0)).partition("=")
+        if not equals and not rest:
+            raise InputError(f"override {key} has no value\n  Write KEY VALUE or KEY=VALUE.")
+        yield key, value if equals else rest.pop(0)

@@ -1,0 +1,115 @@
+"""Reads a YAML config and its `_BASE_` chain into one dict, running no code."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from d2trace.errors import InputError
+from d2trace.models import arithmetic
+from d2trace.models.downloads import local_path
+from d2trace.models.zoo import zoo_folder
+
+_ZOO_SCHEME = "zoo://"
+_PYTHON = "tag:yaml.org,2002:python/"
+
+
+class _NeedsCode(Exception):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads the few Python tags that ordinary detectron2 configs hold."""
+
+
+def _python_tag(loader: _Loader, tag: str, node: Any) -> Any:
+    line = node.start_mark.line + 1
+    if tag == "tuple":
+        return tuple(loader.construct_sequence(node, deep=True))
+    if tag.startswith("object/new:") and tag.endswith(".CfgNode"):  # from yaml.dump(cfg)
+        return loader.construct_mapping(node, deep=True).get("dictitems", {})
+    if tag in ("object/apply:eval", "object/apply:builtins.eval"):
+        try:
+            (text,) = loader.construct_sequence(node)
+            return arithmetic.evaluate(str(text))
+        except ValueError as error:
+            raise _NeedsCode(f"line {line}: {error}") from error
+    raise _NeedsCode(f"line {line}: !!python/{tag}")
+
+
+_Loader.add_multi_constructor(_PYTHON, _python_tag)
+
+
+def read_yaml(file: Path, trust_code: bool = False, _chain: tuple[Path, ...] = ()) -> dict:
+    chain = (*_chain, file.resolve())
+    if chain[-1] in _chain:
+        circle = " -> ".join(link.name for link in chain)
+        raise InputError(f"{chain[0]}: _BASE_ goes in a circle: {circle}\n  Remove one link.")
+    settings = _parse(file, trust_code)
+    bases = settings.pop("_BASE_", [])
+    merged: dict = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        _merge(merged, read_yaml(_base_file(str(base), file), trust_code, chain))
+    _merge(merged, settings)
+    return merged
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # what older Windows editors save
+
+
+def _parse(file: Path, trust_code: bool) -> dict:
+    try:
+        text = _decode(file.read_bytes())
+        settings = yaml.load(text, yaml.UnsafeLoader if trust_code else _Loader)
+    except OSError as error:
+        raise InputError(f"cannot read config {file}: {error.strerror}") from error
+    except _NeedsCode as error:
+        raise InputError(
+            f"{file} would run Python code ({error})\n  If you trust the file, add --trust-code."
+        ) from error
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{file} is not valid YAML\n  {where}{error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(
+            f"{file} is not a YAML text file\n  A checkpoint goes after --weights, not --config."
+        ) from error
+    if not isinstance(settings, dict) or not settings:
+        raise InputError(
+            f"{file} holds no settings\n  A config has sections such as `MODEL:` or `_BASE_:`."
+        )
+    return settings
+
+
+def _base_file(base: str, child: Path) -> Path:
+    if base.startswith(_ZOO_SCHEME):
+        file = zoo_folder() / base.removeprefix(_ZOO_SCHEME)
+    elif "://" in base:
+        file = local_path(base, way_out=f"download it, and point _BASE_ in {child} at the file")
+    else:
+        file = child.parent / Path(base.replace("\\", "/")).expanduser()
+    if file.is_file():
+        return file
+    zoo = zoo_folder()
+    namesakes = [found for found in zoo.rglob("*.yaml") if found.name == file.name]
+    hint = "Put it there, or correct the path."
+    if len(namesakes) == 1:
+        hint = f"For the zoo's file, write _BASE_: {_ZOO_SCHEME}{namesakes[0].relative_to(zoo)}"
+    raise InputError(f"{child}: its _BASE_ file {file} does not exist\n  {hint}")
+
+
+def _merge(into: dict, settings: dict) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            if not isinstance(into.get(key), dict):
+                into[key] = {}
+            _merge(into[key], value)
+        else:
+            into[key] = value
