@@ -1,0 +1,59 @@
+"""`d2trace eval`: COCO AP of an artifact, and of the eager model beside it."""
+
+import argparse
+import json
+
+from d2trace.cli.model_options import add_model_arguments, model_from_arguments
+from d2trace.cli.predict import add_run_arguments
+from d2trace.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="DIR", help="the folder that `d2trace trace` wrote")
+    parser.add_argument("--annotations", required=True, metavar="JSON", help="in COCO format")
+    parser.add_argument(
+        "--images", required=True, metavar="FOLDER", help="where each file_name starts from"
+    )
+    parser.add_argument(
+        "--keypoint-sigmas",
+        type=_numbers,
+        metavar="S,S,...",
+        help="the OKS sigma of each keypoint (default: COCO's 17)",
+    )
+    parser.add_argument("--as-json", action="store_true", help="print JSON instead of a table")
+    add_run_arguments(parser)
+    add_model_arguments(parser, required=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    from d2trace.evaluation.coco_ap import evaluate, format_scores
+    from d2trace.runtime.predictor import load
+
+    if not args.config and (args.weights or args.random_weights or args.imports or args.overrides):
+        raise InputError(
+            "weights, imports and overrides describe the eager model\n  Add: --config CONFIG"
+        )
+    predictor = load(args.artifact, device=args.device, threads=args.threads)
+    reference = None
+    if args.config:
+        from d2trace.verify.reference import Reference
+
+        reference = Reference(model_from_arguments(args))
+    scores = evaluate(
+        predictor,
+        args.annotations,
+        args.images,
+        reference=reference,
+        category_ids=args.category_ids,
+        proposals=args.proposals,
+        keypoint_sigmas=args.keypoint_sigmas,
+    )
+    print(json.dumps(scores, indent=2) if args.as_json else format_scores(scores))
+    return 0
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers and commas, not {text!r}") from None

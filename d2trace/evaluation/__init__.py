@@ -1,0 +1,1 @@
+"""Measuring artifacts: COCO AP, and adapters for detectron2's evaluators and Visualizer."""

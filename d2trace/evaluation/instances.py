@@ -1,0 +1,48 @@
+"""Detections in detectron2's own structures."""
+
+from typing import Any
+
+import torch
+from detectron2.structures import Boxes, Instances, RotatedBoxes
+
+from d2trace.runtime.detections import Detections
+
+
+def to_instances(found: Detections) -> Instances:
+    """What `DefaultPredictor(...)(image)["instances"]` holds, in tensors of its own."""
+    boxes = torch.tensor(found.boxes)
+    instances = Instances(found.image_size)
+    instances.pred_boxes = RotatedBoxes(boxes) if boxes.shape[1] == 5 else Boxes(boxes)
+    fields = {
+        "scores": found.scores,
+        "pred_classes": found.classes.astype("int64"),
+        "pred_masks": found.masks,
+        "pred_keypoints": found.keypoints,
+        "features": found.features,
+        **found.extras,
+    }
+    for name, values in fields.items():
+        if values is not None:
+            # A copy: COCOEvaluator shifts keypoints in place.
+            instances.set(name, torch.tensor(values))
+    return instances
+
+
+def to_outputs(found: Detections) -> dict[str, Any]:
+    """One image's dict, as a detectron2 model returns it.
+
+    An artifact keeps only each pixel's best class, so `sem_seg` is one-hot rather than logits.
+    Its `argmax(0)` is the same.
+    """
+    outputs: dict[str, Any] = {}
+    if "boxes" in found.outputs:
+        outputs["instances"] = to_instances(found)
+    if found.semantic is not None:
+        labels = torch.tensor(found.semantic, dtype=torch.int64)
+        count = max(len(found.labels.semantic_names), int(labels.max()) + 1)
+        one_hot = torch.zeros(count, *found.image_size, dtype=torch.uint8)
+        outputs["sem_seg"] = one_hot.scatter_(0, labels[None], 1)
+    if found.panoptic is not None:
+        segments = [dict(segment) for segment in found.segments or ()]
+        outputs["panoptic_seg"] = (torch.tensor(found.panoptic), segments)
+    return outputs

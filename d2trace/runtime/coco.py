@@ -1,0 +1,160 @@
+"""COCO's file formats: annotation files in, results out."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.manifest import Labels
+from d2trace.runtime import rle
+from d2trace.runtime.detections import Detections
+
+# The graph outputs that a results file has a place for.
+RESULT_OUTPUTS = (
+    "boxes",
+    "scores",
+    "classes",
+    "mask_probs",
+    "masks",
+    "keypoints",
+    "num_detections",
+)
+
+_REQUIRED: dict[str, dict[str, Any]] = {
+    "images": {"id": int | str, "file_name": str},
+    "categories": {"id": int},
+    "annotations": {"image_id": int | str, "category_id": int},
+}
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        # From bytes, json accepts a byte-order mark and UTF-16, as Windows editors save them.
+        return json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}\n  Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON: {error}\n  Check that it is complete and saved as UTF-8."
+        ) from error
+
+
+def read_annotations(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A COCO data set whose ids are unique and refer to things that exist."""
+    data = read_json(path)
+
+    def refuse(cause: str) -> InputError:
+        return InputError(f"{path}: {cause}\n  Correct the file, or pass a COCO annotation file.")
+
+    if not isinstance(data, dict):
+        raise refuse('expected an object with "images", "categories" and "annotations"')
+    data.setdefault("annotations", [])  # Test splits have none.
+    for section, keys in _REQUIRED.items():
+        if not isinstance(data.get(section), list):
+            raise refuse(f'it has no "{section}" list')
+        for index, entry in enumerate(data[section]):
+            if section == "images" and isinstance(entry, dict) and "coco_url" in entry:
+                # LVIS names its images only by URL.
+                entry.setdefault("file_name", "/".join(str(entry["coco_url"]).split("/")[-2:]))
+            for key, kind in keys.items():
+                if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
+                    raise refuse(f'{section}[{index}] has no valid "{key}"')
+        ids = Counter(str(entry["id"]) for entry in data[section] if "id" in entry)
+        for repeated, count in ids.most_common(1):
+            if count > 1:
+                raise refuse(f"{count} {section} have the id {repeated}")
+    for key, section in (("image_id", "images"), ("category_id", "categories")):
+        known = {entry["id"] for entry in data[section]}
+        for index, entry in enumerate(data["annotations"]):
+            if entry[key] not in known:
+                raise refuse(f"annotations[{index}] has {key} {entry[key]!r}, not in {section}")
+    for image in data["images"]:
+        image["file_name"] = image["file_name"].replace("\\", "/")
+    return data
+
+
+def match_categories(
+    labels: Labels, categories: list[dict[str, Any]], chosen: Sequence[int] | None = None
+) -> tuple[list[int | None], str]:
+    """The category id of each class (None if the data set lacks it), and how they were matched."""
+    ids = sorted(category["id"] for category in categories)
+    if chosen is not None:
+        if set(chosen) - set(ids):
+            raise InputError(f"category ids {sorted(set(chosen) - set(ids))} are not among {ids}")
+        if labels.class_names and len(chosen) != len(labels.class_names):
+            raise InputError(
+                f"{len(chosen)} category ids were given for {len(labels.class_names)} classes\n"
+                f"  Give one for each of: {_some(labels.class_names)}"
+            )
+        return list(chosen), "as given"
+    if not labels.class_names:
+        if labels.class_ids and set(labels.class_ids) <= set(ids):
+            return list(labels.class_ids), "by the ids in the manifest"
+        return list(ids), "in order of id, as detectron2 numbers them: the model has no class names"
+
+    name_of = {category["id"]: str(category.get("name", "")) for category in categories}
+    names = [name_of[number] for number in ids]
+    if names == labels.class_names:
+        return list(ids), "by name"
+    id_of = dict(zip(names, ids))
+    shared = [name for name in labels.class_names if name in id_of]
+    if not shared or any(names.count(name) > 1 for name in shared):
+        raise InputError(
+            f"the model's classes ({_some(labels.class_names)}) cannot be matched by name to the "
+            f"data set's categories ({_some(names)})\n"
+            "  Give the category id of each class, in order: --category-ids 1,2,3"
+        )
+    how = "by name"
+    if ignored := [name for name in labels.class_names if name not in id_of]:
+        how += f"; left out, as the data set lacks them: {_some(ignored)}"
+    if unknown := [name for name in names if name not in labels.class_names]:
+        how += f"; the model has no class for: {_some(unknown)}"
+    return [id_of.get(name) for name in labels.class_names], how
+
+
+def check_size(image: dict[str, Any], size: tuple[int, ...], file: object) -> None:
+    """Refuse an image whose annotations were drawn at another size or rotation."""
+    stated = (image.get("height", size[0]), image.get("width", size[1]))
+    if stated != size:
+        raise InputError(
+            f"{file} is {size[0]}x{size[1]} (height x width), and its annotations say "
+            f"{stated[0]}x{stated[1]}\n  Check whether it was resized or has an EXIF rotation."
+        )
+
+
+def to_results(
+    found: Detections, image_id: int | str, category_ids: Sequence[int | None] | None
+) -> list[dict[str, Any]]:
+    """Entries of a COCO results file. With no `category_ids`, the class index stands for the id."""
+    boxes = found.boxes.copy()
+    if boxes.shape[1] == 4:
+        boxes[:, 2:] -= boxes[:, :2]
+    results = []
+    for index, label in enumerate(found.classes.tolist()):
+        if category_ids is not None and label >= len(category_ids):
+            raise InputError(
+                f"the model predicts class {label}, and there are {len(category_ids)} categories\n"
+                "  Check that the model and the annotations belong together."
+            )
+        category = label if category_ids is None else category_ids[label]
+        if category is None:
+            continue
+        result = {"image_id": image_id, "category_id": category, "bbox": boxes[index].tolist()}
+        result["score"] = float(found.scores[index])
+        if found.has_masks:
+            result["segmentation"] = rle.encode(*found.mask_patch(index), found.image_size)
+        if found.keypoints is not None:
+            # COCO's keypoints are pixel indices; the model's are coordinates, with centres at .5.
+            points = found.keypoints[index] - np.array([0.5, 0.5, 0], np.float32)
+            result["keypoints"] = points.ravel().tolist()
+        results.append(result)
+    return results
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

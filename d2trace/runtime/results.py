@@ -1,0 +1,127 @@
+"""The results file of a long run: replaced only when complete, and resumable until then."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from d2trace.errors import InputError
+
+
+class Results:
+    """Writes each image's text as one JSON line, or as part of one JSON list."""
+
+    def __init__(
+        self, stream: TextIO, as_list: bool = False, progress: sqlite3.Connection | None = None
+    ) -> None:
+        self._stream, self._as_list, self._progress = stream, as_list, progress
+        self._separator = ""
+        self.images = 0
+
+    def recall(self, file: str) -> str | None:
+        """What an interrupted run found in `file`, unless the file has changed since."""
+        if self._progress is None:
+            return None
+        query = "SELECT text FROM done WHERE file = ? AND stamp = ?"
+        row = self._progress.execute(query, (_key(file), _stamp(file))).fetchone()
+        return row[0] if row else None
+
+    def remember(self, file: str, text: str) -> None:
+        if self._progress is not None:
+            self._progress.execute(
+                "REPLACE INTO done VALUES (?,?,?)", (_key(file), _stamp(file), text)
+            )
+
+    def write(self, text: str) -> None:
+        self.images += 1
+        self._emit(text)
+
+    def write_failure(self, line: str) -> None:
+        """A COCO results list has no place for one."""
+        if not self._as_list:
+            self._emit(line)
+
+    def _emit(self, text: str) -> None:
+        if not self._as_list:
+            self._stream.write(text + "\n")
+        elif text:
+            self._stream.write(self._separator + text)
+            self._separator = ",\n"
+        self._stream.flush()
+
+
+@contextmanager
+def results_file(path: Path, settings: str) -> Iterator[Results]:
+    """Results for `path`: a list if it ends in .json, or else lines.
+
+    `settings` is all that the results depend on besides the images. A run resumes another only if
+    they are equal.
+    """
+    as_list = path.suffix.lower() == ".json"
+    path = Path(os.path.realpath(path))
+    _check_replaceable(path, as_list)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, journal = (path.with_name(path.name + end) for end in (".partial", ".progress"))
+    try:
+        # A database, so that looking up a million finished files takes no memory.
+        with closing(sqlite3.connect(journal, isolation_level=None, timeout=0)) as progress:
+            _prepare(progress, settings, journal)
+            with partial.open("w", encoding="utf-8", newline="\n") as stream:
+                stream.write("[\n" if as_list else "")
+                results = Results(stream, as_list, progress)
+                yield results
+                stream.write("\n]\n" if as_list else "")
+                stream.flush()
+                os.fsync(stream.fileno())
+            if results.images or not path.exists():
+                partial.replace(path)
+            else:  # Every image failed: earlier results are worth more than these.
+                partial.unlink()
+    except sqlite3.Error as error:
+        raise InputError(
+            f"cannot keep progress in {journal}: {error}\n"
+            "  Check free space and permissions, and that no other run is writing it. "
+            "Delete it to start over."
+        ) from error
+    journal.unlink()
+
+
+def _check_replaceable(path: Path, as_list: bool) -> None:
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(64).lstrip()
+        if not start or start.startswith(b"[" if as_list else b'{"file"'):
+            return
+    raise InputError(f"{path} exists and is not a results file\n  Choose another name for --json.")
+
+
+def _prepare(progress: sqlite3.Connection, settings: str, journal: Path) -> None:
+    progress.executescript(
+        """PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+        PRAGMA cache_size = -256;
+        CREATE TABLE IF NOT EXISTS run (id INTEGER PRIMARY KEY, settings TEXT);
+        CREATE TABLE IF NOT EXISTS done (file BLOB PRIMARY KEY, stamp TEXT, text TEXT);"""
+    )
+    started = progress.execute("SELECT 1 FROM done LIMIT 1").fetchone()
+    if started and progress.execute("SELECT settings FROM run").fetchone() != (settings,):
+        raise InputError(
+            f"{journal} holds an unfinished run with another model or other options\n"
+            "  Repeat that command to finish it, or delete the file to start over."
+        )
+    progress.execute("REPLACE INTO run VALUES (1, ?)", (settings,))
+
+
+def _key(file: str) -> bytes:
+    return os.fsencode(file)
+
+
+def _stamp(file: str) -> str:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return "missing"
+    return f"{ascii(os.path.abspath(file))} {status.st_size} {status.st_mtime_ns}"

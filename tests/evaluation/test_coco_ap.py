@@ -1,0 +1,200 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import register_coco_instances
+from detectron2.evaluation import COCOEvaluator, inference_on_dataset
+from detectron2.utils.visualizer import Visualizer
+from PIL import Image
+
+import d2trace
+from d2trace.cli.main import main
+from d2trace.errors import InputError
+from d2trace.evaluation.adapter import ArtifactModel
+from d2trace.evaluation.coco_ap import evaluate
+from d2trace.evaluation.instances import to_instances, to_outputs
+from d2trace.manifest import Labels, Manifest, TensorSpec
+from d2trace.runtime import coco
+from d2trace.runtime.detections import Detections
+from d2trace.runtime.images import read_image
+
+ROOT = Path(__file__).parents[2]
+ARTIFACT = ROOT / "tests/data/v1/onnx"
+SHAPES = ROOT / "d2trace/demo/shapes.png"
+IDS = [3, 17, 40]
+
+
+class NoisyModel:
+    """Finds each object roughly, and some that are not there. A pixel says which image it is."""
+
+    def __init__(self, found):
+        self.found = found
+        specs = [TensorSpec(key, "float32", list(v.shape)) for key, v in found[0].outputs.items()]
+        self.manifest = Manifest("onnx", [], specs, Labels(["a", "b", "c"]))
+
+    def __call__(self, image, proposals=None):
+        return self.found[read_image(image)[0, 0, 0]]
+
+
+@pytest.fixture
+def scene(tmp_path):
+    random = np.random.default_rng(0)
+    categories = [{"id": number, "name": name} for number, name in zip(IDS, "abc")]
+    data = {"info": {}, "images": [], "annotations": [], "categories": categories[::-1]}
+    found = []
+    for index in range(6):
+        Image.new("RGB", (320, 300), (index, 0, 0)).save(tmp_path / f"{index}.png")
+        image = {"id": 100 - index, "file_name": f"{index}.png", "height": 300, "width": 320}
+        data["images"].append(image)
+        starts, sizes = random.uniform(10, 130, (8, 2)), random.uniform(12, 150, (8, 2))
+        classes = random.integers(0, 3, 8)
+        points = np.ones((8, 17, 3))
+        points[..., :2] = (starts[:, None] + sizes[:, None] * random.random((8, 17, 2))).round()
+        for (x, y), (w, h), label, keypoints in zip(starts[:6], sizes, classes, points):
+            data["annotations"].append(
+                {
+                    "id": len(data["annotations"]) + 1,
+                    "image_id": image["id"],
+                    "category_id": IDS[label],
+                    "bbox": [x, y, w, h],
+                    "area": w * h,
+                    "iscrowd": 0,
+                    "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]],
+                    "keypoints": keypoints.ravel().tolist(),
+                    "num_keypoints": 17,
+                }
+            )
+        outputs = {
+            "boxes": np.hstack([starts, starts + sizes]) + random.uniform(-5, 5, (8, 4)),
+            "scores": random.random(8),
+            "mask_probs": random.uniform(0.4, 1, (8, 7, 7)),
+            "keypoints": points + random.normal(0, 3, points.shape),
+        }
+        outputs = {name: values.astype(np.float32) for name, values in outputs.items()}
+        found.append(Detections((300, 320), {**outputs, "classes": classes}))
+    (tmp_path / "truth.json").write_text(json.dumps(data))
+    return NoisyModel(found), data
+
+
+def detectron2_scores(model, folder):
+    name = folder.name
+    register_coco_instances(name, {}, str(folder / "truth.json"), str(folder))
+    try:
+        batches = [[entry] for entry in DatasetCatalog.get(name)]
+        evaluator = COCOEvaluator(name, distributed=False, use_fast_impl=False)
+        return inference_on_dataset(ArtifactModel(model), batches, evaluator)
+    finally:
+        DatasetCatalog.remove(name)
+        MetadataCatalog.remove(name)
+
+
+def assert_agree(scores, expected):
+    assert scores.keys() == expected.keys()
+    for task, metrics in scores.items():
+        assert 5 < metrics["AP"] < 95
+        for metric, value in metrics.items():
+            if value is None:
+                assert np.isnan(expected[task][metric])
+            else:
+                assert value == pytest.approx(expected[task][metric], abs=1e-6)
+
+
+def test_ap_is_coco_evaluators(scene, tmp_path):
+    scores = evaluate(scene[0], tmp_path / "truth.json", tmp_path)["artifact"]
+    assert list(scores) == ["bbox", "segm", "keypoints"]
+    assert_agree(scores, detectron2_scores(scene[0], tmp_path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_sparse_file_from_windows_scores_the_same(scene, tmp_path, encoding):
+    model, data = scene
+    del data["info"]
+    for entry in data["annotations"]:
+        for key in ("id", "area", "iscrowd", "num_keypoints"):
+            del entry[key]
+    (tmp_path / "saved.json").write_text(json.dumps(data, indent=1), encoding, newline="\r\n")
+    expected = evaluate(model, tmp_path / "truth.json", tmp_path)
+    assert evaluate(model, tmp_path / "saved.json", tmp_path) == expected
+
+
+def test_finding_nothing_scores_zero(scene, tmp_path):
+    def blind(image):
+        return Detections(image.shape[:2], {})
+
+    scores = evaluate(scene[0], tmp_path / "truth.json", tmp_path, reference=blind)
+    assert [metrics["AP"] for metrics in scores["eager"].values()] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "message"),
+    [
+        ("images", {"file_name": "gone.png"}, "1 of the 6 images.*gone.png"),
+        ("images", {"height": 320, "width": 300}, "0.png is 300x320"),
+        ("images", {"id": 99}, "2 images have the id 99"),
+        ("annotations", {"category_id": 4}, "category_id 4, not in categories"),
+        ("annotations", {"bbox": [1, 2]}, 'no valid "bbox"'),
+        ("annotations", {"segmentation": [[1, 2, 3, 4]]}, 'no valid "segmentation"'),
+        ("annotations", {"keypoints": [1, 2, 2]}, "--keypoint-sigmas"),
+    ],
+)
+def test_bad_annotations_are_refused(scene, tmp_path, section, change, message):
+    model, data = scene
+    data[section][0].update(change)
+    (tmp_path / "truth.json").write_text(json.dumps(data))
+    with pytest.raises(InputError, match=message):
+        evaluate(model, tmp_path / "truth.json", tmp_path)
+
+
+def test_category_matching():
+    categories = [{"id": 9, "name": "cat"}, {"id": 2, "name": "dog"}]
+
+    def match(labels, chosen=None):
+        return coco.match_categories(labels, categories, chosen)[0]
+
+    assert match(Labels(["cat", "bus", "dog"], [2, 5, 9])) == [9, None, 2]
+    assert match(Labels()) == [2, 9]
+    assert match(Labels(class_ids=[9, 2])) == [9, 2]
+    assert match(Labels(["chat", "chien"]), [9, 2]) == [9, 2]
+    with pytest.raises(InputError, match="--category-ids"):
+        match(Labels(["chat", "chien"], [2, 9]))
+
+
+def test_visualizer_and_label_maps(scene):
+    found = scene[0].found[0]
+    picture = Visualizer(np.zeros((300, 320, 3))).draw_instance_predictions(to_instances(found))
+    assert picture.get_image()[found.masks.any(0)].any(1).mean() > 0.9
+    labels = np.array([[0, 2], [1, 2]], np.int32)
+    maps = {"semantic": labels, "panoptic": labels, "segments": np.array([[2, 0, 2, -1, 2]])}
+    outputs = to_outputs(Detections((2, 2), maps))
+    assert "instances" not in outputs and outputs["sem_seg"].argmax(0).tolist() == labels.tolist()
+    assert outputs["panoptic_seg"][1] == [{"id": 2, "isthing": False, "category_id": 2, "area": 2}]
+
+
+def test_the_command_on_a_real_artifact(tmp_path, capsys):
+    predictor = d2trace.load(ARTIFACT)
+    found = predictor(SHAPES)
+    (tmp_path / "shapes.png").symlink_to(SHAPES)
+    names = found.labels.class_names
+    ids = [5 + 7 * index for index in range(len(names))]
+    entries = coco.to_results(found, 1, ids)[1:]  # The surest detection becomes a false one.
+    for number, entry in enumerate(entries, 1):
+        entry.update(id=number, iscrowd=0, area=entry["bbox"][2] * entry["bbox"][3])
+    entries.append({**entries[0], "id": 999})  # An object that is missed.
+    height, width = found.image_size
+    data = {
+        "info": {},
+        "images": [{"id": 1, "file_name": "shapes.png", "height": height, "width": width}],
+        "categories": [{"id": number, "name": name} for number, name in zip(ids, names)],
+        "annotations": entries,
+    }
+    (tmp_path / "truth.json").write_text(json.dumps(data))
+    words = ["eval", str(ARTIFACT), "--annotations", str(tmp_path / "truth.json")]
+    words += ["--images", str(tmp_path)]
+    assert main([*words, "--config", "demo", "--as-json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["eager"]["bbox"]["AP50"] > 5
+    assert main(words) == 0
+    assert f"{scores['artifact']['segm']['AP']:.2f}" in capsys.readouterr().out
+    assert_agree(scores["artifact"], detectron2_scores(predictor, tmp_path))
