@@ -170,7 +170,7 @@ def _open_results(args: argparse.Namespace, manifest: Manifest) -> AbstractConte
         return nullcontext(Results(sys.stdout))
     side_files = [file and sha256(file) for file in (args.annotations, args.proposals)]
     model = [manifest.checksums, vars(manifest.labels)]
-    settings = [model, side_files, args.category_ids, args.score_threshold]
+    settings = [model, side_files, args.category_ids, args.score_threshold, str(args.draw)]
     return results_file(args.json, json.dumps(settings))
 
 

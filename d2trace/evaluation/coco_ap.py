@@ -54,7 +54,9 @@ def evaluate(
             f"{missing[0]}\n  --images is the folder that each file_name starts from."
         )
 
-    models = {"artifact": predictor, **({"eager": reference} if reference else {})}
+    models: dict[str, Callable[..., Detections]] = {"artifact": predictor}
+    if reference is not None:
+        models["eager"] = reference
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in models}
     items = tqdm(decode_ahead(files), total=len(files), unit="image", mininterval=1)
     for item, image in zip(items, data["images"]):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -44,20 +45,22 @@ def decode_ahead(
 def predict_each(
     predictor: Predictor, items: Iterable[Item], proposals: FileIndex | None = None
 ) -> Iterator[Item]:
-    """Fill in `found`, or `error` for an image that the artifact refuses, and go on."""
+    """Fill in `found`, or `error` for an image that is refused or fails, and go on."""
     items = iter(items)
     while group := list(islice(items, predictor.manifest.batch or 1)):
         ready = [(item, item.pixels) for item in group if item.pixels is not None]
-        static = predictor.manifest.static
-        if len(ready) > 1 and all(static in (None, list(rgb.shape[:2])) for _, rgb in ready):
-            for (item, _), found in zip(ready, predictor.batch(rgb for _, rgb in ready)):
-                item.found = found
-        else:
-            for item, rgb in ready:
-                try:
+        if len(ready) > 1:
+            with suppress(Exception):  # Trying each alone, below, finds the image at fault.
+                for (item, _), found in zip(ready, predictor.batch(rgb for _, rgb in ready)):
+                    item.found = found
+        for item, rgb in ready:
+            try:
+                if item.found is None:
                     item.found = predictor(rgb, proposals[item.file] if proposals else None)
-                except InputError as error:
-                    item.error = error
+            except D2TraceError as error:
+                item.error = error
+            except Exception as error:  # Such as no memory. Stopping would stop each resume too.
+                item.error = D2TraceError(f"the model failed: {type(error).__name__}: {error}")
         yield from group
 
 

@@ -127,6 +127,16 @@ def test_one_refused_image_does_not_spoil_its_batch(load_session):
     assert [None if item.error else len(item.found) for item in done] == [1, 2, None, 4]
 
 
+def test_a_runtime_failure_is_reported_for_its_image(load_session):
+    def session(inputs):
+        if not inputs["image"].any():
+            raise RuntimeError("out of memory")
+        return count_by_first_pixel(inputs)
+
+    failed, done = predict_each(load_session(session), [Item("a", grey(0)), Item("b", grey(2))])
+    assert "out of memory" in str(failed.error) and len(done.found) == 2
+
+
 def test_proposals(load_session):
     spec = TensorSpec("proposals", "float32", ["P", 4])
     predictor = load_session(lambda inputs: {"boxes": inputs["proposals"]}, [spec])
