@@ -7,4 +7,5 @@ dependencies:
   - pytorch=2.10=cpu*
   - torchvision=*=cpu*
   - setuptools<82  # detectron2.model_zoo imports pkg_resources
+  - graphviz  # draws the picture of `d2trace inspect`
   - pip

@@ -62,7 +62,7 @@ def build_model(
         if "://" not in location:
             location = os.path.abspath(os.path.expanduser(location))
         # The demo's weights go with its name, wherever d2trace is installed.
-        shipped = weights is None and location == str(zoo.DEMO_WEIGHTS)
+        shipped = loaded.name == "demo" and location == str(zoo.DEMO_WEIGHTS)
         source.update(weights=None if shipped else location, weights_sha256=checkpoint.sha256)
 
     with torch.random.fork_rng(devices=[]):

@@ -10,6 +10,7 @@ from typing import Any
 
 from detectron2.config import LazyConfig, instantiate
 from detectron2.data import transforms
+from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 from torch import nn
@@ -34,10 +35,15 @@ class PythonConfig:
 
     @classmethod
     def from_file(cls, file: Path) -> "PythonConfig":
+        # iopath 0.1.9 prints a traceback from its unfinished telemetry after a few reads.
+        logging_was_on = getattr(PathManager, "_enable_logging", False)
+        PathManager._enable_logging = False
         try:
             cfg = LazyConfig.load(str(file))
         except Exception as error:
             raise InputError(f"cannot load config {file}\n  {describe_failure(error)}") from error
+        finally:
+            PathManager._enable_logging = logging_was_on
         return cls(cfg, str(file))
 
     def override(self, words: Sequence[Any]) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from detectron2.layers import DeformConv, ModulatedDeformConv, get_norm
+import torch
+from detectron2.layers import ASPP, DeformConv, ModulatedDeformConv, get_norm
 from detectron2.modeling.meta_arch import retinanet
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
@@ -21,6 +22,10 @@ _NORM_NOTE = (
 _DEFORM_NOTE = (
     "deformable convolution runs through torchvision.ops.deform_conv2d, since detectron2 has no "
     "CPU kernel for the modulated or grouped kind"
+)
+_POOL_NOTE = (
+    "ASPP also accepts the image sizes that detectron2 refuses (those that are not a multiple of "
+    "the training crop), with its pooling window cut to the image; at other sizes it is stock"
 )
 
 
@@ -63,12 +68,41 @@ class PortableModulatedDeformConv(ModulatedDeformConv):
         return _deform(self, x, offset, mask)
 
 
+class SlidingMean(nn.Module):
+    """Average pooling with stride 1, whose window shrinks to fit a smaller input."""
+
+    def __init__(self, window: tuple[int, int]) -> None:
+        super().__init__()
+        self.window = window
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Matrix products, because a graph's pooling window cannot depend on the input's size.
+        rows, columns = (self._weights(x, *pair) for pair in zip(x.shape[-2:], self.window))
+        return rows @ x @ columns.T
+
+    @staticmethod
+    def _weights(x: Tensor, side: int, window: int) -> Tensor:
+        starts = torch.arange(torch.sym_max(side - window, 0) + 1, device=x.device)
+        distance = torch.arange(side, device=x.device) - starts[:, None]
+        inside = ((distance >= 0) & (distance < window)).to(x.dtype)
+        return inside / inside.sum(1, keepdim=True)
+
+
 def make_runnable(model: nn.Module) -> tuple[str, ...]:
-    """Swap, in place, the layers that have no CPU kernel. A user's subclass is left alone."""
-    notes: tuple[str, ...] = ()
-    for layer in model.modules():
+    """Swap, in place, the layers that cannot run on a CPU or at any size.
+
+    A user's subclass is left alone.
+    """
+    notes = set()
+    for layer in list(model.modules()):
         if type(layer) is ModulatedDeformConv:
-            layer.__class__, notes = PortableModulatedDeformConv, (_DEFORM_NOTE,)
+            layer.__class__ = PortableModulatedDeformConv
+            notes.add(_DEFORM_NOTE)
         elif type(layer) is DeformConv and layer.deformable_groups != 1:
-            layer.__class__, notes = PortableDeformConv, (_DEFORM_NOTE,)
-    return notes
+            layer.__class__ = PortableDeformConv
+            notes.add(_DEFORM_NOTE)
+        elif type(layer) is ASPP and layer.pool_kernel_size is not None:
+            layer.convs[-1][0] = SlidingMean(tuple(layer.pool_kernel_size)).train(layer.training)
+            layer.pool_kernel_size = None
+            notes.add(_POOL_NOTE)
+    return tuple(sorted(notes))

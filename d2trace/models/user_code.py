@@ -40,10 +40,11 @@ def import_user_code(name: str) -> ModuleType:
     try:
         module = importlib.import_module(dotted)
     except Exception as error:
-        raise InputError(
-            f"--import {name} failed: {describe_failure(error)}\n"
-            "  Give a module that Python can import, a .py file or a package folder."
-        ) from error
+        hint = "Give a module that Python can import, a .py file or a package folder."
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and not f"{dotted}.".startswith(f"{missing}."):
+            hint = f"Install {'opencv-python-headless' if missing == 'cv2' else missing}, which it needs."
+        raise InputError(f"--import {name} failed: {describe_failure(error)}\n  {hint}") from error
     origin = (
         Path(getattr(module, "__file__", None) or next(iter(module.__path__))) if path else None
     )

@@ -1,0 +1,1 @@
+"""The demo model's weights, and a picture to try it on."""
