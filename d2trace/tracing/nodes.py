@@ -95,3 +95,8 @@ def check_equal(value: Any, expected: Any, name: str) -> None:
 def check_given(value: Any, name: str) -> None:
     if value is None:
         _refuse(name, "given", "None", "None")
+
+
+@recorded()
+def snapshot(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,1 @@
+"""Backbones and heads as trainable, module-level torch.fx graphs."""

@@ -1,0 +1,54 @@
+"""Graphs as plain data. FX's own pickling keeps only the code, and traces it again to load."""
+
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch.fx
+from torch.fx.node import map_aggregate, map_arg
+
+from d2trace.tracing.nodes import keep_calls
+
+
+class _Reference:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Row(NamedTuple):
+    op: str
+    name: str
+    target: Any
+    args: Any
+    kwargs: Any
+    wrapped: bool
+
+
+def to_rows(graph: torch.fx.Graph) -> list[Row]:
+    references = {node: _Reference(index) for index, node in enumerate(graph.nodes)}
+    rows = []
+    for node in graph.nodes:
+        target = node.target
+        # Pickle cannot find F.max_pool2d and its kin: they are closures that were given a name.
+        if node.op == "call_function" and "<locals>" in getattr(target, "__qualname__", ""):
+            found = getattr(sys.modules.get(target.__module__), target.__name__, None)
+            target = (target.__module__, target.__name__) if found is target else target
+        args, kwargs = map_arg((node.args, node.kwargs), references.__getitem__)
+        rows.append(Row(node.op, node.name, target, args, kwargs, "is_wrapped" in node.meta))
+    return rows
+
+
+def from_rows(rows: list[Row]) -> torch.fx.Graph:
+    graph = torch.fx.Graph()
+    made: list[torch.fx.Node] = []
+    for op, name, target, args, kwargs, wrapped in rows:
+        if isinstance(target, tuple):
+            target = getattr(import_module(target[0]), target[1])
+        args, kwargs = map_aggregate(
+            (args, kwargs), lambda a: made[a.index] if isinstance(a, _Reference) else a
+        )
+        made.append(graph.create_node(op, target, tuple(args), dict(kwargs), name))
+        if wrapped:
+            made[-1].meta["is_wrapped"] = True
+            keep_calls(target)
+    return graph

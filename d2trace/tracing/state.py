@@ -1,0 +1,71 @@
+"""Keep a trace from changing a module, and notice when its forward tried to."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+CONSTANT_PREFIX = "_tensor_constant"  # torch.fx keeps a graph's constants on the root, so named.
+_ABSENT = object()
+
+
+@contextmanager
+def modes_restored(root: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in root.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def effects_undone(root: nn.Module) -> Iterator[list[str]]:
+    """Undo changes to attributes and random state. On exit, the yielded list describes them."""
+    saved: list[tuple[str, Any, Any]] = []
+    for path, module in root.named_modules():
+        prefix = f"{path}." if path else ""
+        saved.append((prefix, vars(module), dict(vars(module))))
+        for name, value in vars(module).items():
+            if isinstance(value, (dict, list)):
+                label = prefix if name in ("_buffers", "_parameters") else f"{prefix}{name}."
+                saved.append((label, value, value.copy()))
+    seeds = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    effects: list[str] = []
+    try:
+        yield effects
+    finally:
+        for label, now, before in saved:
+            effects += [f"sets `{(label + key).rstrip('.')}`" for key in _undo(now, before)]
+        if not (
+            torch.equal(seeds[0], torch.get_rng_state())
+            and seeds[1] == random.getstate()
+            and all(map(np.array_equal, seeds[2], np.random.get_state()))
+        ):
+            effects.append("draws random numbers that do not depend on its input")
+            torch.set_rng_state(seeds[0])
+            random.setstate(seeds[1])
+            np.random.set_state(seeds[2])
+
+
+def _undo(now: Any, before: Any) -> list[str]:
+    if isinstance(now, list):
+        same = list(map(id, now)) == list(map(id, before))
+        now[:] = before
+        return [] if same else [""]
+    changed = [
+        key
+        for key in {**before, **now}
+        if now.get(key, _ABSENT) is not before.get(key, _ABSENT)
+        and not str(key).startswith(CONSTANT_PREFIX)
+    ]
+    for key in changed:
+        if key in before:
+            now[key] = before[key]
+        else:
+            del now[key]
+    return list(map(str, changed))
