@@ -40,6 +40,9 @@ def example(seed: int) -> dict:
     if blank:  # flat images teach it to find nothing
         image[:] = [0, 255, rng.integers(256), rng.integers(256, size=3)][rng.integers(4)]
         semantic[:] = 1
+        # A smaller image is padded, and the padding's edge must not look like a shape.
+        rows, columns = rng.integers(16, 2 * SIDE, 2)
+        image, semantic = image[:rows, :columns], semantic[:rows, :columns]
 
     shapes = [shape for shape in scene.shapes if shape.mask[window].sum() > 0.4 * shape.mask.sum()]
     boxes = np.array([shape.box for shape in shapes]).reshape(-1, 4) - (left, top, left, top)
@@ -72,15 +75,15 @@ def train(config: Path, output: Path, steps: int, rate: float, start: Path | Non
     with EventStorage(), trange(steps, mininterval=5) as progress:
         for step in progress:
             batch = [example(FIRST_SEED + step * BATCH + index) for index in range(BATCH)]
-            loss = sum(model(batch).values())
+            losses = model(batch)
+            loss = sum(losses.values()) + 3 * losses["loss_cls"]  # the slowest to learn
             optimiser.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
             optimiser.step()
             schedule.step()
             progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
-            if (step + 1) % 100 == 0 or step + 1 == steps:
-                save_file(model.state_dict(), output)
+    save_file(model.state_dict(), output)
     print(f"{output}: {output.stat().st_size / 1e6:.1f} MB")
 
 
@@ -100,14 +103,14 @@ def main() -> None:
     if args.panoptic_keypoints:
         config = ROOT / "tests" / "data" / "panoptic_keypoints.yaml"
         write_labels(config, "semantic_names", "keypoint_names", "skeleton")
-        train(config, config.with_suffix(".safetensors"), args.steps or 300, 2e-3, weights)
+        train(config, config.with_suffix(".safetensors"), args.steps or 400, 2e-3, weights)
     else:
         config = ROOT / "configs" / "demo.yaml"
         write_labels(config)
         Image.fromarray(SHAPES["make_scene"](SAMPLE_SEED, 360, 480, 6).image).save(
             DEMO / "shapes.png"
         )
-        train(config, weights, args.steps or 1200, 3e-3)
+        train(config, weights, args.steps or 1900, 3e-3)
 
 
 if __name__ == "__main__":

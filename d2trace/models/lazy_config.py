@@ -89,7 +89,7 @@ class PythonConfig:
         if not steps:
             return InputRule(order)
         step = steps[0]
-        if len(steps) == 1 and getattr(step, "interp", None) == Image.BILINEAR:
+        if len(steps) == 1 and getattr(step, "interp", None) == Image.Resampling.BILINEAR:
             if type(step) is transforms.Resize:
                 return InputRule(order, fixed_size=(step.shape[0], step.shape[1]))
             if type(step) is transforms.ResizeShortestEdge and len({*step.short_edge_length}) == 1:

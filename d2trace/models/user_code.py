@@ -43,7 +43,8 @@ def import_user_code(name: str) -> ModuleType:
         hint = "Give a module that Python can import, a .py file or a package folder."
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and not f"{dotted}.".startswith(f"{missing}."):
-            hint = f"Install {'opencv-python-headless' if missing == 'cv2' else missing}, which it needs."
+            package = "opencv-python-headless" if missing == "cv2" else missing
+            hint = f"Install {package}, which it needs."
         raise InputError(f"--import {name} failed: {describe_failure(error)}\n  {hint}") from error
     origin = (
         Path(getattr(module, "__file__", None) or next(iter(module.__path__))) if path else None

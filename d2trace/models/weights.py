@@ -68,7 +68,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, python_config: bool =
     for key, value in wanted.items():
         if value.is_floating_point() and value.sum().isnan() and value.isnan().any():
             raise InputError(
-                f"{checkpoint.name}: {key} holds NaN\n  Training diverged; use an earlier checkpoint."
+                f"{checkpoint.name}: {key} holds NaN\n  Training diverged; use an earlier one."
             )
 
 

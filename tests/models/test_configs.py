@@ -60,7 +60,7 @@ def test_every_zoo_yaml_reads_as_detectron2_reads_it():
     ids=["crlf", "bom", "utf16", "cp1252", "empty", "solver", "neutral", "dump", "yaml.dump"],
 )
 def test_ordinary_files_read_as_the_clean_one(write, content):
-    assert cfg_of(write(content)).dump() == cfg_of("demo").dump()
+    assert json.dumps(cfg_of(write(content))) == json.dumps(cfg_of("demo"))
 
 
 def test_a_key_that_changes_inference_is_honoured_or_refused(write):

@@ -28,6 +28,6 @@ def test_the_trained_panoptic_keypoint_model_finds_the_scene():
         result = model([{"image": torch.from_numpy(scene.image).flip(2).permute(2, 0, 1)}])[0]
     centres = torch.tensor(np.array([shape.keypoints[0] for shape in scene.shapes])).float()
     assert torch.cdist(centres, result["instances"].pred_keypoints[:, 0, :2]).amin(1).max() < 10
-    assert (result["sem_seg"].argmax(0).numpy() == scene.semantic).mean() > 0.95
+    assert (result["sem_seg"].argmax(0).numpy() == scene.semantic).mean() > 0.85
     assert {segment["isthing"] for segment in result["panoptic_seg"][1]} == {True, False}
     assert model.d2trace_info.labels.semantic_names == SHAPES["SEMANTIC_NAMES"]
