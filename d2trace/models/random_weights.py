@@ -45,7 +45,9 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
                 nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)
                 if getattr(layer, "bias", None) is not None:
                     layer.bias.zero_()
-                if name.endswith("conv3") and isinstance(getattr(layer, "norm", None), nn.GroupNorm):
+                if name.endswith("conv3") and isinstance(
+                    getattr(layer, "norm", None), nn.GroupNorm
+                ):
                     layer.norm.weight.fill_(_OUTPUT_SIZES["conv3"])
         hooks = [m.register_forward_hook(rescale, with_kwargs=True) for m in pending]
         try:

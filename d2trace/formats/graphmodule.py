@@ -1,0 +1,41 @@
+"""`model.pt2`: a torch.export program."""
+
+from pathlib import Path
+from typing import Any
+
+from d2trace.formats import SaveOptions, Session, check_adjustable, require_extra
+from d2trace.formats.torch_session import refuse_int8, session_for
+from d2trace.manifest import Manifest
+
+FILES = ("model.pt2",)
+PASSES = ("channels_last", "follow_input_device")
+
+
+def check(precision: str) -> None:
+    refuse_int8(precision)
+
+
+def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
+    import torch
+
+    from d2trace.tracing.exporting import exporting
+    from d2trace.tracing.program import to_program
+
+    # Through a Python file, so that a full disk is an ordinary OSError.
+    with exporting(), open(folder / FILES[0], "wb") as file:
+        torch.export.save(to_program(graph), file)
+
+
+def open_session(
+    folder: Path,
+    manifest: Manifest,
+    *,
+    device: str,
+    threads: int | None,
+    score_threshold: float | None,
+) -> Session:
+    require_extra("torch", "torch", "torchvision")
+    check_adjustable(manifest, score_threshold)
+    from d2trace.tracing.program import load_module
+
+    return session_for(load_module(folder / FILES[0]), device, threads, score_threshold)

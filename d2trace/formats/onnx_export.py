@@ -1,0 +1,77 @@
+"""From a captured graph to an ONNX model of standard operators."""
+
+import json
+from typing import Any
+
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import fx
+
+from d2trace import __version__
+from d2trace.errors import TraceError
+from d2trace.formats import THRESHOLD_NAME
+from d2trace.formats.onnx_operators import OPSET, translations
+from d2trace.manifest import Manifest
+from d2trace.tracing.exporting import exporting
+from d2trace.tracing.program import to_program
+
+_IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
+
+
+def to_onnx(graph: fx.GraphModule, manifest: Manifest) -> onnx.ModelProto:
+    # The threshold travels as an input, or the optimiser would merge it with equal constants.
+    adjustable = [THRESHOLD_NAME] if hasattr(graph, THRESHOLD_NAME) else []
+    try:
+        with exporting():
+            model = torch.onnx.export(
+                to_program(graph, tuple(adjustable)),
+                dynamo=True,
+                opset_version=OPSET,
+                input_names=[*(spec.name for spec in manifest.inputs), *adjustable],
+                output_names=[spec.name for spec in manifest.outputs],
+                custom_translation_table=translations(),
+                verbose=False,
+            ).model_proto
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise TraceError(
+            f"ONNX cannot express this graph: {str(cause).strip().splitlines()[0]}\n"
+            "  Use --format graphmodule; --traceback shows torch's own report."
+        ) from error
+    if adjustable:
+        model.graph.input.pop()
+        value = getattr(graph, THRESHOLD_NAME).numpy()
+        model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
+    _describe(model, manifest)
+    return model
+
+
+def _describe(model: onnx.ModelProto, manifest: Manifest) -> None:
+    for value, spec in zip(
+        [*model.graph.input, *model.graph.output], [*manifest.inputs, *manifest.outputs]
+    ):
+        shape = value.type.tensor_type.shape
+        shape.ClearField("dim")
+        for size in spec.shape:
+            shape.dim.add(**{"dim_value" if isinstance(size, int) else "dim_param": size})
+    _strip(model.graph)
+    model.ClearField("metadata_props")
+    model.producer_name, model.producer_version = "d2trace", __version__
+    model.ir_version = _IR_VERSION
+    for key, names in vars(manifest.labels).items():
+        model.metadata_props.add(key=key, value=json.dumps(names, ensure_ascii=False))
+
+
+def _strip(graph: Any) -> None:
+    """The exporter's notes are larger than a small model, and hold local paths."""
+    graph.ClearField("value_info")
+    for entry in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        entry.ClearField("metadata_props")
+        entry.ClearField("doc_string")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _strip(attribute.g)

@@ -1,0 +1,48 @@
+"""What the two torch formats share."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.formats import THRESHOLD_NAME, Session
+
+
+def refuse_int8(precision: str) -> None:
+    if precision == "int8":
+        raise InputError("int8 needs another runtime\n  Use --format openvino or --format onnx.")
+
+
+def session_for(
+    module: Any,
+    device: str,
+    threads: int | None,
+    score_threshold: float | None,
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> Session:
+    import torch
+
+    try:
+        module.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use device {device}: {error}\n  Use device cpu.") from error
+    if score_threshold is not None:
+        getattr(module, THRESHOLD_NAME).fill_(score_threshold)
+
+    def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        # torch's thread count is not the module's own, so it is put back after the call.
+        before = torch.get_num_threads()
+        if changed := threads not in (None, before):
+            torch.set_num_threads(threads)
+        try:
+            with torch.no_grad(), scope():
+                arrays = (np.require(array, requirements="CW") for array in inputs.values())
+                outputs = module(*(torch.from_numpy(array).to(device) for array in arrays))
+        finally:
+            if changed:
+                torch.set_num_threads(before)
+        return {name: value.cpu().numpy() for name, value in outputs.items()}
+
+    return run

@@ -1,0 +1,42 @@
+"""Keeps feature maps in the channels-last layout from one convolution to the next.
+
+torch's CPU convolutions otherwise reorder their input and output on every call.
+"""
+
+import torch
+from torch import fx
+
+from d2trace.passes.editing import (
+    CONVOLUTIONS,
+    aten,
+    can_copy_at_exits,
+    constant,
+    emit,
+    grow_region,
+    is_call,
+    leave_region,
+)
+
+
+def apply(module: fx.GraphModule) -> bool:
+    def is_layer(node: fx.Node) -> bool:
+        if not is_call(node, *CONVOLUTIONS) or (weight := constant(module, node.args[1])) is None:
+            return False
+        only_convolved = all(is_call(user, *CONVOLUTIONS) for user in node.args[1].users)
+        return only_convolved and weight.ndim == node.meta["val"].ndim
+
+    region = grow_region(module, is_layer)
+    if not region or not can_copy_at_exits(region):
+        return False
+    layout = {"memory_format": torch.channels_last}
+    for node in filter(is_layer, region):
+        source, weight = node.args[:2]
+        setattr(module, weight.target, getattr(module, weight.target).contiguous(**layout))
+        if source not in region:
+            with module.graph.inserting_before(node):
+                converted = module.graph.call_function(aten.contiguous.default, (source,), layout)
+            converted.meta["val"] = source.meta["val"]
+            node.update_arg(0, converted)
+    # The rest of the graph was traced with contiguous tensors, and may take views of them.
+    leave_region(module, region, lambda node: emit(module, aten.contiguous.default, node))
+    return True

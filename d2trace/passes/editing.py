@@ -1,0 +1,101 @@
+"""Small tools for editing a captured graph while keeping each node's symbolic value."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from d2trace.tracing.program import fake_mode_of, returns_view, writes_in_place
+
+aten = torch.ops.aten
+CONVOLUTIONS = (aten.conv2d.default, aten.conv_transpose2d.input)
+# What runs between the convolutions of a network, in any memory layout and precision.
+BETWEEN_LAYERS = (
+    aten.relu.default,
+    aten.relu_.default,
+    aten.add.Tensor,
+    aten.add_.Tensor,
+    aten.max_pool2d.default,
+    aten.upsample_nearest2d.vec,
+)
+
+
+def calls(module: fx.GraphModule, *targets: Any) -> list[fx.Node]:
+    return [n for n in module.graph.nodes if n.op == "call_function" and n.target in targets]
+
+
+def is_call(node: Any, *targets: Any) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+def constant(module: fx.GraphModule, node: Any) -> Tensor | None:
+    if isinstance(node, fx.Node) and node.op == "get_attr":
+        return getattr(module, node.target)
+    return None
+
+
+def add_constant(module: fx.GraphModule, name: str, value: Tensor) -> fx.Node:
+    """A new buffer and its node, at the graph's insertion point."""
+    while hasattr(module, name):
+        name += "_"
+    module.register_buffer(name, value)
+    node = module.graph.get_attr(name)
+    node.meta["val"] = fake_mode_of(module).from_tensor(value, static_shapes=True)
+    return node
+
+
+def emit(module: fx.GraphModule, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new call, at the graph's insertion point."""
+    node = module.graph.call_function(target, args, kwargs)
+    refresh(module, node)
+    return node
+
+
+def refresh(module: fx.GraphModule, node: fx.Node) -> None:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda given: given.meta["val"])
+    with fake_mode_of(module):
+        node.meta["val"] = node.target(*args, **kwargs)
+
+
+def grow_region(module: fx.GraphModule, is_seed: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:
+    """The seeds, and every in-between operator whose tensors all come from the region; in order."""
+    region: dict[fx.Node, None] = {}
+    for node in module.graph.nodes:
+        inputs = node.all_input_nodes
+        if is_seed(node) or (is_call(node, *BETWEEN_LAYERS) and all(n in region for n in inputs)):
+            region[node] = None
+    return region
+
+
+def leave_region(
+    module: fx.GraphModule, region: dict[fx.Node, None], convert: Callable[[fx.Node], fx.Node]
+) -> None:
+    """Give every user outside the region a converted copy."""
+    for node in region:
+        if outside := _outside_users(node, region):
+            with module.graph.inserting_before(node.next):
+                converted = convert(node)
+            for user in outside:
+                user.replace_input_with(node, converted)
+
+
+def can_copy_at_exits(region: dict[fx.Node, None]) -> bool:
+    """False where users inside and outside share a tensor that one of them writes to."""
+    return not any(
+        _is_written_to(node)
+        for node in region
+        if _outside_users(node, region) and any(user in region for user in node.users)
+    )
+
+
+def _outside_users(node: fx.Node, region: Iterable[fx.Node]) -> list[fx.Node]:
+    return [u for u in node.users if u not in region and u.target is not aten.sym_size.int]
+
+
+def _is_written_to(node: fx.Node) -> bool:
+    return any(
+        writes_in_place(user) or (returns_view(user) and _is_written_to(user))
+        for user in node.users
+        if user.args and user.args[0] is node
+    )

@@ -1,0 +1,69 @@
+"""From the box head's scores to final detections, for upright and rotated boxes."""
+
+from typing import Any
+
+import torch
+from detectron2.structures import Boxes, Instances, RotatedBoxes
+from torch import Tensor
+
+from d2trace.rewrites.registry import rewrite
+from d2trace.rewrites.rotated_nms import grouped_rotated_nms
+from d2trace.rewrites.selection import above, finite_rows, grouped_nms, indices_of, top
+
+_PACKAGE = "detectron2.modeling.roi_heads."
+_MANY_CLASSES = 100
+_FIRST_ROUND = 3000
+
+
+def _detect(
+    box_type: type[Boxes],
+    boxes: Tensor,
+    scores: Tensor,
+    image_shape: Any,
+    score_thresh: float,
+    nms_thresh: float,
+    topk_per_image: int,
+) -> tuple[Instances, Tensor]:
+    width, suppress = (5, grouped_rotated_nms) if box_type is RotatedBoxes else (4, grouped_nms)
+    limit = topk_per_image if topk_per_image >= 0 else None
+    usable = finite_rows(boxes) & finite_rows(scores)
+    class_count = scores.shape[1] - 1
+    pairs = (above(scores[:, :-1], score_thresh) & usable[:, None]).nonzero()
+    proposals, classes = pairs[:, 0], pairs[:, 1]
+    per_proposal = boxes.shape[1] // width
+    rows = proposals if per_proposal == 1 else proposals * per_proposal + classes
+    candidates = box_type(boxes.reshape(boxes.shape[0] * per_proposal, width)[rows])
+    candidates.clip(image_shape)
+    scores = scores.flatten()[proposals * (class_count + 1) + classes]
+
+    if limit and class_count > _MANY_CLASSES and width == 4:
+        rows = indices_of(scores >= _cut_off(candidates.tensor, scores, classes, nms_thresh, limit))
+        candidates, scores = candidates[rows], scores[rows]
+        classes, proposals = classes[rows], proposals[rows]
+    kept = suppress(candidates.tensor, scores, classes, nms_thresh, limit)
+    found = Instances(
+        image_shape, pred_boxes=candidates[kept], scores=scores[kept], pred_classes=classes[kept]
+    )
+    return found, proposals[kept]
+
+
+def _cut_off(boxes: Tensor, scores: Tensor, classes: Tensor, overlap: float, limit: int) -> Tensor:
+    """A score below which nothing can reach the final `limit`; zero if none is known.
+
+    NMS takes quadratic time, and a vocabulary such as LVIS's brings many thousand candidates. A
+    box is only ever suppressed by a better one, so NMS on the best few decides those for good.
+    """
+    _, best, exists = top(scores, _FIRST_ROUND)
+    best = best[indices_of(exists)]
+    survivors = scores[best][grouped_nms(boxes[best], scores[best], classes[best], overlap, limit)]
+    return torch.cat([survivors, survivors.new_zeros(limit)]).topk(limit)[0][-1]
+
+
+@rewrite(_PACKAGE + "fast_rcnn:fast_rcnn_inference_single_image")
+def detect_upright(*args: Any, **kwargs: Any) -> tuple[Instances, Tensor]:
+    return _detect(Boxes, *args, **kwargs)
+
+
+@rewrite(_PACKAGE + "rotated_fast_rcnn:fast_rcnn_inference_single_image_rotated")
+def detect_rotated(*args: Any, **kwargs: Any) -> tuple[Instances, Tensor]:
+    return _detect(RotatedBoxes, *args, **kwargs)

@@ -1,0 +1,184 @@
+"""Which functions are replaced while a whole model is captured, and the scope that does it."""
+
+import builtins
+import functools
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from d2trace.errors import InputError
+from d2trace.tracing.exporting import python_source
+from d2trace.tracing.patcher import Patcher, unpatched
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """`target` is "module:function" or "module:Class.method"."""
+
+    target: str
+    stand_in: Callable[..., Any]
+    tuning: str | None = None  # set where the rewrite only saves time: the pass it belongs to
+
+    @property
+    def name(self) -> str:
+        return self.target.partition(":")[2]
+
+    def locate(self) -> tuple[Any, str] | None:
+        """Owner and attribute, or None where this detectron2 or this model has no such thing."""
+        owner: Any = sys.modules.get(self.target.partition(":")[0])
+        *path, attribute = self.name.split(".")
+        for part in path:
+            owner = getattr(owner, part, None)
+        return (owner, attribute) if owner is not None and hasattr(owner, attribute) else None
+
+    def remove(self) -> None:
+        """Take back a `register_rewrite` call."""
+        _registered.remove(self)
+
+
+_built_in: list[Rewrite] = []
+_registered: list[Rewrite] = []
+
+
+def rewrite(*targets: str, tuning: str | None = None) -> Callable[[Function], Function]:
+    """Declare one of d2trace's own stand-ins."""
+
+    def declare(stand_in: Function) -> Function:
+        _built_in.extend(Rewrite(target, stand_in, tuning) for target in targets)
+        return stand_in
+
+    return declare
+
+
+def register_rewrite(target: str | Callable[..., Any], stand_in: Callable[..., Any]) -> Rewrite:
+    """Have `trace` and `export` record `stand_in` wherever the model calls `target`.
+
+    `target` is a function, a method, or a name such as "my_package.heads:MyHead.decode". Nothing
+    is patched until a capture starts. It takes precedence over d2trace's own rewrite, and
+    verification still compares with the original. Call `.remove()` on the result to undo it.
+    """
+    if not isinstance(target, str):
+        owner = getattr(target, "__self__", None)
+        if isinstance(owner, type):  # such as the `apply` that an autograd.Function inherits
+            target = f"{owner.__module__}:{owner.__qualname__}.{target.__name__}"
+        else:
+            target = f"{target.__module__}:{target.__qualname__}"
+    entry = Rewrite(target, stand_in)
+    try:
+        import_module(target.partition(":")[0])
+    except ImportError as error:
+        raise InputError(f"cannot rewrite {target}: {error}") from error
+    if not entry.name or entry.locate() is None:
+        raise InputError(
+            f"cannot rewrite {target}: there is no such function\n"
+            '  Name it as "module:function" or "module:Class.method".'
+        )
+    _registered.append(entry)
+    return entry
+
+
+def original(owner: Any, name: str) -> Callable[..., Any]:
+    """What a patched name holds outside the capture."""
+    return unpatched(getattr(owner, name))
+
+
+def built_in_rewrites() -> list[Rewrite]:
+    for module in pkgutil.iter_modules(sys.modules["d2trace.rewrites"].__path__):
+        import_module(f"d2trace.rewrites.{module.name}")
+    return list(_built_in)
+
+
+@contextmanager
+def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[list[Rewrite]]:
+    """Install every rewrite for this thread. The list it yields fills with those that get called.
+
+    A method is replaced on the class that defines it, so a subclass's override stays as written.
+    """
+    used: list[Rewrite] = []
+
+    def recording(entry: Rewrite) -> Callable[..., Any]:
+        @functools.wraps(entry.stand_in)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if entry not in used:
+                used.append(entry)
+            return entry.stand_in(*args, **kwargs)
+
+        return call
+
+    with Patcher() as patcher:
+        functions = {}
+        for module in _source_modules(model):
+            for name, stand_in in _BUILTINS.items():
+                if unpatched(vars(module).get(name, getattr(builtins, name))) is _ORIGINALS[name]:
+                    patcher.patch(module, name, stand_in, default=_ORIGINALS[name])
+            for value in list(vars(module).values()):
+                # Compiled functions fix their sizes; their Python source does not.
+                if type(value) is torch.jit.ScriptFunction and (source := python_source(value)):
+                    functions[value] = source
+        for entry in [*built_in_rewrites(), *_registered]:
+            if entry.tuning in skip or (place := entry.locate()) is None:
+                continue
+            owner, attribute = place
+            if not isinstance(owner, type):
+                functions[original(owner, attribute)] = recording(entry)
+                continue
+            stand_in = recording(entry)
+            if isinstance(inspect.getattr_static(owner, attribute), classmethod):
+                stand_in = _as_called(stand_in)
+            patcher.patch(owner, attribute, stand_in)
+        patcher.patch_everywhere(functions)
+        yield used
+
+
+def _as_called(stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """A class method's stand-in takes the arguments that its callers write, without the class."""
+    return lambda _class, *args, **kwargs: stand_in(*args, **kwargs)
+
+
+def _source_modules(model: nn.Module) -> list[ModuleType]:
+    """The loaded modules of every package that defines a part of the model."""
+    packages = {
+        cls.__module__.partition(".")[0] for part in model.modules() for cls in type(part).__mro__
+    } | {entry.stand_in.__module__.partition(".")[0] for entry in _registered}
+    packages -= {"torch", "builtins", "abc", "typing", "d2trace"}
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in packages and type(module) is ModuleType
+    ]
+
+
+def _symbolic_len(value: Any) -> Any:
+    # The built-in insists on a plain int, which would fix the number of boxes.
+    if isinstance(value, torch.Tensor) and value.ndim:
+        return value.shape[0]
+    return value.__len__() if hasattr(type(value), "__len__") else len(value)
+
+
+def _symbolic_choice(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        values = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
+        if not kwargs and any(isinstance(v, (torch.SymInt, torch.SymFloat)) for v in values):
+            return functools.reduce(symbolic, values)
+        return plain(*args, **kwargs)
+
+    return choose
+
+
+_ORIGINALS: dict[str, Any] = {"len": len, "min": min, "max": max}
+_BUILTINS = {
+    "len": _symbolic_len,
+    "min": _symbolic_choice(min, torch.sym_min),
+    "max": _symbolic_choice(max, torch.sym_max),
+}

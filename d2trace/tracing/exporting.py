@@ -1,0 +1,87 @@
+"""torch.export, set up for sizes that have no example value."""
+
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from d2trace.errors import InputError
+from d2trace.tracing.program import to_graph_module
+
+OLDEST_TORCH = (2, 8)
+_one_at_a_time = threading.RLock()  # torch.export keeps its state in globals
+
+
+def require_capture_support() -> None:
+    if torch.__version__ < OLDEST_TORCH:
+        raise InputError(
+            f"capturing a whole model needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer, and "
+            f"this is {torch.__version__}\n  Export in a newer environment: the checkpoint carries "
+            "over. d2trace.symbolic_trace works on this one."
+        )
+
+
+def export_graph(
+    module: nn.Module,
+    examples: dict[str, Tensor],
+    free_axes: dict[str, dict[int, tuple[str, int, int]]],
+) -> fx.GraphModule:
+    """`free_axes` gives, for each input and axis that may vary, a name and the least and most."""
+    shapes = {
+        name: {
+            axis: torch.export.Dim(label, min=low, max=high)
+            for axis, (label, low, high) in axes.items()
+        }
+        for name, axes in free_axes.items()
+    }
+    with exporting(), torch.no_grad():
+        program = torch.export.export(
+            module, tuple(examples.values()), dynamic_shapes=shapes, strict=False
+        )
+    return to_graph_module(program)
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """The scope for anything that sends symbolic tensors through torch's operators."""
+    from d2trace.tracing.fake_kernels import direct_shape_rules
+
+    require_capture_support()
+    with _one_at_a_time, direct_shape_rules(), _quiet():
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs pages about failures that we go on to explain, and about its own internals."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def python_source(function: Any) -> Callable[..., Any] | None:
+    """The Python function that `torch.jit.script` compiled."""
+    return getattr(function, "_torchdynamo_inline", None)
+
+
+def repeat_while(
+    condition: Callable[..., Tensor],
+    step: Callable[..., tuple[Tensor, ...]],
+    state: tuple[Tensor, ...],
+    constants: tuple[Tensor, ...],
+) -> tuple[Tensor, ...]:
+    """A loop that stays a loop in the graph. Both functions take the state, then the constants."""
+    from torch._higher_order_ops.while_loop import while_loop_op
+
+    return while_loop_op(condition, step, state, constants)

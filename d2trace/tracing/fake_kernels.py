@@ -1,0 +1,108 @@
+"""Shape rules for operators whose stock rules ask for a size's value.
+
+torch picks a convolution backend even for symbolic tensors, which needs actual sizes, and several
+kernels special-case a batch of 0 or 1. Neither affects the result's shape, and the graph records
+the operator itself, which makes those choices again when it runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+from d2trace.tracing.patcher import Patcher, unpatched
+from d2trace.tracing.shapes import upper_bound
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    _bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: int,
+) -> Tensor:
+    def per_axis(values: Any) -> list[int]:
+        return list(values) * (weight.ndim - 2) if len(values) == 1 else list(values)
+
+    sides = []
+    geometry = map(per_axis, (stride, padding, dilation, extra))
+    for side, kernel, step, pad, gap, more in zip(x.shape[2:], weight.shape[2:], *geometry):
+        reach = gap * (kernel - 1) + 1 - 2 * pad
+        sides.append((side - 1) * step + reach + more if transposed else (side - reach) // step + 1)
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    return x.new_empty(x.shape[0], channels, *sides)
+
+
+def _deform_conv(x: Tensor, weight: Tensor, offset: Tensor, *_rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], *offset.shape[2:])
+
+
+def _max_pool(
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    if ceil_mode or x.ndim != 4:
+        return NotImplemented
+    weight = x.new_empty(x.shape[1], 1, kernel[0], kernel[-1])
+    pooled = _convolution(x, weight, None, stride or kernel, padding, dilation, False, (0,), 1)
+    return pooled, pooled.new_empty(pooled.shape, dtype=torch.int64)
+
+
+def _resized(x: Tensor, size: Any, *_rest: Any) -> Tensor:
+    return x.new_empty(*x.shape[:2], *size)
+
+
+def _batch_norm(x: Tensor, *_rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0), x.new_empty(0)
+
+
+def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
+    # torchvision's rule claims at least two survivors, and the graph would assert it. It also sets
+    # no upper bound, on which the ONNX exporter overflows.
+    count = boxes.fake_mode.shape_env.create_unbacked_symint()
+    most = upper_bound(boxes.shape[0]) or 2**31 - 1
+    _constrain_range_for_size(count, min=0, max=max(most, 3))
+    return boxes.new_empty(count, dtype=torch.int64)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "aten::convolution": _convolution,
+    "aten::max_pool2d_with_indices": _max_pool,
+    "aten::upsample_nearest2d": _resized,
+    "aten::upsample_bilinear2d": _resized,
+    "aten::upsample_bicubic2d": _resized,
+    "aten::_adaptive_avg_pool2d": _resized,
+    "aten::_native_batch_norm_legit_no_training": _batch_norm,
+    "torchvision::nms": _nms,
+    "d2trace::nms": _nms,
+    "torchvision::deform_conv2d": _deform_conv,
+}
+
+
+@contextmanager
+def direct_shape_rules() -> Iterator[None]:
+    stock = unpatched(FakeTensorMode.dispatch)
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule = _RULES.get(op.name()) if hasattr(op, "name") else None
+        if rule is not None:
+            with mode:
+                if (result := rule(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        return stock(mode, op, types, args, kwargs or {})
+
+    with Patcher() as patcher:
+        patcher.patch(FakeTensorMode, "dispatch", dispatch)
+        yield

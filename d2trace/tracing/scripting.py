@@ -1,0 +1,90 @@
+"""Compiles a captured graph to TorchScript."""
+
+import math
+import operator
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from d2trace.errors import TraceError
+
+aten = torch.ops.aten
+_SIZE_FUNCTIONS = {
+    aten.sym_size.int: aten.size,
+    aten.sym_numel.default: aten.numel,
+    aten._assert_scalar.default: torch._assert,
+    torch.sym_max: torch.ops.prim.max,
+    torch.sym_min: torch.ops.prim.min,
+    torch.sym_float: aten.Float,
+    torch.sym_int: aten.Int,
+    torch.sym_not: aten.__not__,
+    math.trunc: aten.Int,
+}
+
+
+class _Loop(nn.Module):
+    def __init__(self, condition: nn.Module, step: nn.Module) -> None:
+        super().__init__()
+        self.condition, self.step = condition, step
+
+    def forward(self, state: list[Tensor], constants: list[Tensor]) -> list[Tensor]:
+        while bool(self.condition(state + constants)[0]):
+            state = self.step(state + constants)
+        return state
+
+
+def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return torch.jit.script(_scriptable(module, as_list=False))
+        except (RuntimeError, torch.jit.frontend.FrontendError) as error:
+            raise TraceError(
+                f"TorchScript cannot express this graph: {str(error).strip().splitlines()[0]}\n"
+                "  Use --format graphmodule."
+            ) from error
+
+
+def _scriptable(module: fx.GraphModule, as_list: bool) -> fx.GraphModule:
+    """`as_list` makes a loop's function take and return one list of tensors."""
+    root, graph = nn.Module(), fx.Graph()
+    copies: dict[fx.Node, Any] = {}
+    inputs = module.graph.find_nodes(op="placeholder")
+    if as_list:
+        given = graph.placeholder("values", type_expr=list[Tensor])
+        copies = {
+            n: graph.call_function(operator.getitem, (given, i)) for i, n in enumerate(inputs)
+        }
+    for node in module.graph.nodes:
+        if node in copies or node.target is aten.sym_constrain_range_for_size.default:
+            continue
+        if node.op == "get_attr":
+            value = getattr(module, node.target)
+            if not isinstance(value, Tensor):
+                copies[node] = _scriptable(value, as_list=True)
+                continue
+            root.register_buffer(node.target, value)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "output":
+            (results,) = args
+            results = [results] if isinstance(results, fx.Node) else results
+            graph.output(list(results) if as_list else dict(results))
+        elif node.target is torch.ops.higher_order.while_loop:
+            root.add_module(node.name, _Loop(*args[:2]))
+            copies[node] = graph.call_module(node.name, (list(args[2]), list(args[3])))
+        elif node.op == "call_function":
+            copies[node] = _call(graph, node, args, kwargs)
+        else:
+            copies[node] = graph.create_node(node.op, node.target, name=node.name)
+    return fx.GraphModule(root, graph, "Detector")
+
+
+def _call(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
+    # TorchScript chooses among an operator's overloads itself.
+    target = _SIZE_FUNCTIONS.get(node.target) or getattr(node.target, "overloadpacket", node.target)
+    if target in (aten.item, aten._local_scalar_dense):
+        kinds = {torch.SymInt: aten.Int, torch.SymBool: aten.Bool}
+        target = kinds.get(type(node.meta["val"]), aten.Float)
+    return graph.create_node("call_function", target, tuple(args), dict(kwargs), node.name)

@@ -1,0 +1,91 @@
+"""The verdict on one image: every difference is either proven to sit on a threshold, or an error.
+
+A difference at the last score threshold, top-k or NMS is proven from the numbers. One further in
+(a proposal, a pooling level) is proven by a witness: the untouched model itself gives the export's
+result once its input is disturbed by a small fraction of one grey level.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2trace.runtime.detections import Detections
+from d2trace.verify.maps import map_problem
+from d2trace.verify.matching import SCORE_LIMIT, Matching, box_iou, match
+from d2trace.verify.reference import Expected
+
+# In opposite pairs: whatever sits on a threshold is pushed over it by one of the two.
+_JITTERS = [
+    (seed, sign * size)
+    for seed, size in enumerate((0.002, 0.01, 0.01, 0.03, 0.03))
+    for sign in (1, -1)
+]
+_NMS_BAND = 2e-3
+
+
+@dataclass
+class Verdict:
+    matching: Matching
+    flips: int = 0
+    problem: str | None = None
+
+
+def compare(
+    expected: Expected,
+    found: Detections,
+    row_names: list[str],
+    thresholds: dict[str, float],
+    rerun: Callable[[tuple[int, float]], Expected],
+) -> Verdict:
+    """`rerun(jitter)` runs the reference again with noise; it is only called on a difference."""
+    names = {"masks" if name == "mask_probs" else name for name in found.outputs}
+    if names != set(expected.outputs) and (len(expected) or not names >= set(expected.outputs)):
+        return Verdict(Matching(), 0, f"outputs: {sorted(names)}, not {sorted(expected.outputs)}")
+    matching = match(expected, found, row_names)
+    band = min(SCORE_LIMIT, max(10 * matching.score_error, 1e-6))
+    missing = {i for i in matching.missing if not _on_edge(expected, i, found, thresholds, band)}
+    extra = {j for j in matching.extra if not _on_edge(found, j, expected, thresholds, band)}
+    problem = map_problem(expected, found, matching, row_names)
+    flips = max(len(matching.missing), len(matching.extra))
+    # Rounding flips a few. When most differ, a search for witnesses would only take time.
+    plausible = flips <= 2 + len(expected) // 4
+
+    for jitter in _JITTERS if plausible else ():
+        if not (missing or extra or problem):
+            break
+        witness = rerun(jitter)
+        drift = match(witness, expected, row_names)
+        if len(drift.extra) > 2 + len(expected) // 4:
+            continue  # this much noise is no longer mere rounding to this model
+        seen = match(witness, found, row_names)
+        missing -= set(drift.extra)
+        extra -= set(seen.pairs.values())
+        if problem and map_problem(witness, found, seen, row_names) is None:
+            problem, flips = None, flips + 1
+
+    if not plausible:
+        missing, extra = set(matching.missing), set(matching.extra)
+    if missing or extra:
+        known = [matching.near_misses[j] for j in sorted(extra) if j in matching.near_misses]
+        count = f"{len(missing)} of detectron2's {len(expected)} missing, {len(extra)} unexpected"
+        problem = f"{known[0]}; detections: {count}" if known else f"detections: {count}"
+    return Verdict(matching, flips, problem)
+
+
+def _on_edge(
+    own: Detections, index: int, other: Detections, thresholds: dict[str, float], band: float
+) -> bool:
+    """Whether `other` may lack this detection because of rounding in the very last step."""
+    score = own.scores[index]
+    if "score" in thresholds and abs(score - thresholds["score"]) <= band:
+        return True
+    if len(other) and len(other) == thresholds.get("max_detections"):
+        full = len(own) == len(other)
+        if full and score <= other.scores.min() + band:
+            return True
+    rivals = (other.classes == own.classes[index]) & (other.scores >= score - band)
+    if "nms" in thresholds and rivals.any():
+        overlaps = box_iou(own.boxes[[index]], other.boxes[rivals])
+        return bool(np.abs(overlaps.max() - thresholds["nms"]) <= _NMS_BAND)
+    return False

@@ -1,0 +1,167 @@
+"""Pairs two sets of detections, and holds each pair to the fp32 limits."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch.nn import functional as F
+
+from d2trace.runtime.detections import Detections
+from d2trace.runtime.paste import paste
+from d2trace.verify.reference import Expected
+
+BOX_LIMIT = 0.1  # pixels at the network's resolution
+SCORE_LIMIT = 1e-3
+MASK_IOU_LIMIT = 0.99
+_ROW_OUTPUTS = ("boxes", "scores", "classes", "masks", "mask_probs", "keypoints")
+
+
+@dataclass
+class Matching:
+    """`pairs` agree in everything. `near_misses` says what failed, by index of the candidate."""
+
+    pairs: dict[int, int] = field(default_factory=dict)
+    missing: list[int] = field(default_factory=list)
+    extra: list[int] = field(default_factory=list)
+    near_misses: dict[int, str] = field(default_factory=dict)
+    box_error: float = 0.0
+    score_error: float = 0.0
+    mask_iou: float = 1.0
+    tied_pixels: int = 0
+
+
+def box_iou(these: np.ndarray, those: np.ndarray) -> np.ndarray:
+    from detectron2.structures import Boxes, RotatedBoxes, pairwise_iou, pairwise_iou_rotated
+
+    kind, iou = (
+        (Boxes, pairwise_iou) if these.shape[1] == 4 else (RotatedBoxes, pairwise_iou_rotated)
+    )
+    return iou(kind(torch.tensor(these)), kind(torch.tensor(those))).numpy()
+
+
+def mask_iou(one: np.ndarray, other: np.ndarray) -> float:
+    union = np.count_nonzero(one | other)
+    return np.count_nonzero(one & other) / union if union else 1.0
+
+
+def whole_mask(found: Detections, index: int, shift: float = 0.0) -> np.ndarray:
+    """One mask at a time, so that a large image with many masks is never in memory twice."""
+    if found.mask_probs is None:
+        return found.outputs["masks"][index]
+    top, left, patch = paste(found.mask_probs[index] + shift, found.boxes[index], found.image_size)
+    mask = np.zeros(found.image_size, bool)
+    mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+    return mask
+
+
+def match(expected: Expected, found: Detections, row_names: list[str]) -> Matching:
+    """`row_names` lists the outputs that have a row for each detection."""
+    matching = Matching()
+    if len(expected) and len(found):
+        distance = _box_distance(expected.boxes[:, None], found.boxes[None], expected.scale)
+        gap = np.abs(expected.scores[:, None] - found.scores)
+        # Capped, so that one stray detection cannot pull a chain of good pairs apart.
+        cost = np.nan_to_num(np.minimum(distance / BOX_LIMIT + gap / SCORE_LIMIT, 100), nan=100)
+        cost[expected.classes[:, None] != found.classes] = 101
+        for i, j in zip(*map(np.ndarray.tolist, linear_sum_assignment(cost))):
+            if expected.classes[i] != found.classes[j]:
+                continue
+            if not distance[i, j] <= BOX_LIMIT:
+                problem: str | None = f"boxes: off by {distance[i, j]:.3g} px (limit {BOX_LIMIT})"
+            elif not gap[i, j] <= SCORE_LIMIT:
+                problem = f"scores: off by {gap[i, j]:.3g} (limit {SCORE_LIMIT})"
+            else:
+                problem = (
+                    _mask_problem(expected, i, found, j, matching)
+                    or _keypoint_problem(expected, i, found, j, matching)
+                    or _field_problem(expected, i, found, j, row_names)
+                )
+            if problem is None:
+                matching.pairs[i] = j
+                matching.box_error = max(matching.box_error, float(distance[i, j]))
+                matching.score_error = max(matching.score_error, float(gap[i, j]))
+            elif box_iou(expected.boxes[[i]], found.boxes[[j]])[0, 0] > 0.5 or cost[i, j] < 100:
+                matching.near_misses[j] = problem
+    matching.missing = [i for i in range(len(expected)) if i not in matching.pairs]
+    matching.extra = sorted(set(range(len(found))) - set(matching.pairs.values()))
+    return matching
+
+
+def _box_distance(these: np.ndarray, those: np.ndarray, scale: float) -> np.ndarray:
+    difference = np.abs(these - those)
+    if these.shape[-1] == 5:  # an angle counts by how far it moves the box's ends
+        turn = np.radians(np.minimum(difference[..., 4], np.abs(360 - difference[..., 4])))
+        difference[..., 4] = turn * these[..., 2:4].max(-1) / 2
+    return difference.max(-1) * scale
+
+
+def _mask_problem(
+    expected: Expected, i: int, found: Detections, j: int, matching: Matching
+) -> str | None:
+    if not expected.has_masks:
+        return None
+    wanted, got = whole_mask(expected, i), whole_mask(found, j)
+    iou = mask_iou(wanted, got)
+    if iou < MASK_IOU_LIMIT:
+        # In a small mask one pixel is over 1%. It may flip if its probability is the threshold's.
+        tied = whole_mask(found, j, SCORE_LIMIT) != whole_mask(found, j, -SCORE_LIMIT)
+        flipped = np.count_nonzero((wanted != got) & tied)
+        if flipped > 4 or (rest := mask_iou(wanted & ~tied, got & ~tied)) < MASK_IOU_LIMIT:
+            return f"masks: IoU {iou:.3f} (limit {MASK_IOU_LIMIT})"
+        matching.tied_pixels += flipped
+        iou = rest
+    matching.mask_iou = min(matching.mask_iou, iou)
+    return None
+
+
+def _keypoint_problem(
+    expected: Expected, i: int, found: Detections, j: int, matching: Matching
+) -> str | None:
+    if expected.keypoints is None or found.keypoints is None:
+        return None
+    wanted, got = expected.keypoints[i], found.keypoints[j]
+    if not (gap := np.abs(wanted[:, 2] - got[:, 2]).max()) <= SCORE_LIMIT:
+        return f"keypoints: scores off by {gap:.3g} (limit {SCORE_LIMIT})"
+    distance = np.abs(wanted[:, :2] - got[:, :2]).max(1) * expected.scale
+    moved = ~(distance <= BOX_LIMIT)
+    if moved.any():
+        if expected.heatmaps is None or not _equally_hot(expected, i, got)[moved].all():
+            return f"keypoints: off by {distance.max():.3g} px (limit {BOX_LIMIT})"
+        matching.tied_pixels += int(moved.sum())
+    return None
+
+
+def _equally_hot(expected: Expected, i: int, got: np.ndarray) -> np.ndarray:
+    """Whether each point is another pixel, at which the reference's heat map ties with its best."""
+    assert expected.heatmaps is not None and expected.keypoints is not None
+    wanted, low, high = expected.keypoints[i], expected.boxes[i, :2], expected.boxes[i, 2:]
+    size = np.maximum(high - low, 1 / expected.scale)
+    points = (np.stack([wanted[:, :2], got[:, :2]], 1) - low) / size * 2 - 1
+    grid = torch.tensor(points, dtype=torch.float32)[:, None]
+    heat = F.grid_sample(expected.heatmaps[i][:, None], grid, "bicubic", "border", False)
+    best, other = heat[:, 0, 0].numpy().T
+    another_pixel = np.abs(wanted[:, :2] - got[:, :2]).max(1) * expected.scale > 0.5 - BOX_LIMIT
+    return another_pixel & (np.abs(best - other) <= 1e-4 * np.maximum(1, np.abs(best)))
+
+
+def _field_problem(
+    expected: Expected, i: int, found: Detections, j: int, row_names: list[str]
+) -> str | None:
+    for name in row_names:
+        if name not in _ROW_OUTPUTS:
+            problem = array_problem(name, expected.outputs[name][i], found.outputs[name][j])
+            if problem:
+                return problem
+    return None
+
+
+def array_problem(name: str, wanted: np.ndarray, got: np.ndarray) -> str | None:
+    """For outputs whose meaning we do not know: equal to 1e-3 of their size."""
+    if wanted.shape != got.shape:
+        return f"{name}: shape {got.shape} instead of {wanted.shape}"
+    if not wanted.size:
+        return None
+    error = np.abs(wanted.astype(float) - got).max()
+    limit = SCORE_LIMIT * max(1, np.abs(wanted).max()) if wanted.dtype.kind == "f" else 0
+    return None if error <= limit else f"{name}: off by {error:.3g} (limit {limit:.3g})"

@@ -1,0 +1,56 @@
+"""The user's own images: samples for verification, and a folder for int8 calibration."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d2trace.capture.options import GraphOptions
+from d2trace.errors import InputError
+from d2trace.models.info import ModelInfo
+from d2trace.publish import sha256
+from d2trace.runtime.files import find_images
+from d2trace.runtime.images import read_image
+from d2trace.verify.scenes import drawn_proposals, resized
+
+_MOST_IMAGES = 125
+_HELD_OUT_EVERY = 5
+
+
+def read_samples(sources: Sequence[Any]) -> dict[str, np.ndarray]:
+    if isinstance(sources, (str, os.PathLike, np.ndarray)):
+        sources = [sources]
+    samples: dict[str, np.ndarray] = {}
+    for number, source in enumerate(sources, 1):
+        name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
+        name = name.encode(errors="replace").decode() if name else None
+        samples[name if name and name not in samples else f"sample {number}"] = read_image(source)
+    return samples
+
+
+def split_calibration(
+    folder: str | os.PathLike, info: ModelInfo, options: GraphOptions
+) -> tuple[Callable[[], Iterator[dict[str, np.ndarray]]], dict[str, np.ndarray]]:
+    """A source of graph inputs to calibrate on, and the images kept out of it."""
+    paths = list(find_images([os.fspath(folder)]))
+    paths = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
+    paths = list({sha256(Path(path)): path for path in paths}.values())  # a copy is not held out
+    if len(paths) < 2:
+        raise InputError(
+            f"{folder} has {len(paths)} different images, and int8 needs some to calibrate on and "
+            "some to check with\n  Give it about 100 images like those you will run on."
+        )
+    held_out = paths[1::_HELD_OUT_EVERY]
+
+    def inputs() -> Iterator[dict[str, np.ndarray]]:
+        for path in paths:
+            if path in held_out:
+                continue
+            image = read_image(path)
+            image = resized(image, options.static) if options.static else image
+            extra = {} if info.proposal_limit is None else {"proposals": drawn_proposals(image)}
+            yield {"image": np.stack([image] * options.batch) if options.batch else image, **extra}
+
+    return inputs, read_samples(held_out)

@@ -1,0 +1,7 @@
+_BASE_: fpn.yaml
+MODEL:
+  PROPOSAL_GENERATOR: {NAME: RRPN}
+  ANCHOR_GENERATOR: {NAME: RotatedAnchorGenerator, ANGLES: [[-45, 0, 45]]}
+  RPN: {BBOX_REG_WEIGHTS: [1.0, 1.0, 1.0, 1.0, 1.0]}
+  ROI_HEADS: {NAME: RROIHeads}
+  ROI_BOX_HEAD: {POOLER_TYPE: ROIAlignRotated, BBOX_REG_WEIGHTS: [10.0, 10.0, 5.0, 5.0, 1.0]}
