@@ -55,7 +55,10 @@ def restore_parts(model: nn.Module) -> list[str]:
     """Undo `swap_parts`, keeping the present weights, device and modes. Returns the paths."""
     parts = {path: m for path, m in model.named_modules() if path and isinstance(m, TracedPart)}
     for path, part in parts.items():
-        ours, theirs = part.state_dict(keep_vars=True), part._origin.module.state_dict(keep_vars=True)
+        ours, theirs = (
+            part.state_dict(keep_vars=True),
+            part._origin.module.state_dict(keep_vars=True),
+        )
         if ours.keys() != theirs.keys() or any(ours[key] is not theirs[key] for key in ours):
             raise InputError(
                 f"layers of {path} were replaced after it was traced, so the original no longer "
@@ -99,7 +102,9 @@ def trace_part(model: nn.Module, path: str, **options: Any) -> torch.fx.GraphMod
     part = find_part(model, path)
     owner, _, name = path.rpartition(".")
     holder = model.get_submodule(owner)
-    levels = getattr(holder, {"rpn_head": "in_features", "head": "head_in_features"}.get(name, ""), ())
+    levels = getattr(
+        holder, {"rpn_head": "in_features", "head": "head_in_features"}.get(name, ""), ()
+    )
     first = next(iter(inspect.signature(part.forward).parameters), None)
     fixed = {first: [torch.fx.PH] * len(levels)} if levels and first else None
     return symbolic_trace(part, fixed, **options)

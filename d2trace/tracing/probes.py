@@ -54,19 +54,23 @@ def assert_fx_safe(condition: Any, message: str) -> None:
     frame. A string can hold what a traced value does not allow: `and`, `len`, `isinstance`.
     """
     if torch.jit.is_scripting():
-        if isinstance(condition, bool):  # noqa: SIM114 (TorchScript needs a branch for each type)
-            torch._assert(condition, message)
-        elif isinstance(condition, int):
-            torch._assert(condition != 0, message)
-        elif isinstance(condition, torch.Tensor):
-            torch._assert(bool(condition), message)
-        else:
-            raise TypeError("in TorchScript, assert_fx_safe takes a bool, an int or a tensor")
+        torch._assert(_scripted_truth(condition), message)
     else:
         if isinstance(condition, str):
             _assert_text(condition, message, sys._getframe(1))
         else:
             _assert_value(condition, message)
+
+
+def _scripted_truth(condition: Any) -> bool:
+    # TorchScript needs a branch for each type.
+    if isinstance(condition, bool):
+        return condition
+    if isinstance(condition, int):
+        return condition != 0
+    if isinstance(condition, torch.Tensor):
+        return bool(condition)
+    raise TypeError("in TorchScript, assert_fx_safe takes a bool, an int or a tensor")
 
 
 def _assert_value(condition: Any, message: str) -> None:

@@ -131,6 +131,8 @@ def outputs_and_gradients(module, inputs):
     sources += [p for p in module.parameters() if p.requires_grad]
     with EventStorage():
         outputs = tensors(module(*inputs))
+    if hasattr(module, "score_lowres") and not module.training:
+        return outputs  # detectron2 detaches predicted keypoints.
     loss = sum(x.sin().sum() for x in outputs if x.requires_grad)
     gradients = torch.autograd.grad(loss, sources, allow_unused=True)
     assert any(g is not None and g.abs().sum() > 0 for g in gradients)

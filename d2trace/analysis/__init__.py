@@ -1,0 +1,1 @@
+"""What is in a model: its layers, their cost, and how they connect."""

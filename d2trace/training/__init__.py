@@ -1,0 +1,1 @@
+"""Help for detectron2 training scripts."""
