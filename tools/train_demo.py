@@ -23,7 +23,7 @@ SHAPES = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))
 
 SIDE, BATCH = 128, 4
 FIRST_SEED = 1_000_000  # lower seeds are left for evaluation
-SAMPLE_SEED = 11
+SAMPLE_SEED = 9
 
 
 def example(seed: int) -> dict:
