@@ -33,7 +33,7 @@ def step(model: torch.nn.Module, optimizer: Any, batch: Any, seed: int) -> tuple
     torch.manual_seed(seed)
     start = time.perf_counter()
     optimizer.zero_grad()
-    loss = sum(model(batch).values())
+    loss = torch.stack(list(model(batch).values())).sum()
     loss.backward()
     optimizer.step()
     return time.perf_counter() - start, loss.item()
@@ -66,9 +66,9 @@ def main() -> int:
             if not abs(losses[0] - losses[1]) <= 1e-4 * abs(losses[0]):
                 sys.exit(f"error: the losses differ: {losses}")
 
-    times = {name: seconds[1:] for name, seconds in times.items()}  # The first step warms up.
-    for name, seconds in times.items():
-        print(f"{name:7}{statistics.median(seconds) * 1000:8.1f} ms a step")
+    times = {name: series[1:] for name, series in times.items()}  # The first step warms up.
+    for name, series in times.items():
+        print(f"{name:7}{statistics.median(series) * 1000:8.1f} ms a step")
     low, middle, high = statistics.quantiles([t / e for e, t in zip(*times.values())], n=4)
     print(
         f"traced / eager: {middle:.3f} (quartiles {low:.3f} to {high:.3f}; "

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="an operator or layer class that gets no node, like view, chunk and permute; repeatable",
+        help="an operator or layer class to draw no node for, as with view; may be repeated",
     )
     add_model_arguments(parser)
 

@@ -31,6 +31,8 @@ class TracedPart(torch.fx.GraphModule):
     If forward differs between training and evaluation, `graph` is the one for the present mode.
     """
 
+    graph: torch.fx.Graph
+
     @classmethod
     def build(
         cls,
@@ -46,7 +48,7 @@ class TracedPart(torch.fx.GraphModule):
         pairs = mirror(original, part, leaves, convs)
         for name, hooks in vars(original).items():
             if name.startswith(("_forward_", "_backward_", "_is_full_backward")):
-                vars(part)[name] = copy.copy(hooks)
+                part.__dict__[name] = copy.copy(hooks)
         for path, tensor in constants.items():
             owner, _, name = path.rpartition(".")
             vars(part.get_submodule(owner))[name] = tensor
@@ -54,7 +56,7 @@ class TracedPart(torch.fx.GraphModule):
             mode: [(path, part.get_submodule(path), flag) for path, flag in flags.items()]
             for mode, flags in modes.items()
         }
-        vars(part).update(_origin=Origin(original, pairs, settings, inner), _graphs=graphs)
+        part.__dict__.update(_origin=Origin(original, pairs, settings, inner), _graphs=graphs)
         part.graph = graphs[part.training]
         return part
 
@@ -117,7 +119,7 @@ class TracedPart(torch.fx.GraphModule):
         return {**state, "_graphs": (to_rows(self.graph), other)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         now, other = state["_graphs"]
         graph = from_rows(now)
         self._graphs = {self.training: graph, not self.training: graph}

@@ -28,11 +28,12 @@ def to_rows(graph: torch.fx.Graph) -> list[Row]:
     references = {node: _Reference(index) for index, node in enumerate(graph.nodes)}
     rows = []
     for node in graph.nodes:
-        target = node.target
+        target: Any = node.target
         # Pickle cannot find F.max_pool2d and its kin: they are closures that were given a name.
         if node.op == "call_function" and "<locals>" in getattr(target, "__qualname__", ""):
-            found = getattr(sys.modules.get(target.__module__), target.__name__, None)
-            target = (target.__module__, target.__name__) if found is target else target
+            home, name = target.__module__, target.__name__
+            if getattr(sys.modules.get(home), name, None) is target:
+                target = home, name
         args, kwargs = map_arg((node.args, node.kwargs), references.__getitem__)
         rows.append(Row(node.op, node.name, target, args, kwargs, "is_wrapped" in node.meta))
     return rows

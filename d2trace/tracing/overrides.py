@@ -132,7 +132,8 @@ def _classes() -> list[type]:
     found: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
-        for cls in type.__subclasses__(pending.pop()):
+        children: list[type] = type.__subclasses__(pending.pop())
+        for cls in children:
             if id(cls) not in found:
                 found[id(cls)] = cls
                 pending.append(cls)

@@ -5,6 +5,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,6 +111,8 @@ class StrictTracer(torch.fx.Tracer):
                 patcher.patch(sys.modules[home], "len", _len, default=len)
                 patcher.patch(sys.modules[home], "isinstance", _isinstance, default=isinstance)
         patcher.patch(torch.autocast, "__enter__", _refuse_autocast)
+        for name in ("cat", "stack"):  # Older releases reject a traced sequence before FX sees it.
+            patcher.patch(torch, name, partial(_join, unpatched(getattr(torch, name))))
         if self.wrapped_functions:
             patcher.patch_everywhere({f: self._recorder(f) for f in self.wrapped_functions})
 
@@ -233,6 +236,12 @@ class StrictTracer(torch.fx.Tracer):
 
 def _is_constant(node: Any) -> bool:
     return getattr(node, "op", "") == "get_attr" and node.target.startswith(CONSTANT_PREFIX)
+
+
+def _join(function: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensors, torch.fx.Proxy):
+        return tensors.tracer.create_proxy("call_function", function, (tensors, *args), kwargs)
+    return function(tensors, *args, **kwargs)
 
 
 def _len(value: Any) -> Any:

@@ -59,9 +59,12 @@ def test_post_training_quantization(model, x):
 def test_quantization_with_a_norm_that_cannot_be_folded(tiny, x):
     backbone = tiny.model(**{"MODEL.FPN.NORM": "GN", "MODEL.FPN.OUT_CHANNELS": 32}).backbone.eval()
     mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    mapping.set_module_name_regex("fpn_.*", None)  # As docs/parts.md says.
     prepared = prepare_fx(d2trace.symbolic_trace(backbone), mapping, (x,))
     prepared(x)
-    assert 0 < relative_error(convert_fx(prepared)(x), backbone(x)) < 0.5
+    quantized = convert_fx(prepared)
+    assert count(quantized, torch.ao.nn.quantized.Conv2d) == 52
+    assert 0 < relative_error(quantized(x), backbone(x)) < 0.5
 
 
 def test_quantization_aware_training(model, tiny):
