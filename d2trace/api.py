@@ -108,6 +108,7 @@ def export(
             calibration, held_out = split_calibration(calibrate, info, options)
             samples = {**samples, **held_out}
         reference = working_copy(model, score_threshold, features)
+        info = replace(info, reference_notes=(*info.reference_notes, *reference.d2trace_repairs))
         say("tracing")
         captured = _capture(model, info, options, passes, skip_passes)
         manifest = _manifest(format, precision, captured, reference, info, options)

@@ -11,6 +11,7 @@ from d2trace.errors import InputError
 
 def working_copy(model: nn.Module, score_threshold: float | None, features: bool) -> nn.Module:
     """An eval-mode CPU copy, with the user's threshold and, if asked for, a `features` field."""
+    from d2trace.models.repairs import make_runnable
     from d2trace.symbolic.swap import restore_parts
 
     if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
@@ -18,6 +19,7 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
     model = copy.deepcopy(model)
     restore_parts(model)
     model.eval().cpu().requires_grad_(False)
+    model.d2trace_repairs = make_runnable(model)
     if score_threshold is not None:
         if not threshold_holders(model):
             raise InputError(

@@ -36,6 +36,7 @@ def open_session(
 ) -> Session:
     require_extra("torch", "torch", "torchvision")
     check_adjustable(manifest, score_threshold)
-    from d2trace.tracing.program import load_module
+    from d2trace.tracing.loading import load_module
 
-    return session_for(load_module(folder / FILES[0]), device, threads, score_threshold)
+    module = load_module(folder / FILES[0], manifest.checksums[FILES[0]])
+    return session_for(module, device, threads, score_threshold)

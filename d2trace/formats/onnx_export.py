@@ -13,7 +13,7 @@ from d2trace.errors import TraceError
 from d2trace.formats import THRESHOLD_NAME
 from d2trace.formats.onnx_operators import OPSET, translations
 from d2trace.manifest import Manifest
-from d2trace.tracing.exporting import exporting
+from d2trace.tracing.onnx_exporter import exporting_to_onnx
 from d2trace.tracing.program import to_program
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
@@ -23,7 +23,7 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest) -> onnx.ModelProto:
     # The threshold travels as an input, or the optimiser would merge it with equal constants.
     adjustable = [THRESHOLD_NAME] if hasattr(graph, THRESHOLD_NAME) else []
     try:
-        with exporting():
+        with exporting_to_onnx():
             model = torch.onnx.export(
                 to_program(graph, tuple(adjustable)),
                 dynamo=True,

@@ -29,7 +29,7 @@ def session_for(
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"cannot use device {device}: {error}\n  Use device cpu.") from error
     if score_threshold is not None:
-        getattr(module, THRESHOLD_NAME).fill_(score_threshold)
+        setattr(module, THRESHOLD_NAME, torch.tensor(float(score_threshold), device=device))
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         # torch's thread count is not the module's own, so it is put back after the call.

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.nn.modules.utils import _pair
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.probes import assert_fx_safe
 
 
 def _finish(layer: Any, x: Tensor) -> Tensor:
@@ -60,16 +59,6 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     return torch.group_norm(input, num_groups, weight, bias, eps)
-
-
-@rewrite("detectron2.layers.aspp:ASPP.forward")
-def pyramid_pool(self: Any, x: Tensor) -> Tensor:
-    size = x.shape[-2:]
-    for side, kernel in zip(size, self.pool_kernel_size or ()):
-        assert_fx_safe(side % kernel == 0, "ASPP's pooling size must divide the feature map")
-    *branches, pooled = (branch(x) for branch in self.convs)
-    pooled = F.interpolate(pooled, size=size, mode="bilinear", align_corners=False)
-    return self.project(torch.cat([*branches, pooled], 1))
 
 
 @rewrite("detectron2.modeling.roi_heads.cascade_rcnn:_ScaleGradient.apply")

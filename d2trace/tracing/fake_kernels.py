@@ -77,6 +77,12 @@ def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     return boxes.new_empty(count, dtype=torch.int64)
 
 
+def _in_place(x: Tensor, *others: Any, **_options: Any) -> Any:
+    """The stock rules for the commonest operators of a backbone are slow."""
+    same = all(isinstance(o, Tensor) and str(o.shape) == str(x.shape) for o in others)
+    return x if same and x.is_floating_point() else NotImplemented
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::convolution": _convolution,
     "aten::max_pool2d_with_indices": _max_pool,
@@ -85,6 +91,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::upsample_bicubic2d": _resized,
     "aten::_adaptive_avg_pool2d": _resized,
     "aten::_native_batch_norm_legit_no_training": _batch_norm,
+    "aten::relu_": _in_place,
+    "aten::add_.Tensor": _in_place,
     "torchvision::nms": _nms,
     "d2trace::nms": _nms,
     "torchvision::deform_conv2d": _deform_conv,

@@ -5,9 +5,6 @@ buffers, return a dict, and keep each node's symbolic value in `meta["val"]`.
 """
 
 import copy
-import threading
-import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +22,6 @@ from torch.export.graph_signature import (
 from torch.utils import _pytree as pytree
 
 _KEPT_META = ("val", "unbacked_bindings")
-_loading = threading.Lock()
 
 
 def to_graph_module(program: ExportedProgram) -> fx.GraphModule:
@@ -127,12 +123,3 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
             given[argument.name] = node.args[position]
         given.setdefault(argument.name, argument.default_value)
     return given
-
-
-def load_module(path: Path) -> fx.GraphModule:
-    import torchvision  # noqa: F401 (registers NMS and ROI operators)
-
-    # torch's reader keeps its state in a global, and warns about its own read-only buffers.
-    with _loading, warnings.catch_warnings(), open(path, "rb") as file:
-        warnings.simplefilter("ignore")
-        return torch.export.load(file).module()

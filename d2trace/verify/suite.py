@@ -90,8 +90,10 @@ class Suite:
         images = self._scenes(samples)
         results: list[tuple[Case, Verdict]] = []
 
+        as_saved = open_candidate(None)
+
         def check_all(threshold: float | None, named: dict[str, np.ndarray]) -> None:
-            candidate = open_candidate(threshold)
+            candidate = as_saved if threshold is None else open_candidate(threshold)
             for name, image in named.items():
                 self.progress(f"verifying on {name} ({image.shape[0]}x{image.shape[1]})")
                 case = Case(name, image, threshold)

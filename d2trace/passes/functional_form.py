@@ -1,0 +1,68 @@
+"""Turns in-place operators into plain ones wherever nothing can see the difference.
+
+A graph with none left can go to ONNX as it is, which saves tracing it a second time.
+"""
+
+import torch
+from torch import fx
+
+from d2trace.passes.editing import aten, calls, emit
+from d2trace.tracing.program import arguments_of, returns_view, writes_in_place
+
+# The exporter knows these operators only by the second name.
+_SYNONYMS = {
+    aten.item.default: aten._local_scalar_dense.default,
+    aten.__and__.Tensor: aten.bitwise_and.Tensor,
+    aten.__or__.Tensor: aten.bitwise_or.Tensor,
+}
+_CONVOLUTION_ARGUMENTS = (
+    "input weight bias stride padding dilation transposed output_padding groups"
+)
+
+
+def apply(module: fx.GraphModule) -> bool:
+    position = {node: index for index, node in enumerate(module.graph.nodes)}
+    changed = False
+    for node in filter(writes_in_place, list(position)):
+        packet, overload = node.target.__name__.split(".")
+        plain = getattr(getattr(aten, packet.rstrip("_"), None), overload, None)
+        if plain is None or packet == "copy_" or not _keeps_dtype(node):
+            continue
+        owner = node.args[0]
+        while returns_view(owner):
+            owner = owner.args[0]
+        if owner.op == "call_function" and not _read_later(owner, node, position):
+            node.target, changed = plain, True
+    if not any(map(writes_in_place, position)):  # now a copy and a view cannot be told apart
+        for node in calls(module, aten.to.dtype):
+            node.target, node.args = aten._to_copy.default, node.args[:1]
+            node.kwargs = {"dtype": node.meta["val"].dtype}
+    for node in calls(module, *_SYNONYMS):
+        node.target = _SYNONYMS[node.target]
+    for node in calls(module, aten.square.default):
+        node.target, node.args = aten.mul.Tensor, node.args * 2
+    for node in calls(module, aten.rsub.Scalar):
+        if arguments_of(node)["alpha"] == 1:
+            with module.graph.inserting_before(node):
+                node.update_arg(0, emit(module, aten.neg.default, node.args[0]))
+            node.target = aten.add.Tensor
+    for node in calls(module, aten.conv_transpose2d.input):
+        call = {**arguments_of(node), "transposed": True}
+        node.target, node.kwargs = aten.convolution.default, {}
+        node.args = tuple(call[name] for name in _CONVOLUTION_ARGUMENTS.split())
+    return changed
+
+
+def _keeps_dtype(node: fx.Node) -> bool:
+    values = [given.meta["val"] for given in node.all_input_nodes]
+    dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
+    return dtypes == {node.meta["val"].dtype}
+
+
+def _read_later(tensor: fx.Node, write: fx.Node, position: dict[fx.Node, int]) -> bool:
+    return any(
+        position[user] > position[write]
+        or (returns_view(user) and _read_later(user, write, position))
+        for user in tensor.users
+        if user is not write and user.target is not aten.sym_size.int
+    )

@@ -1,0 +1,121 @@
+#!/usr/bin/env python
+"""Exports and verifies many models, and writes the tables of docs/support.md.
+
+    python tools/zoo_report.py zoo        every detection config of the installed model zoo
+    python tools/zoo_report.py families   a small model of each family, in every format
+
+Results are kept in --results, so a sweep that was stopped goes on where it left off.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
+
+import d2trace  # noqa: E402
+from d2trace.formats import FORMATS  # noqa: E402
+from d2trace.models.zoo import detection_configs  # noqa: E402
+
+_RESIZE = "dataloader.test.mapper.augmentations.0"
+_SMALL = {
+    ".yaml": ["INPUT.MIN_SIZE_TEST", "128", "INPUT.MAX_SIZE_TEST", "192"]
+    + ["MODEL.RPN.POST_NMS_TOPK_TEST", "20", "TEST.DETECTIONS_PER_IMAGE", "5"],
+    ".py": [f"{_RESIZE}.short_edge_length=128", f"{_RESIZE}.max_size=192"],
+}
+_FEW_BOXES = [
+    "model.proposal_generator.post_nms_topk=[20,20]",
+    "model.roi_heads.box_predictor.test_topk_per_image=5",
+]
+
+
+def attempt(sweep: str, name: str, format: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"sweep": sweep, "name": name, "format": format}
+    try:
+        if sweep == "zoo":
+            two_stage = name.endswith(".py") and not re.search("fcos|retinanet", name)
+            overrides = _SMALL[Path(name).suffix] + _FEW_BOXES * two_stage
+            model = d2trace.build_model(name, overrides=overrides, random_weights=True)
+        else:
+            model = import_module("tests.families").build(name)
+        with tempfile.TemporaryDirectory() as folder:
+            report = d2trace.export(model, folder, format=format).verification
+        return {**row, "detections": report["detections"], "notes": report["notes"]}
+    except Exception as error:  # a sweep lists every gap, whatever its kind
+        return {**row, "error": " ".join(str(error).split())[:300] or type(error).__name__}
+
+
+def zoo_table(rows: dict[tuple[str, str], dict[str, Any]]) -> list[str]:
+    lines = ["| config | verified | detections compared | note |", "|---|---|---|---|"]
+    for (name, _), row in sorted(rows.items()):
+        note = row.get("error") or "; ".join(row["notes"])
+        verdict = "**no**" if "error" in row else "yes"
+        lines.append(f"| {name} | {verdict} | {row.get('detections') or '-'} | {note} |")
+    return lines
+
+
+def family_table(rows: dict[tuple[str, str], dict[str, Any]]) -> list[str]:
+    lines = [f"| family | {' | '.join(FORMATS)} |", "|---" * (len(FORMATS) + 1) + "|"]
+    for name in sorted({name for name, _ in rows}):
+        found = [rows.get((name, format)) for format in FORMATS]
+        cells = ["not run" if r is None else "**no**" if "error" in r else "yes" for r in found]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    gaps = [f"- {r['name']}, {r['format']}: {r['error']}" for r in rows.values() if "error" in r]
+    return [*lines, "", *gaps] if gaps else lines
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sweep", choices=("zoo", "families"))
+    parser.add_argument("--only", default="", metavar="REGEX", help='matched on "name format"')
+    parser.add_argument("--results", type=Path, default=ROOT / "out" / "sweeps.jsonl")
+    parser.add_argument("--doc", type=Path, default=ROOT / "docs" / "support.md")
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+
+    if args.sweep == "zoo":
+        wanted = [(name, "graphmodule") for name in detection_configs()]
+    else:
+        families = import_module("tests.families")
+        wanted = [(n, f) for n in families.FAMILIES if families.is_available(n) for f in FORMATS]
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    args.results.touch()
+
+    def finished() -> dict[tuple[str, str], dict[str, Any]]:
+        whole_lines = re.findall(r"^\{.*\}$", args.results.read_text(), re.MULTILINE)
+        rows = (row for row in map(json.loads, whole_lines) if row["sweep"] == args.sweep)
+        return {(row["name"], row["format"]): row for row in rows}
+
+    passed = {key for key, row in finished().items() if "error" not in row}
+    pending = [key for key in wanted if key not in passed and re.search(args.only, " ".join(key))]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(attempt, args.sweep, *key) for key in pending]
+        for job in tqdm(as_completed(jobs), total=len(jobs), unit="model"):
+            with args.results.open("a") as file:
+                print("\n" + json.dumps(job.result()), file=file)
+
+    rows = finished()
+    table = "\n".join((zoo_table if args.sweep == "zoo" else family_table)(rows))
+    before, marker, _, _, after = re.split(f"(<!-- {args.sweep} -->)", args.doc.read_text())
+    args.doc.write_text(f"{before}{marker}\n{table}\n{marker}{after}")
+    failed = sum("error" in row for row in rows.values())
+    print(f"{len(rows) - failed} verified, {failed} not; wrote {args.doc}")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
