@@ -22,7 +22,7 @@ _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from th
 def draw(image: ImageSource, found: Detections) -> Image.Image:
     """A copy of the image with label maps, masks, boxes, keypoints and names on it."""
     picture = Image.fromarray(read_image(image))
-    line = max(1, round(max(picture.size) / 400))
+    line = max(1, round(max(picture.size) / 320))
     captions = _draw_regions(picture, found, line)
     if found.has_masks and found.panoptic is None:
         for index in np.argsort(found.scores):
