@@ -48,7 +48,7 @@ def test_pickling_keeps_options_and_notices_another_model(tmp_path):
     data = pickle.dumps(predictor)
     assert len(predictor(SHAPES)) < len(scores)
     assert_same(pickle.loads(data)(SHAPES), predictor(SHAPES))
-    shutil.copytree(ARTIFACTS / "torchscript", folder, dirs_exist_ok=True)
+    shutil.copytree(ARTIFACTS / "graphmodule", folder, dirs_exist_ok=True)
     with pytest.raises(InputError, match="another model"):
         pickle.loads(data)
 
