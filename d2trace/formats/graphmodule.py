@@ -18,9 +18,12 @@ def check(precision: str) -> None:
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
     import torch
 
+    from d2trace.passes import winograd
     from d2trace.tracing.exporting import exporting
     from d2trace.tracing.program import to_program
 
+    if "winograd" not in options.skip_passes and winograd.plans(graph):
+        manifest.load_passes.append("winograd")
     # Through a Python file, so that a full disk is an ordinary OSError.
     with exporting(), open(folder / FILES[0], "wb") as file:
         torch.export.save(to_program(graph), file)
@@ -36,7 +39,9 @@ def open_session(
 ) -> Session:
     require_extra("torch", "torch", "torchvision")
     check_adjustable(manifest, score_threshold)
+    from d2trace.passes import winograd_torch
     from d2trace.tracing.loading import load_module
 
-    module = load_module(folder / FILES[0], manifest.checksums[FILES[0]])
+    tune = winograd_torch.apply if device == "cpu" and "winograd" in manifest.load_passes else None
+    module = load_module(folder / FILES[0], manifest.checksums[FILES[0]], tune)
     return session_for(module, device, threads, score_threshold)

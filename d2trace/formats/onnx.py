@@ -22,8 +22,13 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
 
     from d2trace.formats.onnx_export import to_onnx
 
-    model = to_onnx(graph, manifest)
-    (folder / FILES[0]).write_bytes(model.SerializeToString())
+    model = to_onnx(graph, manifest, options)
+    if options.calibration is None:
+        (folder / FILES[0]).write_bytes(model.SerializeToString())
+    else:
+        from d2trace.passes.int8_onnx import quantise
+
+        quantise(model, options.calibration(), folder / FILES[0])
     onnx.checker.check_model(str(folder / FILES[0]))
 
 
@@ -42,6 +47,7 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between calls
     threshold = None
     if score_threshold is not None:
         threshold = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(score_threshold, np.float32))

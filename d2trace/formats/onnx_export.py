@@ -10,16 +10,18 @@ from torch import fx
 
 from d2trace import __version__
 from d2trace.errors import TraceError
-from d2trace.formats import THRESHOLD_NAME
+from d2trace.formats import THRESHOLD_NAME, SaveOptions
 from d2trace.formats.onnx_operators import OPSET, translations
 from d2trace.manifest import Manifest
+from d2trace.passes import winograd, winograd_onnx
 from d2trace.tracing.onnx_exporter import exporting_to_onnx
 from d2trace.tracing.program import to_program
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 
 
-def to_onnx(graph: fx.GraphModule, manifest: Manifest) -> onnx.ModelProto:
+def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> onnx.ModelProto:
+    plans = {} if "winograd" in options.skip_passes else winograd.plans(graph)
     # The threshold travels as an input, or the optimiser would merge it with equal constants.
     adjustable = [THRESHOLD_NAME] if hasattr(graph, THRESHOLD_NAME) else []
     try:
@@ -45,6 +47,8 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest) -> onnx.ModelProto:
         model.graph.input.pop()
         value = getattr(graph, THRESHOLD_NAME).numpy()
         model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
+    if winograd_onnx.apply(model, plans):
+        manifest.passes.append("winograd")
     _describe(model, manifest)
     return model
 

@@ -25,7 +25,7 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
 
     from d2trace.formats.onnx_export import to_onnx
 
-    exchange = to_onnx(graph, manifest)
+    exchange = to_onnx(graph, manifest, options)
     try:
         model = openvino.Core().read_model(io.BytesIO(exchange.SerializeToString()))
     except RuntimeError as error:
@@ -33,6 +33,10 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
             f"OpenVINO cannot read this graph: {str(error).strip().splitlines()[-1]}\n"
             "  Use --format onnx."
         ) from error
+    if options.calibration is not None:
+        from d2trace.passes.int8_openvino import quantise
+
+        model = quantise(model, options.calibration)
     openvino.save_model(model, folder / FILES[0], compress_to_fp16=False)
 
 
@@ -59,7 +63,7 @@ def open_session(
         (stored,) = (n for n in model.get_ops() if n.get_friendly_name() == THRESHOLD_NAME)
         stored.output(0).replace(opset13.constant(np.float32(score_threshold)).output(0))
     # Left to itself OpenVINO picks bf16 or fp16 where it can, for box arithmetic too.
-    settings: dict[str, Any] = {"EXECUTION_MODE_HINT": "ACCURACY", "PERFORMANCE_HINT": "LATENCY"}
+    settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     if threads and target == "CPU":
         settings["INFERENCE_NUM_THREADS"] = threads
     request = core.compile_model(model, target, settings).create_infer_request()

@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,16 @@ from torch._export.serde.serialize import GraphModuleDeserializer
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
-_in_use: weakref.WeakValueDictionary[str, torch.nn.Module] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[Any, torch.nn.Module] = weakref.WeakValueDictionary()
 
 
-def load_module(path: Path, checksum: str) -> torch.nn.Module:
+def load_module(path: Path, checksum: str, tune: Callable[[Any], Any] | None) -> torch.nn.Module:
     """A module whose buffers may be replaced. While one is in use, the file is not read again."""
-    stored = _in_use.get(checksum) or _in_use.setdefault(checksum, _read(path))
+    if (stored := _in_use.get((checksum, tune))) is None:
+        stored = _read(path)
+        if tune is not None:
+            tune(stored)
+        _in_use[checksum, tune] = stored
     module = object.__new__(type(stored))
     vars(module).update(vars(stored), _buffers=dict(stored._buffers), _stored=stored)
     return module

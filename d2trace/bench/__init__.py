@@ -1,0 +1,1 @@
+"""Side-by-side timing of ways to run one model."""

@@ -1,0 +1,41 @@
+"""The two contenders of every race: an artifact, and eager detectron2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def artifact(path: str, threads: int, device: str = "cpu") -> Callable[[np.ndarray], int]:
+    from d2trace.runtime.predictor import load
+    from d2trace.verify.scenes import drawn_proposals
+
+    predictor = load(path, threads=threads, device=device)
+    takes_proposals = len(predictor.manifest.inputs) > 1
+
+    def detect(image: np.ndarray) -> int:
+        found = predictor(image, drawn_proposals(image) if takes_proposals else None)
+        return len(found if found.masks is None else found.masks)
+
+    return detect
+
+
+def eager(
+    make_reference: Callable[[], Any], threads: int, device: str = "cpu"
+) -> Callable[[np.ndarray], int]:
+    import torch
+
+    from d2trace.capture.outputs import instances_in
+    from d2trace.verify.scenes import drawn_proposals
+
+    torch.set_num_threads(threads)
+    reference = make_reference()
+    reference.model.to(device)
+
+    def detect(image: np.ndarray) -> int:
+        proposals = None if reference.info.proposal_limit is None else drawn_proposals(image)
+        with torch.no_grad():
+            found = instances_in(reference.model([reference.prepare(image, proposals)])[0])
+        return 0 if found is None else len(found.to("cpu"))
+
+    return detect

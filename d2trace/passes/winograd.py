@@ -1,0 +1,81 @@
+"""Winograd's minimal filtering for 3x3 convolutions: the matrices, and which layers gain.
+
+A tile of m x m outputs is A [(G g) * (B d)] for a filter g and the (m + 2) x (m + 2) inputs d.
+That takes (m + 2)^2 products instead of 9 m^2: a quarter as many for m = 4, a fifth for m = 6.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from torch import fx
+
+from d2trace.passes.editing import aten, calls
+from d2trace.tracing.program import arguments_of
+from d2trace.tracing.shapes import upper_bound
+
+# Any distinct points are exact. These keep the rounding error low.
+_POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
+_LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
+_LEAST_PIXELS = 2000  # with fewer, reading the larger filters does
+_LARGE = 10_000
+_PIECE = 1_500_000  # input values at a time, so that a piece's scratch stays in the cache
+_MOST_PIECES = 16
+
+
+class Transforms(NamedTuple):
+    """B, G and A, for both axes at once."""
+
+    inputs: np.ndarray
+    filters: np.ndarray
+    outputs: np.ndarray
+
+
+class Plan(NamedTuple):
+    tile: int
+    pieces: int
+
+
+@cache
+def transforms(tile: int) -> Transforms:
+    """By Toom-Cook: evaluate at the points and at infinity, multiply, interpolate."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(tile + 2)).T
+    scale = np.abs(interpolation).max(1, keepdims=True)
+    one_axis = interpolation / scale, evaluation(3) * scale, evaluation(tile).T
+    return Transforms(*(np.kron(matrix, matrix).astype(np.float32) for matrix in one_axis))
+
+
+def plan_for(pixels: int, channels: int) -> Plan | None:
+    if pixels < _LEAST_PIXELS:
+        return None
+    return Plan(6 if pixels >= _LARGE else 4, min(pixels * channels // _PIECE + 1, _MOST_PIECES))
+
+
+def candidates(module: fx.GraphModule) -> list[fx.Node]:
+    """The wide, plain 3x3 convolutions with stored weights."""
+    found = []
+    for node in calls(module, aten.conv2d.default):
+        call = arguments_of(node)
+        if any(given.op != "get_attr" for given in (call["weight"], call["bias"]) if given):
+            continue
+        shape = call["weight"].meta["val"].shape
+        plain = {call["groups"], *call["stride"], *call["dilation"], *call["padding"]} == {1}
+        if plain and shape[2:] == (3, 3) and min(shape[:2]) >= _LEAST_CHANNELS:
+            found.append(node)
+    return found
+
+
+def plans(module: fx.GraphModule) -> dict[str, Plan]:
+    """By node name, for a typical image: half the pixels, or boxes, that a layer can get."""
+    chosen = {}
+    for node in candidates(module):
+        count, channels, height, width = node.args[0].meta["val"].shape
+        most = upper_bound(count * height * width) or 2**31
+        if plan := plan_for(most // 2, channels):
+            # Tiles of 6 would mostly cover the padding of a small map for each box.
+            chosen[node.name] = plan._replace(tile=4) if isinstance(height, int) else plan
+    return chosen

@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import d2trace
+from d2trace.formats import FORMATS
+from tests.families import FAMILIES, build
+
+SUPPORT = Path(__file__).parents[2] / "docs" / "support.md"
+# TorchScript is the quickest to write and read back; `make test-all` runs the others.
+EVERY_FORMAT = [
+    pytest.param(f, marks=[] if f == "torchscript" else pytest.mark.slow) for f in FORMATS
+]
+
+
+@pytest.mark.parametrize("format", EVERY_FORMAT)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_finds_what_eager_finds_at_unseen_sizes(family, format, tmp_path):
+    manifest = d2trace.export(build(family), tmp_path, format=format)
+    report, outputs = manifest.verification, [spec.name for spec in manifest.outputs]
+    assert len({tuple(image["size"]) for image in report["images"]}) == 4
+    if outputs != ["semantic"]:
+        assert report["detections"] >= 10
+        assert not any("found nothing" in note for note in report["notes"])
+
+
+def test_every_family_in_the_docs_has_a_test():
+    table = SUPPORT.read_text().split("<!-- families -->")[1]
+    assert set(re.findall(r"^\| (\w+) \|", table, re.MULTILINE)) - {"family"} == set(FAMILIES)

@@ -1,0 +1,96 @@
+"""Static shapes, batches, pasted masks and lower precisions."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import d2trace
+from d2trace.models.zoo import DEMO_IMAGE
+from d2trace.runtime.images import read_image
+from d2trace.verify.scenes import drawn_scene, resized
+from tests.parity import assert_same, discs
+
+# Those that our graphs use, of the operators that onnx-tensorrt's docs/operators.md lists.
+TENSORRT = set(
+    """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum Div
+    Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual
+    Identity Less LessOrEqual MatMul Max MaxPool Min Mul Neg NonMaxSuppression NonZero Not Pad Range
+    ReduceMax ReduceMin ReduceSum Relu Reshape Resize RoiAlign Shape Sigmoid Slice Softmax Split
+    Sqrt Squeeze Sub TopK Transpose Unsqueeze Where""".split()
+)
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return d2trace.build_model("demo")
+
+
+def test_static_graph_suits_accelerators_and_matches_eager(demo, tmp_path):
+    d2trace.export(demo, tmp_path, format="onnx", static=(640, 640), sample_images=[DEMO_IMAGE])
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    assert {node.op_type for node in graph.node} <= TENSORRT
+    for value in (*graph.input, *graph.output):
+        assert all(axis.dim_value for axis in value.type.tensor_type.shape.dim)
+    assert graph.output[-1].name == "num_detections"
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    ks = [onnx.numpy_helper.to_array(stored[n.input[1]]) for n in graph.node if n.op_type == "TopK"]
+    assert 0 < max(ks) <= 3840
+    image = resized(read_image(DEMO_IMAGE)[::-1], (640, 640))
+    assert assert_same(demo, image, d2trace.load(tmp_path)(image)) >= 3
+
+
+def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
+    d2trace.export(demo, tmp_path, format="torchscript", batch=2, paste_masks=True)
+    images = [discs(150, 250, count) for count in (3, 0, 1)]
+    found = d2trace.load(tmp_path).batch(images)
+    assert [assert_same(demo, *pair) for pair in zip(images, found)] == [3, 0, 1]
+    assert found[0].mask_probs is None and found[0].masks.shape == (3, 150, 250)
+
+
+@pytest.mark.parametrize(
+    ("format", "precision"),
+    [
+        ("openvino", "int8"),
+        pytest.param("onnx", "int8", marks=pytest.mark.slow),
+        pytest.param("onnx", "fp16", marks=pytest.mark.slow),
+        pytest.param("graphmodule", "fp16", marks=pytest.mark.slow),
+    ],
+)
+def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, precision, tmp_path):
+    from d2trace.cli.main import main
+
+    (folder := tmp_path / "images").mkdir()
+    for seed in range(11):
+        Image.fromarray(drawn_scene(200, 260, seed)).save(folder / f"{seed:02}.png")
+    options = {"calibrate": folder} if precision == "int8" else {}
+    output = tmp_path / "out"
+    report = d2trace.export(
+        demo, output, format=format, precision=precision, sample_images=[DEMO_IMAGE], **options
+    ).verification
+    assert 0 < report["loss"]["boxes"] < 0.15 and 0 < report["loss"]["masks"] < 0.15
+    if precision == "int8":
+        assert [image["name"] for image in report["images"]] == ["shapes.png", "01.png", "06.png"]
+    assert d2trace.load(output)(DEMO_IMAGE).boxes.dtype == np.float32
+    assert main(["verify", str(output), "--max-loss", "0"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"precision": "int8", "calibrate": "."}, "--format openvino"),
+        ({"format": "onnx", "precision": "int8"}, "--calibrate"),
+        ({"format": "tflite"}, "graphmodule, onnx"),
+        ({"skip_passes": ["winogard"]}, "winograd"),
+        ({"batch": 0}, "1 or more"),
+    ],
+)
+def test_bad_options_are_refused_before_the_model_is_built(options, advice, tmp_path):
+    with pytest.raises(d2trace.InputError, match=advice):
+        d2trace.export("no such config", tmp_path, **options)
+
+
+def test_a_missing_extra_gets_its_install_command(monkeypatch, tmp_path):
+    monkeypatch.setattr("d2trace.formats.find_spec", lambda name: name != "onnxscript" or None)
+    with pytest.raises(d2trace.InputError, match="-m pip install onnxscript"):
+        d2trace.export("demo", tmp_path, format="onnx")

@@ -1,0 +1,32 @@
+"""Holds a graph or a loaded artifact to eager detectron2, in tests."""
+
+import numpy as np
+
+from d2trace.formats.torch_session import session_for
+from d2trace.runtime.detections import Detections
+from d2trace.verify.compare import compare
+from d2trace.verify.reference import Reference
+
+
+def as_predictor(graph):
+    session = session_for(graph, "cpu", None, None)
+    return lambda image: Detections(image.shape[:2], session({"image": image}))
+
+
+def assert_same(model, image, found):
+    """Returns how many detections agreed, for the caller to assert on."""
+    reference = Reference(model)
+    rows = [n for n in found.outputs if n not in ("semantic", "panoptic", "segments")]
+    verdict = compare(reference(image), found, rows, {}, lambda j: reference(image, jitter=j))
+    assert verdict.problem is None
+    return len(verdict.matching.pairs)
+
+
+def discs(height, width, count):
+    """`count` coloured discs in a row on grey, which the demo model takes for circles."""
+    ys, xs = np.ogrid[:height, :width]
+    image = np.random.default_rng(0).integers(60, 70, (height, width, 3), np.uint8)
+    for n in range(count):
+        x, radius = width * (n + 0.5) / count, min(height / 4, width / count / 2.6)
+        image[(ys - height / 2) ** 2 + (xs - x) ** 2 < radius**2] = (230, 60 + 25 * n, 90)
+    return image
