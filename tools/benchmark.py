@@ -47,7 +47,9 @@ def reference_of(name: str, weights: Path | None) -> Any:
     return Reference(d2trace.build_model(MODELS[name], weights, overrides, random_weights=random))
 
 
-def prepare(name: str, work: Path, wanted: re.Pattern[str], image: Any) -> dict[str, Contender]:
+def prepare(
+    name: str, work: Path, wanted: re.Pattern[str], image: Any, verify: bool
+) -> dict[str, Contender]:
     import torch
 
     work.mkdir(parents=True, exist_ok=True)
@@ -81,10 +83,12 @@ def prepare(name: str, work: Path, wanted: re.Pattern[str], image: Any) -> dict[
         if not folder.exists():
             started = time.monotonic()
             # Random weights say nothing about int8's accuracy; docs/speed.md measures that apart.
-            int8 = (
-                {"calibrate": work / "calibration", "verify": False} if precision == "int8" else {}
+            options = (
+                {"calibrate": work / "calibration", "verify": False}
+                if precision == "int8"
+                else {"verify": verify}
             )
-            d2trace.export(reference.model, folder, format=format, precision=precision, **int8)
+            d2trace.export(reference.model, folder, format=format, precision=precision, **options)
             print(f"exported {label} in {time.monotonic() - started:.0f} s", file=sys.stderr)
         entries[label] = partial(contenders.artifact, str(folder))
     return entries
@@ -113,10 +117,11 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=ROOT / "out" / "benchmark")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5, help="0 only makes the exports")
+    parser.add_argument("--no-verify", action="store_true", help="make the exports sooner")
     args = parser.parse_args()
     image = drawn_scene(*SIZE)
     for name in args.models:
-        entries = prepare(name, args.work / name, args.routes, image)
+        entries = prepare(name, args.work / name, args.routes, image, not args.no_verify)
         if args.rounds:
             results = race(entries, image, args.threads, args.rounds, Progress())
             print(f"\n{name}, {args.threads} threads\n\n{table(results)}", flush=True)

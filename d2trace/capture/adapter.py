@@ -31,6 +31,10 @@ class Adapter(nn.Module):
                 "a model that takes proposals cannot have a static size or a batch\n"
                 "  Leave out --static and --batch."
             )
+        if options.static and any(type(m).__name__ == "ROIAlignRotated" for m in model.modules()):
+            raise InputError(
+                "rotated NMS needs a loop, and a static graph has none\n  Leave out --static."
+            )
         self.model, self.info, self.options = model, info, options
         self.resize = Resize(info.rule)
         row_kinds: dict[str, str] = {}

@@ -13,7 +13,7 @@ from d2trace.errors import TraceError
 from d2trace.formats import THRESHOLD_NAME, SaveOptions
 from d2trace.formats.onnx_operators import OPSET, translations
 from d2trace.manifest import Manifest
-from d2trace.passes import winograd, winograd_onnx
+from d2trace.passes import accelerator_types, winograd, winograd_onnx
 from d2trace.tracing.onnx_exporter import exporting_to_onnx
 from d2trace.tracing.program import to_program
 
@@ -49,6 +49,8 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
         model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
     if winograd_onnx.apply(model, plans):
         manifest.passes.append("winograd")
+    if manifest.static and accelerator_types.apply(model):
+        manifest.passes.append("accelerator_types")
     _describe(model, manifest)
     return model
 

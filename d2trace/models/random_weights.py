@@ -17,10 +17,10 @@ from d2trace.models.info import ModelInfo
 _OUTPUT_SIZES = {
     "conv3": 0.3,  # a weak residual branch keeps deep networks from amplifying rounding errors
     "conv2_offset": 0.3,
-    "anchor_deltas": 0.2,
     "bbox_pred": 0.3,
     "cls_score": 1.5,
 }
+_BOX_DELTAS = 0.2
 _CENTRED = ("cls_score", "objectness_logits", "predictor", "anchor_deltas")
 _SIDE = 192
 
@@ -62,7 +62,9 @@ def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
     mean = output.transpose(0, 1).flatten(1).mean(1) if centre else None
     if mean is not None:
         output = output - mean.view(-1, *[1] * (output.ndim - 2))
-    gain = _OUTPUT_SIZES.get(role, 1.0) / max(float(output.square().mean().sqrt()), 1e-6)
+    gain = _OUTPUT_SIZES.get(role, _BOX_DELTAS if "delta" in role else 1.0) / max(
+        float(output.square().mean().sqrt()), 1e-6
+    )
     layer.weight.mul_(gain)
     if mean is not None:
         layer.bias.copy_(-mean * gain)

@@ -17,14 +17,14 @@ from d2trace.tracing.shapes import upper_bound
 # Any distinct points are exact. These keep the rounding error low.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
-_LEAST_PIXELS = 2000  # with fewer, reading the larger filters does
+_LEAST_VALUES = 400_000  # with fewer, reading the larger filters does
 _LARGE = 10_000
-_PIECE = 1_500_000  # input values at a time, so that a piece's scratch stays in the cache
-_MOST_PIECES = 16
+_PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
+_MOST_PIECES = 12
 
 
 class Transforms(NamedTuple):
-    """B, G and A, for both axes at once."""
+    """B and A for one axis, and G for both at once."""
 
     inputs: np.ndarray
     filters: np.ndarray
@@ -45,17 +45,18 @@ def transforms(tile: int) -> Transforms:
 
     interpolation = np.linalg.inv(evaluation(tile + 2)).T
     scale = np.abs(interpolation).max(1, keepdims=True)
-    one_axis = interpolation / scale, evaluation(3) * scale, evaluation(tile).T
-    return Transforms(*(np.kron(matrix, matrix).astype(np.float32) for matrix in one_axis))
+    filters = evaluation(3) * scale
+    matrices = interpolation / scale, np.kron(filters, filters), evaluation(tile).T
+    return Transforms(*(np.ascontiguousarray(matrix, np.float32) for matrix in matrices))
 
 
 def plan_for(pixels: int, channels: int) -> Plan | None:
-    if pixels < _LEAST_PIXELS:
+    if pixels * channels < _LEAST_VALUES:
         return None
     return Plan(6 if pixels >= _LARGE else 4, min(pixels * channels // _PIECE + 1, _MOST_PIECES))
 
 
-def candidates(module: fx.GraphModule) -> list[fx.Node]:
+def candidates(module: fx.GraphModule, least_channels: int = _LEAST_CHANNELS) -> list[fx.Node]:
     """The wide, plain 3x3 convolutions with stored weights."""
     found = []
     for node in calls(module, aten.conv2d.default):
@@ -64,7 +65,7 @@ def candidates(module: fx.GraphModule) -> list[fx.Node]:
             continue
         shape = call["weight"].meta["val"].shape
         plain = {call["groups"], *call["stride"], *call["dilation"], *call["padding"]} == {1}
-        if plain and shape[2:] == (3, 3) and min(shape[:2]) >= _LEAST_CHANNELS:
+        if plain and shape[2:] == (3, 3) and min(shape[:2]) >= least_channels:
             found.append(node)
     return found
 

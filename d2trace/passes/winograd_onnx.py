@@ -58,8 +58,10 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
         source, result = node.input[0], node.output[0]
         if source not in rows_of:
             channels = stored[node.input[1]].dims[1]
-            last = write("Transpose", source, perm=[0, 2, 3, 1])
             sizes = write("Gather", write("Shape", source), [0, 2, 3])
+            # OpenVINO transposes three axes several times faster than four.
+            planes = write("Reshape", source, _shape(write, sizes, [channels], "area"), allowzero=1)
+            last = write("Transpose", planes, perm=[0, 2, 1])
             rows_of[source] = write("Reshape", last, [-1, channels]), sizes
         followers = readers.get(result, [])
         relu = [n.op_type for n in followers] == ["Relu"]
@@ -75,13 +77,29 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
         filters = write("Reshape", filters, [-1, dims[1], dims[0]])
         rows = _convolve(write, rows, sizes, filters, dims, bias, relu, plan)
         rows_of[result] = rows, sizes
-        shape = write("Concat", sizes, [dims[0]], axis=0)
-        last = write("Reshape", rows, shape, allowzero=1)
+        last = write("Reshape", rows, _shape(write, sizes, "area", [dims[0]]), allowzero=1)
+        planes = write("Transpose", last, perm=[0, 2, 1])
+        shape = _shape(write, sizes, [dims[0]], "sides")
         write.nodes.append(
-            helper.make_node("Transpose", [last], [result], result, perm=[0, 3, 1, 2])
+            helper.make_node("Reshape", [planes, shape], [result], result, allowzero=1)
         )
     _keep_needed(graph, write.nodes)
     return bool(rows_of)
+
+
+def _shape(write: _Writer, sizes: str, *parts: Any) -> str:
+    """The batch size of `sizes` (N, H, W), then `parts`: numbers, "sides" or their "area"."""
+    sides = write("Gather", sizes, [1, 2])
+    named = {"sides": sides, "area": write("ReduceProd", sides)}
+    rest = (named[part] if isinstance(part, str) else part for part in parts)
+    return write("Concat", write("Gather", sizes, [0]), *rest, axis=0)
+
+
+def _transform(write: _Writer, matrix: np.ndarray, tiles: str) -> str:
+    """Applies `matrix` down the tiles, then across them."""
+    made, span = matrix.shape
+    tiles = write("MatMul", matrix, write("Reshape", tiles, [span, -1]))
+    return write("MatMul", matrix, write("Reshape", tiles, [made, span, -1]))
 
 
 def _indices(write: _Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
@@ -137,9 +155,9 @@ def _convolve(
     results = []
     for piece in range(plan.pieces):
         x = write("Gather", padded, write("Gather", read, piece, axis=1))
-        x = write("MatMul", into, write("Reshape", x, [points, -1]))
+        x = _transform(write, into, x)
         x = write("MatMul", write("Reshape", x, [points, -1, shape[1]]), filters)
-        x = write("MatMul", out_of, write("Reshape", x, [points, -1]))
+        x = _transform(write, out_of, x)
         x = write("Reshape", x, [-1, shape[0]])
         x = write("Add", x, bias[0]) if bias else x
         results.append(write("Relu", x) if relu else x)

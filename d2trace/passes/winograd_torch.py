@@ -8,9 +8,11 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from d2trace.passes import winograd
+from d2trace.tracing.loading import has_nnpack, nnpack_convolution
 from d2trace.tracing.program import arguments_of
 
-_TILES_AT_A_TIME = 96
+_TILES_AT_A_TIME = 256
+_LEAST_CHANNELS = 256  # torch's own convolution wins on narrower layers
 
 
 class WinogradConv(nn.Module):
@@ -24,6 +26,9 @@ class WinogradConv(nn.Module):
         if plan is None:
             return F.conv2d(x, weight, bias, padding=1)
         tile = plan.tile if min(height, width) > 32 else 4
+        if tile > 4 and count == 1 and has_nnpack():
+            # Faster still on large maps, even with the change of layout that it needs.
+            return nnpack_convolution(x.contiguous(), weight.contiguous(), bias)
         span, made = tile + 2, weight.shape[0]
         into, of_filters, out_of = map(torch.from_numpy, winograd.transforms(tile))
         if tile not in self._filters:
@@ -43,9 +48,10 @@ class WinogradConv(nn.Module):
                 below = high + 2 - above - strip.shape[1]
                 strip = F.pad(strip, (0, 0, 1, across * tile + 1 - width, above, below))
                 tiles = strip.unfold(1, span, tile).unfold(2, span, tile).permute(4, 5, 0, 1, 2, 3)
-                y = into @ tiles.reshape(span * span, -1)
+                y = into @ (into @ tiles.reshape(span, -1)).view(span, span, -1)
                 y = torch.bmm(y.view(span * span, -1, channels), self._filters[tile])
-                y = (out_of @ y.view(span * span, -1)).view(tile, tile, *tiles.shape[2:5], made)
+                y = out_of @ (out_of @ y.view(span, -1)).view(tile, span, -1)
+                y = y.view(tile, tile, *tiles.shape[2:5], made)
                 y = y.permute(2, 3, 0, 4, 1, 5).reshape(-1, high, across * tile, made)
                 y = y[:, : target.shape[1], :width]
                 target.copy_(y) if bias is None else torch.add(y, bias, out=target)
@@ -55,7 +61,7 @@ class WinogradConv(nn.Module):
 
 
 def apply(module: fx.GraphModule) -> bool:
-    nodes = winograd.candidates(module)
+    nodes = winograd.candidates(module, _LEAST_CHANNELS)
     for node in nodes:
         call = arguments_of(node)
         name = f"winograd_{call['weight'].name}"

@@ -43,3 +43,12 @@ def _read(path: Path) -> torch.fx.GraphModule:
         warnings.simplefilter("ignore")  # about torch's own read-only buffers
         patcher.patch(GraphModuleDeserializer, "deserialize_tensor_meta", describe_once)
         return torch.export.load(file).module()
+
+
+def has_nnpack() -> bool:
+    """Whether this build of torch has NNPACK, and this CPU can run it."""
+    return torch._nnpack_available() and torch._C._get_nnpack_enabled()
+
+
+def nnpack_convolution(x: Any, weight: Any, bias: Any) -> Any:
+    return torch._nnpack_spatial_convolution(x, weight, bias, [1, 1])

@@ -109,9 +109,9 @@ def _mask_problem(
         flipped = np.count_nonzero((wanted != got) & tied)
         if flipped > 4 or (rest := mask_iou(wanted & ~tied, got & ~tied)) < MASK_IOU_LIMIT:
             return f"masks: IoU {iou:.3f} (limit {MASK_IOU_LIMIT})"
-        matching.tied_pixels += flipped
+        matching.tied_pixels += int(flipped)
         iou = rest
-    matching.mask_iou = min(matching.mask_iou, iou)
+    matching.mask_iou = min(matching.mask_iou, float(iou))
     return None
 
 

@@ -11,7 +11,7 @@ from d2trace.runtime.images import read_image
 from d2trace.verify.scenes import drawn_scene, resized
 from tests.parity import assert_same, discs
 
-# Those that our graphs use, of the operators that onnx-tensorrt's docs/operators.md lists.
+# Those that our graphs use, of the operators that onnx-tensorrt lists for TensorRT 10.0.
 TENSORRT = set(
     """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum Div
     Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual
@@ -35,7 +35,11 @@ def test_static_graph_suits_accelerators_and_matches_eager(demo, tmp_path):
     assert graph.output[-1].name == "num_detections"
     stored = {tensor.name: tensor for tensor in graph.initializer}
     ks = [onnx.numpy_helper.to_array(stored[n.input[1]]) for n in graph.node if n.op_type == "TopK"]
-    assert 0 < max(ks) <= 3840
+    assert 0 < max(ks) < 3840
+    typed = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph.value_info
+    types = {value.name: value.type.tensor_type.elem_type for value in typed}
+    floats_only = [n for n in graph.node if n.op_type in ("Clip", "CumSum", "NonZero")]
+    assert {types[node.input[0]] for node in floats_only} == {onnx.TensorProto.FLOAT}
     image = resized(read_image(DEMO_IMAGE)[::-1], (640, 640))
     assert assert_same(demo, image, d2trace.load(tmp_path)(image)) >= 3
 

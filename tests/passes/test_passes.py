@@ -71,10 +71,12 @@ def test_a_write_through_a_view_is_left_in_place():
     assert graph(torch.zeros(2, 3))["x"][:, 0].tolist() == [2, 1]
 
 
-@pytest.mark.parametrize("shape", [(1, 51, 67), (30, 14, 14), (2, 101, 70), (1, 1, 2100)])
+@pytest.mark.parametrize(
+    "shape", [(1, 51, 67), (30, 14, 14), (2, 101, 70), (1, 1, 2100), (1, 99, 131)]
+)
 def test_winograd_in_torch(shape):
-    conv, x = nn.Conv2d(8, 6, 3, padding=1), torch.randn(shape[0], 8, *shape[1:])
-    assert winograd.plan_for(np.prod(shape), 8) is not None
+    conv, x = nn.Conv2d(200, 6, 3, padding=1), torch.randn(shape[0], 200, *shape[1:])
+    assert winograd.plan_for(np.prod(shape), 200) is not None
     with torch.no_grad():
         got = winograd_torch.WinogradConv()(x, conv.weight, conv.bias)
         torch.testing.assert_close(got, conv(x), atol=1e-4, rtol=0)

@@ -80,7 +80,8 @@ def test_keypoints_are_the_best_pixels(extent):
 
 
 def test_panoptic_merge():
-    masks = paste(torch.ones(30, 4, 4), upright(30, 60), (60, 60))
+    corners = torch.rand(30, 2) * 40
+    masks = paste(torch.ones(30, 4, 4), torch.cat([corners, corners + 18], 1), (60, 60))
     found = Instances((60, 60), pred_masks=masks, scores=torch.rand(30))
     found.pred_classes = torch.arange(30)
     arguments = found, torch.randint(0, 4, (60, 60)), 0.5, 50, 0.2
