@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from d2trace.capture.options import GraphOptions
 from d2trace.capture.outputs import detection_outputs, image_outputs, in_order, instances_in
-from d2trace.capture.resize import Resize
+from d2trace.capture.resize import MAX_SIDE, Resize
 from d2trace.capture.working_copy import set_threshold, threshold_of
 from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
@@ -48,7 +48,7 @@ class Adapter(nn.Module):
 
     def forward(self, image: Tensor, proposals: Tensor | None = None) -> dict[str, Tensor]:
         assert_fx_safe(image.shape[-1] == 3, "the image must be height x width x 3")
-        height, width = (fresh_size(side, low=1) for side in image.shape[-3:-1])
+        height, width = (fresh_size(side, 1, MAX_SIDE) for side in image.shape[-3:-1])
         size = self.resize.new_size(height, width)
         inputs = [
             {"image": self.resize(one, size), "height": height, "width": width}

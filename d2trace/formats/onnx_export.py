@@ -13,7 +13,7 @@ from d2trace.errors import TraceError
 from d2trace.formats import THRESHOLD_NAME, SaveOptions
 from d2trace.formats.onnx_operators import OPSET, translations
 from d2trace.manifest import Manifest
-from d2trace.passes import accelerator_types, winograd, winograd_onnx
+from d2trace.passes import accelerator_types, pool_channels_last, winograd, winograd_onnx
 from d2trace.tracing.onnx_exporter import exporting_to_onnx
 from d2trace.tracing.program import to_program
 
@@ -47,8 +47,10 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
         model.graph.input.pop()
         value = getattr(graph, THRESHOLD_NAME).numpy()
         model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
-    if winograd_onnx.apply(model, plans):
+    if rewritten := winograd_onnx.apply(model, plans):
         manifest.passes.append("winograd")
+        if manifest.format == "openvino":
+            pool_channels_last.apply(model, rewritten)
     if manifest.static and accelerator_types.apply(model):
         manifest.passes.append("accelerator_types")
     _describe(model, manifest)

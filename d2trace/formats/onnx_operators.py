@@ -9,6 +9,7 @@ from onnx import TensorProto, numpy_helper
 from onnxscript import opset18 as op
 
 import d2trace.passes.early_nms_stop  # noqa: F401 (defines d2trace::nms)
+from d2trace.tracing.onnx_exporter import while_loop
 
 OPSET = 18
 _INT32_MAX = 2**31 - 1
@@ -134,5 +135,6 @@ def translations() -> dict[Any, Callable[..., Any]]:
         torch.ops.d2trace.nms.default: _nms,
         vision.roi_align.default: _roi_align,
         vision.deform_conv2d.default: _deform_conv,
+        torch.ops.higher_order.while_loop: while_loop,
         torch.ops.aten.group_norm.default: _group_norm,
     }

@@ -37,6 +37,11 @@ def apply(module: fx.GraphModule) -> bool:
         for node in calls(module, aten.to.dtype):
             node.target, node.args = aten._to_copy.default, node.args[:1]
             node.kwargs = {"dtype": node.meta["val"].dtype}
+    for function in module.children():  # the exporter wants a loop's condition in a tuple
+        output = function.graph.output_node()
+        if isinstance(output.args[0], fx.Node):
+            output.args = (output.args,)
+            function.recompile()
     for node in calls(module, *_SYNONYMS):
         node.target = _SYNONYMS[node.target]
     for node in calls(module, aten.square.default):

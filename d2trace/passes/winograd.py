@@ -17,10 +17,11 @@ from d2trace.tracing.shapes import upper_bound
 # Any distinct points are exact. These keep the rounding error low.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
-_LEAST_VALUES = 400_000  # with fewer, reading the larger filters does
+_LEAST_VALUES = 500_000  # with fewer, reading the larger filters does
 _LARGE = 10_000
 _PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
 _MOST_PIECES = 12
+_LARGEST_TYPICAL_IMAGE = 1344**2
 
 
 class Transforms(NamedTuple):
@@ -72,11 +73,20 @@ def candidates(module: fx.GraphModule, least_channels: int = _LEAST_CHANNELS) ->
 
 def plans(module: fx.GraphModule) -> dict[str, Plan]:
     """By node name, for a typical image: half the pixels, or boxes, that a layer can get."""
+
+    def most_pixels(node: fx.Node) -> int:
+        count, _, height, width = node.args[0].meta["val"].shape
+        return upper_bound(count * height * width) or 2**31
+
     chosen = {}
     for node in candidates(module):
-        count, channels, height, width = node.args[0].meta["val"].shape
-        most = upper_bound(count * height * width) or 2**31
-        if plan := plan_for(most // 2, channels):
+        _, channels, height, _ = node.args[0].meta["val"].shape
+        pixels = most_pixels(node) // 2
+        if not isinstance(height, int):  # a model that never resizes has a far higher bound
+            image = most_pixels(calls(module, aten.conv2d.default)[0])
+            pixels = pixels * min(image, _LARGEST_TYPICAL_IMAGE) // image
+        if plan := plan_for(pixels, channels):
             # Tiles of 6 would mostly cover the padding of a small map for each box.
-            chosen[node.name] = plan._replace(tile=4) if isinstance(height, int) else plan
+            small = isinstance(height, int) and height <= 32
+            chosen[node.name] = plan._replace(tile=4) if small else plan
     return chosen

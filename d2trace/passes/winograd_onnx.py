@@ -35,8 +35,8 @@ class _Writer:
         return self._known[key]
 
 
-def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
-    """`plans` names the Conv nodes to rewrite, by their output."""
+def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> dict[str, int]:
+    """`plans` names the Conv nodes to rewrite, by their output. Gives each result's width."""
     graph, write = model.graph, _Writer(model.graph)
     stored = {tensor.name: tensor for tensor in graph.initializer}
     readers: dict[str, list[onnx.NodeProto]] = {}
@@ -44,7 +44,7 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
         for name in node.input:
             readers.setdefault(name, []).append(node)
     rows_of: dict[str, tuple[str, str]] = {}  # results that also exist as rows of pixels
-    done = set()
+    done, widths = set(), {}
     for node in graph.node:
         if node.output[0] in done:
             continue
@@ -60,7 +60,9 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
             channels = stored[node.input[1]].dims[1]
             sizes = write("Gather", write("Shape", source), [0, 2, 3])
             # OpenVINO transposes three axes several times faster than four.
-            planes = write("Reshape", source, _shape(write, sizes, [channels], "area"), allowzero=1)
+            area = write("ReduceProd", write("Gather", sizes, [1, 2]))
+            shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
+            planes = write("Reshape", source, shape, allowzero=1)
             last = write("Transpose", planes, perm=[0, 2, 1])
             rows_of[source] = write("Reshape", last, [-1, channels]), sizes
         followers = readers.get(result, [])
@@ -76,23 +78,13 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> bool:
         filters = write("MatMul", winograd.transforms(plan.tile).filters, taps)
         filters = write("Reshape", filters, [-1, dims[1], dims[0]])
         rows = _convolve(write, rows, sizes, filters, dims, bias, relu, plan)
-        rows_of[result] = rows, sizes
-        last = write("Reshape", rows, _shape(write, sizes, "area", [dims[0]]), allowzero=1)
-        planes = write("Transpose", last, perm=[0, 2, 1])
-        shape = _shape(write, sizes, [dims[0]], "sides")
+        rows_of[result], widths[result] = (rows, sizes), dims[0]
+        last = write("Reshape", rows, write("Concat", sizes, [dims[0]], axis=0), allowzero=1)
         write.nodes.append(
-            helper.make_node("Reshape", [planes, shape], [result], result, allowzero=1)
+            helper.make_node("Transpose", [last], [result], result, perm=[0, 3, 1, 2])
         )
     _keep_needed(graph, write.nodes)
-    return bool(rows_of)
-
-
-def _shape(write: _Writer, sizes: str, *parts: Any) -> str:
-    """The batch size of `sizes` (N, H, W), then `parts`: numbers, "sides" or their "area"."""
-    sides = write("Gather", sizes, [1, 2])
-    named = {"sides": sides, "area": write("ReduceProd", sides)}
-    rest = (named[part] if isinstance(part, str) else part for part in parts)
-    return write("Concat", write("Gather", sizes, [0]), *rest, axis=0)
+    return widths
 
 
 def _transform(write: _Writer, matrix: np.ndarray, tiles: str) -> str:

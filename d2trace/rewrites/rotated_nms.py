@@ -88,7 +88,7 @@ def _suppress(
     kept: Tensor, _before: Tensor, better: Tensor, worse: Tensor, suppresses: Tensor
 ) -> tuple[Tensor, Tensor]:
     hits = (kept * 0).scatter_add(0, worse, kept.index_select(0, better) * suppresses)
-    return 1 - hits.clamp(max=1), kept * 1
+    return hits.clamp(max=1).neg() + 1, kept.clone()
 
 
 @rewrite("detectron2.layers.nms:batched_nms_rotated")

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from onnxscript import ir
 from torch.onnx._internal.exporter import _fx_passes
 
 from d2trace.tracing.exporting import exporting
@@ -36,3 +37,25 @@ def _needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
     if operator.__name__.startswith(_REMOVED_BY_THE_EXPORTER):
         return False
     return writes_in_place(node) or not registry.is_registered(operator)
+
+
+def while_loop(condition: Any, step: Any, state: Any, constants: Any) -> Any:
+    """`repeat_while` as an ONNX Loop; torch 2.10 and older have no translation for it."""
+    from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
+
+    def like(name: str, dtype: Any, rank: int) -> Any:
+        return ir.Value(
+            name=f"{step.name}_{name}", type=ir.TensorType(dtype), shape=ir.Shape([None] * rank)
+        )
+
+    counter, going = like("count", ir.DataType.INT64, 0), like("going", ir.DataType.BOOL, 0)
+    before = [like(f"in{n}", value.dtype, len(value.shape)) for n, value in enumerate(state)]
+    after = [like(f"out{n}", value.dtype, len(value.shape)) for n, value in enumerate(state)]
+    again = like("again", ir.DataType.BOOL, 0)
+    nodes = [
+        ir.Node(step.domain, step.name, [*before, *constants], outputs=after),
+        ir.Node(condition.domain, condition.name, [*after, *constants], outputs=[again]),
+    ]
+    body = ir.Graph([counter, going, *before], [again, *after], nodes=nodes, name=step.name)
+    (start,) = call_op(condition.name, *state, *constants, _domain=condition.domain)
+    return call_op("Loop", None, start, *state, _num_outputs=len(state), body=body)

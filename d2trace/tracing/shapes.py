@@ -26,7 +26,8 @@ def round_up(size: Any, multiple: int) -> Any:
     """The next multiple, in a form whose divisibility the tracer can see."""
     if multiple <= 1:
         return size
-    rounded = multiple * fresh_size((size + multiple - 1) // multiple, low=1)
+    count = (size + multiple - 1) // multiple
+    rounded = multiple * fresh_size(count, 1, max(upper_bound(count) or 2**31, 2))
     require(rounded - size >= 0)
     return rounded
 
