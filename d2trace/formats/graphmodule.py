@@ -22,7 +22,7 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
     from d2trace.tracing.exporting import exporting
     from d2trace.tracing.program import to_program
 
-    if "winograd" not in options.skip_passes and winograd.plans(graph):
+    if "winograd" not in options.skip_passes and winograd.plans(graph, manifest.format):
         manifest.load_passes.append("winograd")
     # Through a Python file, so that a full disk is an ordinary OSError.
     with exporting(), open(folder / FILES[0], "wb") as file:

@@ -21,7 +21,7 @@ _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open t
 
 
 def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> onnx.ModelProto:
-    plans = {} if "winograd" in options.skip_passes else winograd.plans(graph)
+    plans = {} if "winograd" in options.skip_passes else winograd.plans(graph, manifest.format)
     # The threshold travels as an input, or the optimiser would merge it with equal constants.
     adjustable = [THRESHOLD_NAME] if hasattr(graph, THRESHOLD_NAME) else []
     try:
@@ -47,7 +47,7 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
         model.graph.input.pop()
         value = getattr(graph, THRESHOLD_NAME).numpy()
         model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
-    if rewritten := winograd_onnx.apply(model, plans):
+    if rewritten := winograd_onnx.apply(model, plans, manifest.format):
         manifest.passes.append("winograd")
         if manifest.format == "openvino":
             pool_channels_last.apply(model, rewritten)

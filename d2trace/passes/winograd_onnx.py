@@ -35,7 +35,7 @@ class _Writer:
         return self._known[key]
 
 
-def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> dict[str, int]:
+def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[str, int]:
     """`plans` names the Conv nodes to rewrite, by their output. Gives each result's width."""
     graph, write = model.graph, _Writer(model.graph)
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -57,14 +57,7 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> dict[str, int]:
             continue
         source, result = node.input[0], node.output[0]
         if source not in rows_of:
-            channels = stored[node.input[1]].dims[1]
-            sizes = write("Gather", write("Shape", source), [0, 2, 3])
-            # OpenVINO transposes three axes several times faster than four.
-            area = write("ReduceProd", write("Gather", sizes, [1, 2]))
-            shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
-            planes = write("Reshape", source, shape, allowzero=1)
-            last = write("Transpose", planes, perm=[0, 2, 1])
-            rows_of[source] = write("Reshape", last, [-1, channels]), sizes
+            rows_of[source] = _as_rows(write, source, stored[node.input[1]].dims[1], format)
         followers = readers.get(result, [])
         relu = [n.op_type for n in followers] == ["Relu"]
         relu = relu and all(o.name != result for o in graph.output)
@@ -85,6 +78,18 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan]) -> dict[str, int]:
         )
     _keep_needed(graph, write.nodes)
     return widths
+
+
+def _as_rows(write: _Writer, source: str, channels: int, format: str) -> tuple[str, str]:
+    """An N x C x H x W map as one row for each pixel, and its N, H and W."""
+    sizes = write("Gather", write("Shape", source), [0, 2, 3])
+    if format == "openvino":  # it transposes three axes several times faster than four
+        area = write("ReduceProd", write("Gather", sizes, [1, 2]))
+        shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
+        last = write("Transpose", write("Reshape", source, shape, allowzero=1), perm=[0, 2, 1])
+    else:
+        last = write("Transpose", source, perm=[0, 2, 3, 1])
+    return write("Reshape", last, [-1, channels]), sizes
 
 
 def _transform(write: _Writer, matrix: np.ndarray, tiles: str) -> str:
