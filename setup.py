@@ -26,7 +26,16 @@ setup(
         "d2trace.demo": ["*.safetensors", "*.png"],
     },
     # Not detectron2, which is not on PyPI, nor torch: running an ONNX artifact needs neither.
-    install_requires=["numpy", "pillow", "pycocotools", "pyyaml", "safetensors", "scipy", "tqdm"],
+    install_requires=[
+        "numpy",
+        "pillow",
+        "pycocotools",
+        "pyyaml",
+        "safetensors",
+        "scipy",
+        "tabulate",
+        "tqdm",
+    ],
     extras_require={
         "onnx": ONNX,
         "openvino": OPENVINO,

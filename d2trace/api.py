@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
-from importlib import metadata
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx, nn
 
-from d2trace import __version__
 from d2trace.capture.options import GraphOptions
-from d2trace.capture.working_copy import threshold_holders, working_copy
+from d2trace.capture.working_copy import working_copy
 from d2trace.errors import InputError, VerificationError
-from d2trace.formats import THRESHOLD_NAME, SaveOptions, get_format
+from d2trace.formats import SaveOptions, get_format
 from d2trace.manifest import Manifest
 from d2trace.models.build import build_model, describe
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.passes.names import check_names
-from d2trace.passes.pipeline import run_passes
+from d2trace.passes.pipeline import tuned_graph
+from d2trace.provenance import new_manifest
 from d2trace.publish import checksums, staged
 from d2trace.runtime.predictor import load
 from d2trace.tracing.exporting import require_capture_support
@@ -29,7 +28,6 @@ from d2trace.verify.samples import read_samples, split_calibration
 PRECISIONS = ("fp32", "fp16", "int8")
 _PORTABLE_PASSES = ("fold_batch_norm", "own_class_masks")
 _CPU_ONLY_PASSES = ("winograd",)
-_LIBRARIES = {"onnx": ["onnx", "onnxruntime"], "openvino": ["openvino"]}
 
 
 def trace(
@@ -58,7 +56,7 @@ def trace(
     with _own_random_state():
         model, info = _resolve(model, config, weights, overrides, random_weights, imports)
         passes = [*_PORTABLE_PASSES, "follow_input_device"]
-        return _capture(model, info, options, passes, skip_passes).graph
+        return tuned_graph(model, info, options, passes, skip_passes).graph
 
 
 def export(
@@ -110,8 +108,8 @@ def export(
         reference = working_copy(model, score_threshold, features)
         info = replace(info, reference_notes=(*info.reference_notes, *reference.d2trace_repairs))
         say("tracing")
-        captured = _capture(model, info, options, passes, skip_passes)
-        manifest = _manifest(format, precision, captured, reference, info, options)
+        captured = tuned_graph(model, info, options, passes, skip_passes)
+        manifest = new_manifest(format, precision, captured, reference, info, options)
         say(f"saving as {format}")
         file_format.save(captured.graph, folder, manifest, SaveOptions(skip_passes, calibration))
         del captured
@@ -119,6 +117,7 @@ def export(
         manifest.write(folder)
         if verify:
             from d2trace.verify.reference import Reference
+            from d2trace.verify.stages import failing_stage
             from d2trace.verify.suite import Mismatch, Suite
 
             suite = Suite(Reference(reference, info), manifest, say)
@@ -128,7 +127,7 @@ def export(
                 )
             except Mismatch as mismatch:
                 say("the results differ; finding the stage")
-                stage = _failing_stage(suite, mismatch.case, model, options)
+                stage = failing_stage(suite, mismatch.case, model, options)
                 raise VerificationError(
                     f"{mismatch}\n  {stage}\n  Nothing was published."
                 ) from mismatch
@@ -170,7 +169,7 @@ def _resolve(
         return model, getattr(model, INFO_ATTRIBUTE)
     if weights is not None or random_weights or overrides:
         raise InputError(
-            "a live model is exported as it is\n  Pass weights and overrides to d2trace.build_model."
+            "a live model is exported as it is\n  Pass weights and overrides to build_model."
         )
     info = getattr(getattr(model, "module", model), INFO_ATTRIBUTE, None)
     if config is not None:
@@ -182,89 +181,3 @@ def _resolve(
             "  Pass its config too: config=cfg"
         )
     return model, info
-
-
-def _capture(
-    model: nn.Module,
-    info: ModelInfo,
-    options: GraphOptions,
-    passes: Sequence[str],
-    skip: Collection[str],
-) -> Any:
-    from d2trace.capture.capture import capture
-
-    copy = working_copy(model, options.score_threshold, options.features)
-    captured = capture(copy, info, options, skip)
-    captured.passes += run_passes(captured.graph, [name for name in passes if name not in skip])
-    return captured
-
-
-def _manifest(
-    format: str,
-    precision: str,
-    captured: Any,
-    model: nn.Module,
-    info: ModelInfo,
-    options: GraphOptions,
-) -> Manifest:
-    thresholds = {}
-    if hasattr(captured.graph, THRESHOLD_NAME):
-        holder = vars(threshold_holders(model)[-1])
-        found = {
-            "score": holder["test_score_thresh"],
-            "nms": holder.get("test_nms_thresh"),
-            "max_detections": holder.get(
-                "test_topk_per_image", holder.get("max_detections_per_image")
-            ),
-        }
-        thresholds = {name: value for name, value in found.items() if value is not None}
-    import detectron2
-
-    versions = {"d2trace": __version__, "detectron2": detectron2.__version__}
-    for name in ["torch", "torchvision", *_LIBRARIES.get(format, [])]:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return Manifest(
-        format,
-        captured.inputs,
-        captured.outputs,
-        labels=info.labels,
-        precision=precision,
-        batch=options.batch,
-        static=list(options.static) if options.static else None,
-        preprocessing=asdict(info.rule),
-        thresholds=thresholds,
-        source={**info.source, "features": options.features},
-        versions=versions,
-        rewrites=captured.rewrites,
-        passes=captured.passes,
-    )
-
-
-def _failing_stage(suite: Any, case: Any, model: nn.Module, options: GraphOptions) -> str:
-    """Runs the failing image through the graph as captured, before any pass or file."""
-    from d2trace.formats.torch_session import session_for
-    from d2trace.passes.names import OPTIONAL_PASSES
-    from d2trace.runtime.detections import Detections
-
-    options = replace(options, batch=None, static=None)
-    captured = _capture(model, suite.reference.info, options, [], OPTIONAL_PASSES)
-    session = session_for(captured.graph, "cpu", None, case.threshold)
-
-    def candidate(image: np.ndarray, proposals: np.ndarray | None) -> Detections:
-        extra = {} if proposals is None else {"proposals": proposals}
-        return Detections(image.shape[:2], session({"image": image, **extra}))
-
-    try:
-        suite.check(candidate, case)
-    except VerificationError:
-        return (
-            "stage: capture. The graph differs before any tuning, so a stand-in is at fault, or "
-            f"the model keeps state between calls. Stand-ins used: {', '.join(captured.rewrites)}"
-        )
-    manifest = suite.manifest
-    return (
-        f"stage: tuning or the {manifest.format} runtime; the graph as captured is right. Try "
-        f"another --format, or --skip-pass with one of: "
-        + ", ".join(n for n in (*manifest.passes, *manifest.load_passes) if n in OPTIONAL_PASSES)
-    )

@@ -13,7 +13,7 @@ Detect = Callable[[np.ndarray], int]
 
 
 def export_by_hand(reference: Any, image: np.ndarray, folder: Path) -> None:
-    """detectron2's `TracingAdapter`, saved as a TorchScript trace and by the legacy ONNX exporter."""
+    """detectron2's `TracingAdapter`, as a TorchScript trace and as legacy ONNX."""
     import torch
     from detectron2.export import TracingAdapter
 

@@ -43,7 +43,8 @@ def race(
 ) -> dict[str, Result]:
     context = multiprocessing.get_context("spawn")
     results = {name: Result() for name in contenders}
-    pipes, workers = {}, []
+    pipes: dict[str, Any] = {}
+    workers = []
 
     def ask(name: str) -> Any:
         try:

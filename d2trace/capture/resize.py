@@ -44,7 +44,7 @@ def _rounded_down(rule: InputRule) -> np.ndarray:
     for short, long, side, axis in ties:
         ratio = np.array([[short], [long]]) // np.gcd(short, long)
         sizes = ratio * np.arange(1, MAX_SIDE // ratio[1, 0] + 1)
-        found.append(sizes[:, _sides_in_floats(*sizes, rule)[axis] == side])
+        found.append(sizes[:, _sides_in_floats(sizes[0], sizes[1], rule)[axis] == side])
     return np.concatenate(found, 1)
 
 
@@ -83,7 +83,8 @@ class Resize(nn.Module):
         if rule.fixed_size or not rule.min_size:
             return rule.fixed_size or (height, width)
         if isinstance(height, int) and isinstance(width, int):
-            sides = [max(1, int(s)) for s in _sides_in_floats(*sorted((height, width)), rule)]
+            exact = _sides_in_floats(min(height, width), max(height, width), rule)
+            sides = [max(1, int(side)) for side in exact]
             return (sides[0], sides[1]) if height < width else (sides[1], sides[0])
 
         sides = torch.stack([size_tensor(height, torch.int64), size_tensor(width, torch.int64)])

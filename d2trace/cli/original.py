@@ -27,7 +27,8 @@ def reference_for(args: argparse.Namespace, manifest: Manifest) -> "Reference":
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
         if _is_own_python_file(source["config"]):
             raise InputError(
-                f"this model's config is Python code\n  If you trust it, add: --config {source['config']}"
+                "this model's config is Python code\n"
+                f"  If you trust it, add: --config {source['config']}"
             )
         given.config = source["config"]
     if given.config == source.get("config"):
@@ -52,5 +53,5 @@ def reference_for(args: argparse.Namespace, manifest: Manifest) -> "Reference":
     return Reference(working_copy(model, threshold, bool(source.get("features"))))
 
 
-def _is_own_python_file(config: str) -> bool:
-    return config.endswith(".py") and Path(config).is_file()
+def _is_own_python_file(config: object) -> bool:
+    return isinstance(config, str) and config.endswith(".py") and Path(config).is_file()

@@ -1,5 +1,6 @@
 """`model.pt2`: a torch.export program."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
 
     if "winograd" not in options.skip_passes and winograd.plans(graph, manifest.format):
         manifest.load_passes.append("winograd")
-    # Through a Python file, so that a full disk is an ordinary OSError.
-    with exporting(), open(folder / FILES[0], "wb") as file:
-        torch.export.save(to_program(graph), file)
+    # Through memory, so that a full disk is an ordinary OSError.
+    with exporting():
+        torch.export.save(to_program(graph), archive := io.BytesIO())
+    (folder / FILES[0]).write_bytes(archive.getbuffer())
 
 
 def open_session(

@@ -37,7 +37,10 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
         from d2trace.passes.int8_openvino import quantise
 
         model = quantise(model, options.calibration)
-    openvino.save_model(model, folder / FILES[0], compress_to_fp16=False)
+    try:
+        openvino.save_model(model, folder / FILES[0], compress_to_fp16=False)
+    except RuntimeError as error:  # how it reports a full disk
+        raise OSError(f"OpenVINO could not write its files: {error}") from error
 
 
 def open_session(

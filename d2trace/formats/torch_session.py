@@ -38,7 +38,7 @@ def session_for(
             torch.set_num_threads(threads)
         try:
             with torch.no_grad(), scope():
-                arrays = (np.require(array, requirements="CW") for array in inputs.values())
+                arrays = (np.require(array, requirements=["C", "W"]) for array in inputs.values())
                 outputs = module(*(torch.from_numpy(array).to(device) for array in arrays))
         finally:
             if changed:

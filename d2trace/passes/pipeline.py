@@ -1,12 +1,19 @@
 """Runs passes over a captured graph."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from torch import fx
+from torch import fx, nn
 
+from d2trace.capture.options import GraphOptions
+from d2trace.capture.working_copy import working_copy
+from d2trace.models.info import ModelInfo
 from d2trace.passes import dead_code
 from d2trace.tracing.exporting import exporting
+
+if TYPE_CHECKING:
+    from d2trace.capture.capture import Captured
 
 
 def run_passes(module: fx.GraphModule, names: Iterable[str]) -> list[str]:
@@ -21,3 +28,19 @@ def run_passes(module: fx.GraphModule, names: Iterable[str]) -> list[str]:
     module.graph.lint()
     module.recompile()
     return applied
+
+
+def tuned_graph(
+    model: nn.Module,
+    info: ModelInfo,
+    options: GraphOptions,
+    passes: Sequence[str],
+    skip: Collection[str],
+) -> "Captured":
+    """Captures a copy of `model`, and applies those of `passes` that are not in `skip`."""
+    from d2trace.capture.capture import capture
+
+    copy = working_copy(model, options.score_threshold, options.features)
+    captured = capture(copy, info, options, skip)
+    captured.passes += run_passes(captured.graph, [name for name in passes if name not in skip])
+    return captured

@@ -170,7 +170,7 @@ class Suite:
         if loss[worst] > limit:
             raise VerificationError(
                 f"{self.manifest.precision} loses too much in {worst}: {loss[worst]:.3f} "
-                f"(limit {limit})\n  Use fp32, or accept it with --max-loss {loss[worst] + 0.005:.2f}."
+                f"(limit {limit})\n  Use fp32, or pass --max-loss {loss[worst] + 0.005:.2f}."
             )
         listed = [{"name": name, "size": list(one.shape[:2])} for name, one in images.items()]
         return {"images": listed, "detections": count, "loss": loss, "max_loss": limit}

@@ -35,7 +35,8 @@ def test_the_flags_of_export_model_py_work(tmp_path, capsys):
         REGISTER.format(str(labels), str(DEMO_IMAGE.parent))
     )
     words = (
-        "trace --config-file demo --format torchscript --export-method tracing --run-eval".split()
+        ["trace", "--config-file", "demo", "--format", "torchscript", "--run-eval"]
+    words += ["--export-method", "tracing"]
     )
     words += ["--import", code, "--sample-image", DEMO_IMAGE, "--output", tmp_path / "out"]
     words += ["MODEL.DEVICE", "cuda", "DATASETS.TEST", '("own_test_set",)']

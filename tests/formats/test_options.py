@@ -12,13 +12,11 @@ from d2trace.verify.scenes import drawn_scene, resized
 from tests.parity import assert_same, discs
 
 # Those that our graphs use, of the operators that onnx-tensorrt lists for TensorRT 10.0.
-TENSORRT = set(
-    """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum Div
-    Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual
-    Identity Less LessOrEqual MatMul Max MaxPool Min Mul Neg NonMaxSuppression NonZero Not Pad Range
-    ReduceMax ReduceMin ReduceSum Relu Reshape Resize RoiAlign Shape Sigmoid Slice Softmax Split
-    Sqrt Squeeze Sub TopK Transpose Unsqueeze Where""".split()
-)
+TENSORRT = """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum
+Div Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual
+Identity Less LessOrEqual MatMul Max MaxPool Min Mul Neg NonMaxSuppression NonZero Not Pad Range
+ReduceMax ReduceMin ReduceSum Relu Reshape Resize RoiAlign Shape Sigmoid Slice Softmax Split Sqrt
+Squeeze Sub TopK Transpose Unsqueeze Where"""
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +27,7 @@ def demo():
 def test_static_graph_suits_accelerators_and_matches_eager(demo, tmp_path):
     d2trace.export(demo, tmp_path, format="onnx", static=(640, 640), sample_images=[DEMO_IMAGE])
     graph = onnx.load(tmp_path / "model.onnx").graph
-    assert {node.op_type for node in graph.node} <= TENSORRT
+    assert {node.op_type for node in graph.node} <= set(TENSORRT.split())
     for value in (*graph.input, *graph.output):
         assert all(axis.dim_value for axis in value.type.tensor_type.shape.dim)
     assert graph.output[-1].name == "num_detections"

@@ -39,8 +39,14 @@ def graph_of(module, example, axes):
 
 @pytest.mark.parametrize(
     "name",
-    "fold_batch_norm own_class_masks channels_last early_nms_stop functional_form "
-    "follow_input_device".split(),
+    [
+        "fold_batch_norm",
+        "own_class_masks",
+        "channels_last",
+        "early_nms_stop",
+        "functional_form",
+        "follow_input_device",
+    ],
 )
 def test_pass_keeps_results(name):
     torch.manual_seed(0)

@@ -1,0 +1,40 @@
+"""Finds the stage of an export that brought in a mismatch."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from d2trace.capture.options import GraphOptions
+from d2trace.errors import VerificationError
+from d2trace.formats.torch_session import session_for
+from d2trace.passes.names import OPTIONAL_PASSES
+from d2trace.passes.pipeline import tuned_graph
+from d2trace.runtime.detections import Detections
+from d2trace.verify.suite import Case, Suite
+
+
+def failing_stage(suite: Suite, case: Case, model: nn.Module, options: GraphOptions) -> str:
+    """Runs the failing image through the graph as captured, before any pass or file."""
+
+    options = replace(options, batch=None, static=None)
+    captured = tuned_graph(model, suite.reference.info, options, [], OPTIONAL_PASSES)
+    session = session_for(captured.graph, "cpu", None, case.threshold)
+
+    def candidate(image: np.ndarray, proposals: np.ndarray | None) -> Detections:
+        extra = {} if proposals is None else {"proposals": proposals}
+        return Detections(image.shape[:2], session({"image": image, **extra}))
+
+    try:
+        suite.check(candidate, case)
+    except VerificationError:
+        return (
+            "stage: capture. The graph differs before any tuning, so a stand-in is at fault, or "
+            f"the model keeps state between calls. Stand-ins used: {', '.join(captured.rewrites)}"
+        )
+    manifest = suite.manifest
+    return (
+        f"stage: tuning or the {manifest.format} runtime; the graph as captured is right. Try "
+        f"another --format, or --skip-pass with one of: "
+        + ", ".join(n for n in (*manifest.passes, *manifest.load_passes) if n in OPTIONAL_PASSES)
+    )
