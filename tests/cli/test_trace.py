@@ -34,10 +34,8 @@ def test_the_flags_of_export_model_py_work(tmp_path, capsys):
     (code := tmp_path / "own_data.py").write_text(
         REGISTER.format(str(labels), str(DEMO_IMAGE.parent))
     )
-    words = (
-        ["trace", "--config-file", "demo", "--format", "torchscript", "--run-eval"]
+    words = ["trace", "--config-file", "demo", "--format", "torchscript", "--run-eval"]
     words += ["--export-method", "tracing"]
-    )
     words += ["--import", code, "--sample-image", DEMO_IMAGE, "--output", tmp_path / "out"]
     words += ["MODEL.DEVICE", "cuda", "DATASETS.TEST", '("own_test_set",)']
     assert main(list(map(str, words))) == 0
