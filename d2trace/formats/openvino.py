@@ -12,7 +12,7 @@ from d2trace.formats import THRESHOLD_NAME, SaveOptions, Session, check_adjustab
 from d2trace.manifest import Manifest
 
 FILES = ("model.xml", "model.bin")
-PASSES = ("early_nms_stop", "functional_form")
+PASSES = ("early_nms_stop", "functional_form", "onnx_spelling")
 
 
 def check(precision: str) -> None:

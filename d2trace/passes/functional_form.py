@@ -6,18 +6,8 @@ A graph with none left can go to ONNX as it is, which saves tracing it a second 
 import torch
 from torch import fx
 
-from d2trace.passes.editing import aten, calls, emit
-from d2trace.tracing.program import arguments_of, returns_view, writes_in_place
-
-# The exporter knows these operators only by the second name.
-_SYNONYMS = {
-    aten.item.default: aten._local_scalar_dense.default,
-    aten.__and__.Tensor: aten.bitwise_and.Tensor,
-    aten.__or__.Tensor: aten.bitwise_or.Tensor,
-}
-_CONVOLUTION_ARGUMENTS = (
-    "input weight bias stride padding dilation transposed output_padding groups"
-)
+from d2trace.passes.editing import aten, calls
+from d2trace.tracing.program import returns_view, writes_in_place
 
 
 def apply(module: fx.GraphModule) -> bool:
@@ -37,24 +27,6 @@ def apply(module: fx.GraphModule) -> bool:
         for node in calls(module, aten.to.dtype):
             node.target, node.args = aten._to_copy.default, node.args[:1]
             node.kwargs = {"dtype": node.meta["val"].dtype}
-    for function in module.children():  # the exporter wants a loop's condition in a tuple
-        output = function.graph.output_node()
-        if isinstance(output.args[0], fx.Node):
-            output.args = (output.args,)
-            function.recompile()
-    for node in calls(module, *_SYNONYMS):
-        node.target = _SYNONYMS[node.target]
-    for node in calls(module, aten.square.default):
-        node.target, node.args = aten.mul.Tensor, node.args * 2
-    for node in calls(module, aten.rsub.Scalar):
-        if arguments_of(node)["alpha"] == 1:
-            with module.graph.inserting_before(node):
-                node.update_arg(0, emit(module, aten.neg.default, node.args[0]))
-            node.target = aten.add.Tensor
-    for node in calls(module, aten.conv_transpose2d.input):
-        call = {**arguments_of(node), "transposed": True}
-        node.target, node.kwargs = aten.convolution.default, {}
-        node.args = tuple(call[name] for name in _CONVOLUTION_ARGUMENTS.split())
     return changed
 
 

@@ -45,6 +45,7 @@ def graph_of(module, example, axes):
         "channels_last",
         "early_nms_stop",
         "functional_form",
+        "onnx_spelling",
         "follow_input_device",
     ],
 )
