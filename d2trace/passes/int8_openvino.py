@@ -1,5 +1,6 @@
 """Post-training int8 for OpenVINO, by NNCF."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -8,19 +9,35 @@ from typing import Any
 
 import nncf
 import numpy as np
+import openvino
 
+from d2trace.errors import InputError
 from d2trace.passes.int8_layers import Operation, hidden_layers
 
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 _KINDS = {"Relu": "relu", "Add": "between", "MaxPool": "between", "Interpolate": "between"}
 
 
-class _Repeatable:
-    def __init__(self, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> None:
+class _WithDetections:
+    """The calibration inputs in which the model finds something.
+
+    On the others the mask head's tensors are empty. NNCF takes their mean, NaN, into its bias
+    correction, and every mask comes out flat.
+    """
+
+    def __init__(self, model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> None:
+        run = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        has_scores = any("scores" in output.get_names() for output in model.outputs)
         self.inputs = inputs
+        self.usable = [not has_scores or bool(run(one)["scores"].any()) for one in inputs()]
+        if not any(self.usable):
+            raise InputError(
+                "the model finds nothing in any calibration image\n"
+                "  Pass --calibrate a folder of images like those you will run on."
+            )
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-        return self.inputs()
+        return itertools.compress(self.inputs(), self.usable)
 
 
 def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> Any:
@@ -36,12 +53,13 @@ def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) 
                 Operation(name, "layer" if is_layer else _KINDS.get(kind, "other"), data)
             )
     in_float = from_data - hidden_layers(operations)
+    calibration = _WithDetections(model, inputs)
     nncf.set_log_level(logging.ERROR)
     with redirect_stdout(sys.stderr):  # its progress bars
         return nncf.quantize(
             model,
-            nncf.Dataset(_Repeatable(inputs)),
+            nncf.Dataset(calibration),
             preset=nncf.QuantizationPreset.MIXED,
-            subset_size=sum(1 for _ in inputs()),
+            subset_size=sum(calibration.usable),
             ignored_scope=nncf.IgnoredScope(names=sorted(in_float), validate=False),
         )

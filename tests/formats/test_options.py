@@ -65,6 +65,7 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
     (folder := tmp_path / "images").mkdir()
     for seed in range(11):
         Image.fromarray(drawn_scene(200, 260, seed)).save(folder / f"{seed:02}.png")
+    Image.new("RGB", (260, 200)).save(folder / "03.png")  # nothing for the mask head to see
     options = {"calibrate": folder} if precision == "int8" else {}
     output = tmp_path / "out"
     report = d2trace.export(
