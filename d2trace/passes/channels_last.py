@@ -11,7 +11,6 @@ from d2trace.passes.editing import (
     aten,
     can_copy_at_exits,
     constant,
-    emit,
     grow_region,
     is_call,
     leave_region,
@@ -34,9 +33,13 @@ def apply(module: fx.GraphModule) -> bool:
         setattr(module, weight.target, getattr(module, weight.target).contiguous(**layout))
         if source not in region:
             with module.graph.inserting_before(node):
-                converted = module.graph.call_function(aten.contiguous.default, (source,), layout)
-            converted.meta["val"] = source.meta["val"]
-            node.update_arg(0, converted)
+                node.update_arg(0, _relaid(source, **layout))
     # The rest of the graph was traced with contiguous tensors, and may take views of them.
-    leave_region(module, region, lambda node: emit(module, aten.contiguous.default, node))
+    leave_region(module, region, _relaid)
     return True
+
+
+def _relaid(source: fx.Node, **layout: torch.memory_format) -> fx.Node:
+    node = source.graph.call_function(aten.contiguous.default, (source,), layout)
+    node.meta["val"] = source.meta["val"]
+    return node

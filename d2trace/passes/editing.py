@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from d2trace.tracing.program import fake_mode_of, returns_view, writes_in_place
+from d2trace.tracing.program import fake_mode_of, returns_view, symbolic_result, writes_in_place
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.conv2d.default, aten.conv_transpose2d.input)
@@ -53,9 +53,7 @@ def emit(module: fx.GraphModule, target: Any, *args: Any, **kwargs: Any) -> fx.N
 
 
 def refresh(module: fx.GraphModule, node: fx.Node) -> None:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda given: given.meta["val"])
-    with fake_mode_of(module):
-        node.meta["val"] = node.target(*args, **kwargs)
+    node.meta["val"] = symbolic_result(module, node)
 
 
 def grow_region(module: fx.GraphModule, is_seed: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:

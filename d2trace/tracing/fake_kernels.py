@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _prims_common
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+from torch.fx.experimental import symbolic_shapes
 
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.shapes import upper_bound
@@ -73,7 +73,7 @@ def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     # no upper bound, on which the ONNX exporter overflows.
     count = boxes.fake_mode.shape_env.create_unbacked_symint()
     most = upper_bound(boxes.shape[0]) or 2**31 - 1
-    _constrain_range_for_size(count, min=0, max=max(most, 3))
+    symbolic_shapes._constrain_range_for_size(count, min=0, max=max(most, 3))
     return boxes.new_empty(count, dtype=torch.int64)
 
 
@@ -99,6 +99,22 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _beyond_zero_and_one(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Before 2.10, torch's own kernels take the general path for a size that may be 0 or 1 only if
+    it is a bare symbol. This extends that to sizes computed from symbols."""
+
+    def decide(condition: Any) -> bool:
+        try:
+            return stock(condition)
+        except symbolic_shapes.GuardOnDataDependentSymNode:
+            test = condition.node.expr
+            if not test.is_Relational or not {test.lhs, test.rhs} & {0, 1}:
+                raise
+            return bool(test.subs(dict.fromkeys(test.free_symbols, 1024)))
+
+    return decide
+
+
 @contextmanager
 def direct_shape_rules() -> Iterator[None]:
     stock = unpatched(FakeTensorMode.dispatch)
@@ -113,4 +129,9 @@ def direct_shape_rules() -> Iterator[None]:
 
     with Patcher() as patcher:
         patcher.patch(FakeTensorMode, "dispatch", dispatch)
+        if torch.__version__ < (2, 10):
+            oblivious = unpatched(symbolic_shapes.guard_size_oblivious)
+            patcher.patch_everywhere({oblivious: _beyond_zero_and_one(oblivious)})
+            # They also compare strides by value. A captured graph never starts out channels-last.
+            patcher.patch(_prims_common, "are_strides_like_channels_last", lambda *_: False)
         yield

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
@@ -102,6 +103,12 @@ def to_program(module: fx.GraphModule, as_inputs: tuple[str, ...] = ()) -> Expor
 
 def fake_mode_of(module: fx.GraphModule) -> Any:
     return module.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
+
+
+def symbolic_result(module: fx.GraphModule, node: fx.Node) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda given: given.meta["val"])
+    with fake_mode_of(module), enable_python_dispatcher():
+        return node.target(*args, **kwargs)
 
 
 def writes_in_place(node: fx.Node) -> bool:
