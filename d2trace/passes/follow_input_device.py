@@ -43,7 +43,9 @@ def _without_device(module: fx.GraphModule, node: fx.Node, image: fx.Node) -> fx
     if node.target in _RANGES:
         start, step = call.get("start", 0), call.get("step", 1)
         ones = filled([_range_length(module, node, start, call["end"], step)], 1, torch.int64)
-        steps = emit(module, aten.sub.Tensor, emit(module, aten.cumsum.default, ones, 0), 1)
+        counts = module.graph.call_function(aten.cumsum.default, (ones, 0))
+        counts.meta["val"] = ones.meta["val"]
+        steps = emit(module, aten.sub.Tensor, counts, 1)
         if value.dtype != torch.int64:
             steps = emit(module, aten.to.dtype, steps, value.dtype)
         if step != 1:

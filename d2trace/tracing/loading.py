@@ -11,6 +11,7 @@ import torch
 import torchvision  # noqa: F401 (registers NMS and ROI operators)
 from torch._export.serde.serialize import GraphModuleDeserializer
 
+from d2trace.tracing.fake_kernels import direct_shape_rules
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
@@ -42,6 +43,7 @@ def _read(path: Path) -> torch.fx.GraphModule:
     with _one_at_a_time, Patcher() as patcher, warnings.catch_warnings(), open(path, "rb") as file:
         warnings.simplefilter("ignore")  # about torch's own read-only buffers
         patcher.patch(GraphModuleDeserializer, "deserialize_tensor_meta", describe_once)
+        patcher.enter_context(direct_shape_rules())  # torch 2.8 needs them to read sizes too
         return torch.export.load(file).module()
 
 
