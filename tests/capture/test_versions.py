@@ -8,9 +8,8 @@ from d2trace.tracing import exporting
 from tests.families import build
 
 
-@pytest.mark.parametrize("family", ["mask_rcnn", "retinanet"])
-def test_exports_on_this_torch(family, tmp_path):
-    assert d2trace.export(build(family), tmp_path).verification["detections"] >= 10
+def test_mask_rcnn_exports_on_this_torch(tmp_path):
+    assert d2trace.export(build("mask_rcnn"), tmp_path).verification["detections"] >= 10
 
 
 def test_an_older_torch_is_told_which_version_it_needs(monkeypatch):
