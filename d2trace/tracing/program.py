@@ -41,7 +41,7 @@ def to_graph_module(program: ExportedProgram) -> fx.GraphModule:
                 name += "_"
             root.register_buffer(name, stored[spec.target].detach())
             with graph.inserting_before(start):
-                constant = graph.get_attr(name)
+                constant = graph.create_node("get_attr", name)
             constant.meta = node.meta
             node.replace_all_uses_with(constant)
         graph.erase_node(node)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 from detectron2.data.transforms import ResizeShortestEdge
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -44,10 +44,14 @@ def test_sizes_that_end_in_one_half_round_as_in_detectron2():
 @given(st.integers(8, 700), st.integers(1, 700))
 @example(1, 1)
 @example(120, 160)
+@example(338, 34)
 def test_pixels_are_pillows_bit_for_bit(height, width):
-    assume(height <= 100 * width)  # beyond that, newer Pillow swaps its two passes
     resize = Resize(InputRule("RGB", 200, 333))
     image = np.random.default_rng(height).integers(0, 256, (height, width, 3), np.uint8)
     size = resize.new_size(height, width)
-    wanted = np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR))
+    picture = Image.fromarray(image)
+    if height - size[0] > max(0, 2 * (width - size[1])):
+        # Pillow 13 shrinks such an image in height first. The graph keeps the older order.
+        picture = picture.resize((size[1], height), Image.Resampling.BILINEAR)
+    wanted = np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR))
     assert np.array_equal(resize(torch.from_numpy(image), size).permute(1, 2, 0), wanted)

@@ -79,7 +79,7 @@ def test_a_write_through_a_view_is_left_in_place():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 51, 67), (30, 14, 14), (2, 101, 70), (1, 1, 2100), (1, 99, 131)]
+    "shape", [(1, 51, 67), (30, 14, 14), (2, 101, 70), (1, 1, 2600), (1, 99, 131)]
 )
 def test_winograd_in_torch(shape):
     conv, x = nn.Conv2d(200, 6, 3, padding=1), torch.randn(shape[0], 200, *shape[1:])
