@@ -17,7 +17,7 @@ from d2trace.formats import SaveOptions, get_format
 from d2trace.manifest import Manifest
 from d2trace.models.build import build_model, describe
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
-from d2trace.passes.names import check_names
+from d2trace.passes.names import CPU_ONLY_PASSES, check_names
 from d2trace.passes.pipeline import tuned_graph
 from d2trace.provenance import new_manifest
 from d2trace.publish import checksums, staged
@@ -27,7 +27,6 @@ from d2trace.verify.samples import read_samples, split_calibration
 
 PRECISIONS = ("fp32", "fp16", "int8")
 _PORTABLE_PASSES = ("fold_batch_norm", "own_class_masks")
-_CPU_ONLY_PASSES = ("winograd",)
 
 
 def trace(
@@ -96,7 +95,7 @@ def export(
     options = GraphOptions(paste_masks, features, batch, static, score_threshold)
     samples = read_samples(sample_images)
     if target != "cpu" or static or precision != "fp32":
-        skip_passes = [*skip_passes, *_CPU_ONLY_PASSES]
+        skip_passes = [*skip_passes, *CPU_ONLY_PASSES]
     passes = [*_PORTABLE_PASSES, *["half_precision"] * (precision == "fp16"), *file_format.PASSES]
 
     with staged(output, file_format.FILES) as folder, _own_random_state():

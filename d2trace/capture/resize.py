@@ -17,6 +17,7 @@ from d2trace.tracing.shapes import fresh_size, size_tensor
 
 MAX_SIDE = 32768
 _HALF_PRECISION = 2048  # Pillow's weights have 22 bits; each half sums exactly in float32
+_UNIT = 1 / _HALF_PRECISION
 
 
 def _floor_divide(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -64,9 +65,11 @@ def _resample(lines: Tensor, size: Any) -> Tensor:
 
     sources = torch.minimum(sources.clamp(min=0), old - 1)
     pixels = lines.index_select(0, sources.flatten()).reshape(size, taps, lines.shape[1]).float()
-    coarse, fine = (torch.bmm(part.float()[:, None], pixels)[:, 0] for part in (high, low))
-    carried = coarse + (fine * (1 / _HALF_PRECISION)).floor()
-    return (carried * (1 / _HALF_PRECISION) + 0.5).floor()
+    # Scaling by a power of two is exact, and cheaper on the weights than on the sums.
+    coarse, fine = (
+        torch.bmm(part[:, None] * _UNIT, pixels) for part in (high.float(), low.float())
+    )
+    return fine.floor_().mul_(_UNIT).add_(coarse).add_(0.5).floor_()[:, 0]
 
 
 class Resize(nn.Module):

@@ -19,12 +19,12 @@ def check(precision: str) -> None:
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
     import torch
 
-    from d2trace.passes import winograd
+    from d2trace.passes import at_load
     from d2trace.tracing.exporting import exporting
     from d2trace.tracing.program import to_program
 
-    if "winograd" not in options.skip_passes and winograd.plans(graph, manifest.format):
-        manifest.load_passes.append("winograd")
+    useful = at_load.useful_passes(graph, manifest.passes)
+    manifest.load_passes = [name for name in useful if name not in options.skip_passes]
     # Through memory, so that a full disk is an ordinary OSError.
     with exporting():
         torch.export.save(to_program(graph), archive := io.BytesIO())
@@ -41,9 +41,10 @@ def open_session(
 ) -> Session:
     require_extra("torch", "torch", "torchvision")
     check_adjustable(manifest, score_threshold)
-    from d2trace.passes import winograd_torch
+    from d2trace.passes import at_load
     from d2trace.tracing.loading import load_module
 
-    tune = winograd_torch.apply if device == "cpu" and "winograd" in manifest.load_passes else None
-    module = load_module(folder / FILES[0], manifest.checksums[FILES[0]], tune)
+    names = tuple(manifest.load_passes) if device == "cpu" else ()
+    key = manifest.checksums[FILES[0]], names
+    module = load_module(folder / FILES[0], key, lambda graph: at_load.apply(graph, names))
     return session_for(module, device, threads, score_threshold)

@@ -13,7 +13,13 @@ from d2trace.errors import TraceError
 from d2trace.formats import THRESHOLD_NAME, SaveOptions
 from d2trace.formats.onnx_operators import OPSET, translations
 from d2trace.manifest import Manifest
-from d2trace.passes import accelerator_types, pool_channels_last, winograd, winograd_onnx
+from d2trace.passes import (
+    accelerator_types,
+    pool_channels_last,
+    row_pooling_onnx,
+    winograd,
+    winograd_onnx,
+)
 from d2trace.tracing.onnx_exporter import exporting_to_onnx
 from d2trace.tracing.program import to_program
 
@@ -51,6 +57,10 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
         manifest.passes.append("winograd")
         if manifest.format == "openvino":
             pool_channels_last.apply(model, rewritten)
+    # OpenVINO's own RoiAlign is fast.
+    pools_slowly = manifest.format == "onnx" and "row_pooling" not in options.skip_passes
+    if pools_slowly and row_pooling_onnx.apply(model):
+        manifest.passes.append("row_pooling")
     if manifest.static and accelerator_types.apply(model):
         manifest.passes.append("accelerator_types")
     _describe(model, manifest)

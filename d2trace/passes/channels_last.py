@@ -3,6 +3,8 @@
 torch's CPU convolutions otherwise reorder their input and output on every call.
 """
 
+from functools import partial
+
 import torch
 from torch import fx
 
@@ -17,18 +19,20 @@ from d2trace.passes.editing import (
 )
 
 
-def apply(module: fx.GraphModule) -> bool:
-    def is_layer(node: fx.Node) -> bool:
-        if not is_call(node, *CONVOLUTIONS) or (weight := constant(module, node.args[1])) is None:
-            return False
-        only_convolved = all(is_call(user, *CONVOLUTIONS) for user in node.args[1].users)
-        return only_convolved and weight.ndim == node.meta["val"].ndim
+def is_layer(module: fx.GraphModule, node: fx.Node) -> bool:
+    """Whether this pass makes the node's result channels-last."""
+    if not is_call(node, *CONVOLUTIONS) or (weight := constant(module, node.args[1])) is None:
+        return False
+    only_convolved = all(is_call(user, *CONVOLUTIONS) for user in node.args[1].users)
+    return only_convolved and weight.ndim == node.meta["val"].ndim
 
-    region = grow_region(module, is_layer)
+
+def apply(module: fx.GraphModule) -> bool:
+    region = grow_region(module, partial(is_layer, module))
     if not region or not can_copy_at_exits(region):
         return False
     layout = {"memory_format": torch.channels_last}
-    for node in filter(is_layer, region):
+    for node in filter(partial(is_layer, module), region):
         source, weight = node.args[:2]
         setattr(module, weight.target, getattr(module, weight.target).contiguous(**layout))
         if source not in region:

@@ -56,6 +56,26 @@ def refresh(module: fx.GraphModule, node: fx.Node) -> None:
     node.meta["val"] = symbolic_result(module, node)
 
 
+def follower(node: fx.Node, *targets: Any) -> fx.Node | None:
+    """The one call that reads `node`, if it is to one of `targets` and could run right after it."""
+    readers = [user for user in node.users if user.target is not aten.sym_size.int]
+    if len(readers) != 1 or not is_call(readers[0], *targets):
+        return None
+    while (node := node.next) is not readers[0]:
+        if writes_in_place(node):
+            return None
+    return node
+
+
+def absorb_relu(layer: fx.Node) -> bool:
+    """Removes the ReLU after `layer`, if there is one. The caller has the layer do its work."""
+    if (relu := follower(layer, aten.relu.default, aten.relu_.default)) is None:
+        return False
+    relu.replace_all_uses_with(layer)
+    layer.graph.erase_node(relu)
+    return True
+
+
 def grow_region(module: fx.GraphModule, is_seed: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:
     """The seeds, and every in-between operator whose tensors all come from the region; in order."""
     region: dict[fx.Node, None] = {}

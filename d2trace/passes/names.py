@@ -11,7 +11,10 @@ OPTIONAL_PASSES = (
     "channels_last",
     "early_nms_stop",
     "winograd",
+    "row_pooling",
+    "fused_layers",
 )
+CPU_ONLY_PASSES = ("winograd", "row_pooling", "fused_layers")
 
 
 def check_names(names: Collection[str]) -> None:

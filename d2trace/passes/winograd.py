@@ -17,8 +17,7 @@ from d2trace.tracing.shapes import upper_bound
 # Any distinct points are exact. These keep the rounding error low.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
-# With a smaller input, the larger filters cost more than they save. ONNX Runtime keeps one copy of
-# them, and the others several.
+# With a smaller input, the larger filters cost more than they save.
 _LEAST_VALUES = {"onnx": 400_000, "openvino": 500_000, "graphmodule": 500_000}
 _LARGE = 10_000
 _PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
@@ -59,7 +58,7 @@ def plan_for(pixels: int, channels: int, format: str = "graphmodule") -> Plan | 
     return Plan(6 if pixels >= _LARGE else 4, min(pixels * channels // _PIECE + 1, _MOST_PIECES))
 
 
-def candidates(module: fx.GraphModule, least_channels: int = _LEAST_CHANNELS) -> list[fx.Node]:
+def candidates(module: fx.GraphModule) -> list[fx.Node]:
     """The wide, plain 3x3 convolutions with stored weights."""
     found = []
     for node in calls(module, aten.conv2d.default):
@@ -68,7 +67,7 @@ def candidates(module: fx.GraphModule, least_channels: int = _LEAST_CHANNELS) ->
             continue
         shape = call["weight"].meta["val"].shape
         plain = {call["groups"], *call["stride"], *call["dilation"], *call["padding"]} == {1}
-        if plain and shape[2:] == (3, 3) and min(shape[:2]) >= least_channels:
+        if plain and shape[2:] == (3, 3) and min(shape[:2]) >= _LEAST_CHANNELS:
             found.append(node)
     return found
 

@@ -1,43 +1,16 @@
 """Rewrites an ONNX graph's large 3x3 convolutions as Winograd tiles, in standard operators."""
 
-from typing import Any
-
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from d2trace.passes import winograd
+from d2trace.passes.onnx_writer import Writer, attributes_of
 from d2trace.passes.winograd import Plan
-
-
-class _Writer:
-    """Appends nodes; equal constants and equal calls are written once."""
-
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.graph = graph
-        self.nodes: list[onnx.NodeProto] = []
-        self._known: dict[Any, str] = {}
-
-    def constant(self, value: Any) -> str:
-        array = np.asarray(value)
-        key: Any = (array.dtype.str, array.shape, array.tobytes())
-        if key not in self._known:
-            self._known[key] = f"winograd_{len(self._known)}"
-            self.graph.initializer.append(numpy_helper.from_array(array, self._known[key]))
-        return self._known[key]
-
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        key = (operator, *names, repr(attributes))
-        if key not in self._known:
-            name = self._known[key] = f"winograd_{len(self._known)}"
-            self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
-        return self._known[key]
 
 
 def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[str, int]:
     """`plans` names the Conv nodes to rewrite, by their output. Gives each result's width."""
-    graph, write = model.graph, _Writer(model.graph)
+    graph, write = model.graph, Writer(model.graph, "winograd")
     stored = {tensor.name: tensor for tensor in graph.initializer}
     readers: dict[str, list[onnx.NodeProto]] = {}
     for node in graph.node:
@@ -46,41 +19,43 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[s
     rows_of: dict[str, tuple[str, str]] = {}  # results that also exist as rows of pixels
     done, widths = set(), {}
     for node in graph.node:
-        if node.output[0] in done:
+        if (result := node.output[0]) in done:
             continue
-        if (
-            (plan := plans.get(node.output[0])) is None
-            or node.op_type != "Conv"
-            or node.input[1] not in stored
-        ):
+        is_layer = node.op_type == "Conv" and node.input[1] in stored
+        plan = plans.get(result)
+        if not is_layer or not (plan or node.input[0] in widths and _is_predictor(node, stored)):
             write.nodes.append(node)
             continue
-        source, result = node.input[0], node.output[0]
-        if source not in rows_of:
-            rows_of[source] = _as_rows(write, source, stored[node.input[1]].dims[1], format)
-        followers = readers.get(result, [])
-        relu = [n.op_type for n in followers] == ["Relu"]
-        relu = relu and all(o.name != result for o in graph.output)
-        if relu:
-            done.add(result := followers[0].output[0])
-        rows, sizes = rows_of[source]
-        weight, *bias = (name for name in node.input[1:] if name)
+        source, weight, *bias = (name for name in node.input if name)
         dims = tuple(stored[weight].dims)
-        # Runtimes fold this when they load the file, which stays as small as it was.
-        taps = write("Reshape", write("Transpose", weight, perm=[2, 3, 1, 0]), [9, -1])
-        filters = write("MatMul", winograd.transforms(plan.tile).filters, taps)
-        filters = write("Reshape", filters, [-1, dims[1], dims[0]])
-        rows = _convolve(write, rows, sizes, filters, dims, bias, relu, plan)
-        rows_of[result], widths[result] = (rows, sizes), dims[0]
+        if source not in rows_of:
+            rows_of[source] = _as_rows(write, source, dims[1], format)
+        rows, sizes = rows_of[source]
+        taps = write("Transpose", weight, perm=[2, 3, 1, 0])
+        if plan is None:
+            rows = write("Gemm", rows, write("Reshape", taps, [dims[1], -1]), *bias)
+        else:
+            followers = readers.get(result, [])
+            relu = [n.op_type for n in followers] == ["Relu"]
+            if relu := relu and all(o.name != result for o in graph.output):
+                done.add(result := followers[0].output[0])
+            filters = _filters(write, taps, rows, dims, plan.tile)
+            rows = _convolve(write, rows, sizes, filters, dims, bias, relu, plan)
+            rows_of[result], widths[result] = (rows, sizes), dims[0]
         last = write("Reshape", rows, write("Concat", sizes, [dims[0]], axis=0), allowzero=1)
-        write.nodes.append(
-            helper.make_node("Transpose", [last], [result], result, perm=[0, 3, 1, 2])
-        )
-    _keep_needed(graph, write.nodes)
+        write.named(result, "Transpose", last, perm=[0, 3, 1, 2])
+    write.finish()
     return widths
 
 
-def _as_rows(write: _Writer, source: str, channels: int, format: str) -> tuple[str, str]:
+def _is_predictor(conv: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
+    """A 1x1 layer that narrows its input: cheaper to run on rows than to transpose for."""
+    (made, channels, *kernel), given = stored[conv.input[1]].dims, attributes_of(conv)
+    plain = {given.get("group", 1), *given.get("strides", []), *kernel} == {1}
+    return plain and not any(given.get("pads", [])) and made * 2 <= channels
+
+
+def _as_rows(write: Writer, source: str, channels: int, format: str) -> tuple[str, str]:
     """An N x C x H x W map as one row for each pixel, and its N, H and W."""
     sizes = write("Gather", write("Shape", source), [0, 2, 3])
     if format == "openvino":  # it transposes three axes several times faster than four
@@ -92,14 +67,24 @@ def _as_rows(write: _Writer, source: str, channels: int, format: str) -> tuple[s
     return write("Reshape", last, [-1, channels]), sizes
 
 
-def _transform(write: _Writer, matrix: np.ndarray, tiles: str) -> str:
+def _filters(write: Writer, taps: str, rows: str, dims: tuple[int, ...], tile: int) -> str:
+    """Made on each run, just before their use: that takes next to no time, and stored they would
+    be up to seven times the weights. A 1 that depends on `rows` stops runtimes folding them."""
+    one = write("Min", write("ReduceMax", write("Shape", rows), keepdims=0), 1)
+    one = write("Cast", one, to=onnx.TensorProto.FLOAT)
+    matrix = write("Mul", winograd.transforms(tile).filters, one)
+    filters = write("MatMul", matrix, write("Reshape", taps, [9, -1]))
+    return write("Reshape", filters, [-1, dims[1], dims[0]])
+
+
+def _transform(write: Writer, matrix: np.ndarray, tiles: str) -> str:
     """Applies `matrix` down the tiles, then across them."""
     made, span = matrix.shape
     tiles = write("MatMul", matrix, write("Reshape", tiles, [span, -1]))
     return write("MatMul", matrix, write("Reshape", tiles, [made, span, -1]))
 
 
-def _indices(write: _Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
+def _indices(write: Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
     """For N x H x W pixels in rows: what each tile reads, whether that is inside the image, and
     for each pixel its tile and its place in that tile."""
     span = tile + 2
@@ -126,7 +111,7 @@ def _indices(write: _Writer, sizes: str, tile: int) -> tuple[str, str, str, str]
 
 
 def _convolve(
-    write: _Writer,
+    write: Writer,
     rows: str,
     sizes: str,
     filters: str,
@@ -163,21 +148,3 @@ def _convolve(
     earlier = write("Mul", write("Div", owner, each), outputs - 1)
     order = write("Add", write("Mul", write("Add", earlier, place), each), owner)
     return write("Gather", joined, write("Reshape", order, [-1]))
-
-
-def _keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    needed, kept = {value.name for value in graph.output}, []
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            kept.append(onnx.NodeProto.FromString(node.SerializeToString()))
-            needed.update(_reads(node))
-    graph.ClearField("node")
-    graph.node.extend(reversed(kept))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    inner = [inner for attribute in node.attribute for inner in attribute.g.node]
-    return [*node.input, *(name for one in inner for name in _reads(one))]

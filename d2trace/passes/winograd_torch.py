@@ -3,71 +3,95 @@
 This runs at load time and is not stored: it loops over as many pieces as each input needs.
 """
 
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from d2trace.passes import winograd
-from d2trace.tracing.loading import has_nnpack, nnpack_convolution
+from d2trace.passes.editing import absorb_relu
+from d2trace.tracing import onednn
 from d2trace.tracing.program import arguments_of
 
-_TILES_AT_A_TIME = 256
-_LEAST_CHANNELS = 256  # torch's own convolution wins on narrower layers
+_TILE, _SPAN = 4, 6  # tiles of 6 lose in the transforms what they gain in the products
+_POINTS = _SPAN**2
+_PIECE = 128  # tiles at a time; always as many, since the filters are packed for one shape
+
+
+@cache
+def _sparse_transform(which: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Both axes of every tile in a piece, as the rows, offsets and weights of `embedding_bag`."""
+    one_axis = torch.from_numpy(getattr(winograd.transforms(_TILE), which))
+    matrix = torch.kron(one_axis, one_axis)
+    used = matrix.abs() > 1e-9
+    rows = torch.arange(_PIECE)[:, None] * _POINTS + used.nonzero()[:, 1]
+    counts = used.sum(1).repeat(_PIECE)
+    return rows.flatten(), counts.cumsum(0) - counts, matrix[used].repeat(_PIECE)
+
+
+def _transform(which: str, rows: Tensor) -> Tensor:
+    read, offsets, weights = _sparse_transform(which)
+    return F.embedding_bag(read, rows, offsets, mode="sum", per_sample_weights=weights)
+
+
+def _tiles(count: int, height: int, width: int) -> Tensor:
+    """The pixels that each tile reads, in whole pieces. Padding is the pixel after the last."""
+    outside, steps = count * height * width, torch.arange(_SPAN) - 1
+    y = (torch.arange(0, height, _TILE)[:, None] + steps)[:, None, :, None]
+    x = (torch.arange(0, width, _TILE)[:, None] + steps)[None, :, None, :]
+    read = (torch.arange(count).view(-1, 1, 1, 1, 1) * height + y) * width + x
+    read = read.masked_fill_((y < 0) | (y >= height) | (x < 0) | (x >= width), outside)
+    read = read.flatten(0, 2)
+    return F.pad(read, (0, 0, 0, 0, 0, -len(read) % _PIECE), value=outside)
 
 
 class WinogradConv(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self._filters: dict[int, Tensor] = {}
+        self._packed: dict[int, Tensor] = {}  # by thread count
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        count, channels, height, width = x.shape
-        plan = winograd.plan_for(count * height * width, channels)
-        if plan is None:
-            return F.conv2d(x, weight, bias, padding=1)
-        tile = plan.tile if min(height, width) > 32 else 4
-        if tile > 4 and count == 1 and has_nnpack():
-            # Faster still on large maps, even with the change of layout that it needs.
-            return nnpack_convolution(x.contiguous(), weight.contiguous(), bias)
-        span, made = tile + 2, weight.shape[0]
-        into, of_filters, out_of = map(torch.from_numpy, winograd.transforms(tile))
-        if tile not in self._filters:
-            taps = weight.permute(2, 3, 1, 0).reshape(9, -1)
-            self._filters[tile] = (of_filters @ taps).view(span * span, channels, made)
+    def _filters(self, weight: Tensor) -> Tensor:
+        if (threads := torch.get_num_threads()) not in self._packed:
+            channels, taps = weight.shape[1], weight.permute(2, 3, 0, 1).reshape(9, -1)
+            filters = torch.from_numpy(winograd.transforms(_TILE).filters) @ taps
+            self._packed[threads] = onednn.pack_pointwise(
+                filters.view(-1, channels, 1, 1), _POINTS, [1, _POINTS * channels, _PIECE, 1]
+            )
+        return self._packed[threads]
 
-        pixels = x.permute(0, 2, 3, 1)
-        result = x.new_empty(count, height, width, made)
-        down, across = -(-height // tile), -(-width // tile)
-        rows = min(down, max(1, _TILES_AT_A_TIME // across))
-        images = max(1, _TILES_AT_A_TIME // (down * across))
-        for first in range(0, count, images):
-            for top in range(0, height, rows * tile):
-                target = result[first : first + images, top : top + rows * tile]
-                strip = pixels[first : first + images, max(top - 1, 0) : top + rows * tile + 1]
-                above, high = int(top == 0), -(-target.shape[1] // tile) * tile
-                below = high + 2 - above - strip.shape[1]
-                strip = F.pad(strip, (0, 0, 1, across * tile + 1 - width, above, below))
-                tiles = strip.unfold(1, span, tile).unfold(2, span, tile).permute(4, 5, 0, 1, 2, 3)
-                y = into @ (into @ tiles.reshape(span, -1)).view(span, span, -1)
-                y = torch.bmm(y.view(span * span, -1, channels), self._filters[tile])
-                y = out_of @ (out_of @ y.view(span, -1)).view(tile, span, -1)
-                y = y.view(tile, tile, *tiles.shape[2:5], made)
-                y = y.permute(2, 3, 0, 4, 1, 5).reshape(-1, high, across * tile, made)
-                y = y[:, : target.shape[1], :width]
-                target.copy_(y) if bias is None else torch.add(y, bias, out=target)
-        result = result.permute(0, 3, 1, 2)
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+        (count, channels, height, width), made = x.shape, len(weight)
+        if (outside := count * height * width) < _PIECE * _TILE**2:
+            result = F.conv2d(x, weight, bias, padding=1)
+            return result.relu_() if relu else result
+        pixels, filters = (
+            x.permute(0, 2, 3, 1).contiguous().view(-1, channels),
+            self._filters(weight),
+        )
+        # NumPy asks for huge pages, which makes first touching a large map five times as fast.
+        result = torch.from_numpy(np.empty((outside + 1, made), np.float32))
+        for read in _tiles(count, height, width).split(_PIECE):
+            tiles = pixels.index_select(0, read.flatten().clamp(max=outside - 1))
+            tiles.index_fill_(0, (read.flatten() == outside).nonzero()[:, 0], 0)
+            tiles = _transform("inputs", tiles).view(1, _PIECE, 1, -1).permute(0, 3, 1, 2)
+            tiles = onednn.convolution(tiles, filters, groups=_POINTS).permute(0, 2, 3, 1)
+            tiles = _transform("outputs", tiles.reshape(-1, made))
+            tiles = tiles if bias is None else tiles.add_(bias)
+            result.index_copy_(0, read[:, 1:-1, 1:-1].flatten(), tiles.relu_() if relu else tiles)
+        result = result[:outside].view(count, height, width, made).permute(0, 3, 1, 2)
         # What follows was traced for the layout that the plain convolution gives.
         return result.contiguous() if weight.is_contiguous() and x.is_contiguous() else result
 
 
 def apply(module: fx.GraphModule) -> bool:
-    nodes = winograd.candidates(module, _LEAST_CHANNELS)
+    nodes = winograd.candidates(module) if onednn.has_onednn() else []
     for node in nodes:
         call = arguments_of(node)
         name = f"winograd_{call['weight'].name}"
         if not hasattr(module, name):
             module.add_module(name, WinogradConv())
-        node.op, node.target, node.kwargs = "call_module", name, {}
+        node.op, node.target, node.kwargs = "call_module", name, {"relu": absorb_relu(node)}
         node.args = call["input"], call["weight"], call["bias"]
-    module.recompile()
     return bool(nodes)

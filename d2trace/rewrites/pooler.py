@@ -33,7 +33,7 @@ def pool(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
         for level, (pooler, features) in enumerate(zip(self.level_poolers, x))
     ]
     # Row 0 is for boxes that have no level (a negative area); detectron2 gives them zeros.
-    stacked = torch.cat([x[0].new_zeros(1, *pooled[0].shape[1:]), *pooled])
+    stacked = torch.cat([pooled[0].new_zeros(1, *pooled[0].shape[1:]), *pooled])
     flags = member.long()
     position = (flags.flatten().cumsum(0).reshape(flags.shape) * flags).sum(0)
     return stacked.index_select(0, position)

@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,11 @@ _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
 _in_use: weakref.WeakValueDictionary[Any, torch.nn.Module] = weakref.WeakValueDictionary()
 
 
-def load_module(path: Path, checksum: str, tune: Callable[[Any], Any] | None) -> torch.nn.Module:
-    """A module whose buffers may be replaced. While one is in use, the file is not read again."""
-    if (stored := _in_use.get((checksum, tune))) is None:
-        stored = _read(path)
-        if tune is not None:
-            tune(stored)
-        _in_use[checksum, tune] = stored
+def load_module(path: Path, key: Hashable, tune: Callable[[Any], None]) -> torch.nn.Module:
+    """A module whose buffers may be replaced. While one with this key is in use, it is shared."""
+    if (stored := _in_use.get(key)) is None:
+        tune(stored := _read(path))
+        _in_use[key] = stored
     module = object.__new__(type(stored))
     vars(module).update(vars(stored), _buffers=dict(stored._buffers), _stored=stored)
     return module
@@ -45,12 +43,3 @@ def _read(path: Path) -> torch.fx.GraphModule:
         patcher.patch(GraphModuleDeserializer, "deserialize_tensor_meta", describe_once)
         patcher.enter_context(direct_shape_rules())  # torch 2.8 needs them to read sizes too
         return torch.export.load(file).module()
-
-
-def has_nnpack() -> bool:
-    """Whether this build of torch has NNPACK, and this CPU can run it."""
-    return torch._nnpack_available() and torch._C._get_nnpack_enabled()
-
-
-def nnpack_convolution(x: Any, weight: Any, bias: Any) -> Any:
-    return torch._nnpack_spatial_convolution(x, weight, bias, [1, 1])

@@ -1,0 +1,154 @@
+"""Rewrites RoiAlign as matrix products over whole pixels, in standard operators.
+
+ONNX Runtime's kernel works out one channel of one sample at a time. Here each box is a matrix of
+weights, bins by pixels, times the pixels under it. A loop takes a few boxes of like size at a time.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from d2trace.passes.onnx_writer import Writer, attributes_of
+
+_LEAST_CHANNELS = 128  # with fewer, the weights cost as much as the stock kernel
+_MOST_VALUES = 256 * 14 * 14  # for each box; the loop holds its whole result twice
+_MOST_BOXES, _MOST_PIXELS = 12, 16384  # at a time
+_FLOAT, _INT = {"to": TensorProto.FLOAT}, {"to": TensorProto.INT64}
+
+
+class _Axis(NamedTuple):
+    """For each box, the pixels `first` up to `first + count`. `weights` has a row of bins for
+    each pixel, and a box's rows begin at `start`."""
+
+    first: str
+    count: str
+    start: str
+    weights: str
+
+
+def apply(model: onnx.ModelProto) -> bool:
+    widths = {
+        value.name: value.type.tensor_type.shape.dim[1].dim_value
+        for value in model.graph.value_info
+        if len(value.type.tensor_type.shape.dim) == 4
+    }
+    write, changed = Writer(model.graph, "pooling"), False
+    for node in model.graph.node:
+        if node.op_type == "RoiAlign":
+            options, channels = attributes_of(node), widths.get(node.output[0], 0)
+            values = channels * options["output_height"] * options["output_width"]
+            if channels >= _LEAST_CHANNELS and values <= _MOST_VALUES:
+                _pool(write, node, options, channels)
+                changed = True
+                continue
+        write.nodes.append(node)
+    if changed:
+        write.finish()
+    return changed
+
+
+def _axis(write: Writer, low: str, high: str, length: str, bins: int, options: Any) -> _Axis:
+    """`low` and `high` are boxes x 1 x 1."""
+    size = write("Sub", high, low)
+    if options["coordinate_transformation_mode"] != b"half_pixel":
+        size = write("Max", size, 1.0)
+    step = write("Div", size, float(bins))
+    samples = write("Ceil", step)
+    if options["sampling_ratio"] > 0:
+        samples = write("Expand", float(options["sampling_ratio"]), write("Shape", step))
+    divisor = write("Max", samples, 1.0)
+    sample = write("Range", 0.0, write("ReduceMax", divisor, keepdims=0), 1.0)
+    sample = write("Reshape", sample, [-1, 1])
+    centre = write("Add", write("Min", sample, write("Sub", divisor, 1.0)), 0.5)
+    at = write("Add", low, write("Mul", step, np.arange(bins, dtype=np.float32)))
+    at = write("Add", at, write("Div", write("Mul", centre, step), divisor))
+    end = write("Cast", length, **_FLOAT)
+    used = write("Equal", at, write("Clip", at, -1.0, end))
+    share = write("Cast", write("And", used, write("Less", sample, samples)), **_FLOAT)
+    share = write("Div", share, divisor)
+
+    at = write("Clip", at, 0.0, write("Sub", end, 1.0))
+    below, above = write("Floor", at), write("Ceil", at)
+    first = write("ReduceMin", below, [1, 2])
+    place = write("Cast", write("Sub", write("Concat", below, above, axis=1), first), **_INT)
+    upper = write("Mul", share, write("Sub", at, below))
+    parts = write("Concat", write("Sub", share, upper), upper, axis=1)
+    count = write("Cast", write("Sub", write("ReduceMax", above, [1, 2]), first), **_INT)
+    count = write("Add", write("Reshape", count, [-1, 1]), 1)
+    # Each box's rows end in one of zeros.
+    ends = write("CumSum", write("Add", count, 1), 0)
+    start = write("Sub", ends, write("Add", count, 1))
+    place = write("Add", place, write("Unsqueeze", start, [2]))
+    blank = write("ConstantOfShape", write("Concat", write("Gather", ends, -1), [bins], axis=0))
+    place, parts = (write("Reshape", value, [-1, bins]) for value in (place, parts))
+    weights = write("ScatterElements", blank, place, parts, axis=0, reduction="add")
+    return _Axis(write("Cast", write("Reshape", first, [-1, 1]), **_INT), count, start, weights)
+
+
+def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> None:
+    features, boxes, images = node.input
+    bins = options["output_height"], options["output_width"]
+    height, width = (write("Gather", write("Shape", features), axis) for axis in (2, 3))
+    pixels = write("Reshape", write("Transpose", features, perm=[0, 2, 3, 1]), [-1, channels])
+    # One more box, of no size, so that nothing is ever empty.
+    number = write("Shape", images)
+    boxes = write("Concat", boxes, np.zeros((1, 4)), axis=0)
+    images = write("Reshape", write("Concat", images, [0], axis=0), [-1, 1])
+    edges = write("Mul", write("Reshape", boxes, [-1, 4, 1, 1]), options["spatial_scale"])
+    if options["coordinate_transformation_mode"] == b"half_pixel":
+        edges = write("Sub", edges, 0.5)
+    x0, y0, x1, y1 = (write("Gather", edges, side, axis=1) for side in range(4))
+    y = _axis(write, y0, y1, height, bins[0], options)
+    x = _axis(write, x0, x1, width, bins[1], options)
+    corner = write("Mul", write("Add", write("Mul", images, height), y.first), width)
+    area = write("Mul", y.count, x.count)
+    facts = [area, write("Add", corner, x.first), y.count, x.count, y.start, x.start]
+
+    total = write("Add", number, 1)
+    order = f"{node.output[0]}_order"
+    sort = [write("Reshape", area, [-1]), total]
+    write.nodes.append(helper.make_node("TopK", sort, [f"{order}_area", order], largest=0))
+    each = write("Clip", write("Div", _MOST_PIXELS, write("ReduceMax", area, keepdims=0)), 1)
+    each = write("Min", each, _MOST_BOXES, write("Squeeze", total))
+    rounds = write("Add", write("Div", write("Squeeze", number), each), 1)
+    turn = write("Min", write("Range", 0, write("Mul", rounds, each), 1), number)
+    turn = write("Reshape", turn, write("Concat", [-1], write("Unsqueeze", each, [0]), axis=0))
+    facts_in_turn = write("Gather", write("Concat", *facts, axis=1), write("Gather", order, turn))
+
+    body = _loop_body(node.output[0], facts_in_turn, pixels, width, y.weights, x.weights, bins)
+    pooled = write("Reshape", write("Loop", rounds, True, body=body), [-1, channels, *bins])
+    places = write("Range", 0, write("Squeeze", total), 1)
+    places = write("Slice", write("ScatterElements", places, order, places), [0], number)
+    write.named(node.output[0], "Gather", pooled, places)
+
+
+def _loop_body(
+    name: str, facts: str, pixels: str, width: str, down: str, across: str, bins: tuple[int, int]
+) -> onnx.GraphProto:
+    value = helper.make_tensor_value_info
+    turn, going = f"{name}_turn", f"{name}_going"
+    inputs = [value(turn, TensorProto.INT64, []), value(going, TensorProto.BOOL, [])]
+    write = Writer(body := helper.make_graph([], name, inputs, []), name + "_loop")
+    facts = write("Gather", facts, turn)
+    area, corner, tall, wide, y_start, x_start = (
+        write("Gather", facts, [column], axis=1) for column in range(6)
+    )
+    # A box with fewer pixels than the largest reads its last row again, with weights of zero.
+    step = write("Range", 0, write("ReduceMax", area, keepdims=0), 1)
+    y = write("Div", step, wide)
+    x = write("Sub", step, write("Mul", y, wide))
+    read = write("Mul", write("Min", y, write("Sub", tall, 1)), width)
+    under = write("Gather", pixels, write("Add", write("Add", read, x), corner))
+    y = write("Gather", down, write("Add", write("Min", y, tall), y_start))
+    x = write("Gather", across, write("Add", x, x_start))
+    y, x = (write("Transpose", weights, perm=[0, 2, 1]) for weights in (y, x))
+    weights = write("Mul", write("Unsqueeze", y, [2]), write("Unsqueeze", x, [1]))
+    weights = write("Reshape", weights, [0, bins[0] * bins[1], -1])
+    # The runtime folds these into the product, which then comes out channels first.
+    pooled = write("MatMul", *(write("Transpose", one, perm=[0, 2, 1]) for one in (under, weights)))
+    body.output.append(value(write("Identity", going), TensorProto.BOOL, []))
+    body.output.append(value(pooled, TensorProto.FLOAT, [None] * 3))
+    write.finish()
+    return body

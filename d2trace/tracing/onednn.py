@@ -1,0 +1,57 @@
+"""oneDNN's layers, with a sum and a ReLU fused in. torch keeps them private, for its compiler."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+
+
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+    *,
+    relu: bool = False,
+    plus: Tensor | None = None,
+    overwrite: bool = False,
+) -> Tensor:
+    """`plus`, of the result's shape, is added before the ReLU; `overwrite` reuses its memory."""
+    if not len(x):  # oneDNN refuses an empty batch
+        return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    layer = weight, bias, padding, stride, dilation, groups
+    if plus is None:
+        return torch.ops.mkldnn._convolution_pointwise(
+            x, *layer, "relu" if relu else "none", [], ""
+        )
+    x = x.contiguous(memory_format=torch.channels_last)
+    plus = plus.contiguous(memory_format=torch.channels_last)
+    then: tuple = "add", None, "relu" if relu else None, [], None
+    if not overwrite and plus.is_contiguous():  # with both layouts at once, only in place works
+        plus, overwrite = plus.clone(), True
+    if overwrite:
+        return torch.ops.mkldnn._convolution_pointwise_.binary(plus, x, *layer, *then)
+    return torch.ops.mkldnn._convolution_pointwise.binary(x, plus, *layer, *then)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
+    if not x.numel():
+        return torch.nn.functional.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
+
+
+def pack_pointwise(weight: Tensor, groups: int, input_shape: Sequence[int]) -> Tensor:
+    """1x1 weights in oneDNN's own layout, for one input shape and the present thread count.
+
+    With any other, oneDNN may convert them on each call, far more slowly than plain weights.
+    """
+    return torch.ops.mkldnn._reorder_convolution_weight(
+        weight, [0, 0], [1, 1], [1, 1], groups, input_shape
+    )
