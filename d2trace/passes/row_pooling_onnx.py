@@ -19,11 +19,11 @@ _FLOAT, _INT = {"to": TensorProto.FLOAT}, {"to": TensorProto.INT64}
 
 
 class _Axis(NamedTuple):
-    """For each box, the pixels `first` up to `first + count`. `weights` has a row of bins for
+    """For each box, the pixels `first` up to `first + extent`. `weights` has a row of bins for
     each pixel, and a box's rows begin at `start`."""
 
     first: str
-    count: str
+    extent: str
     start: str
     weights: str
 
@@ -103,8 +103,8 @@ def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> N
     y = _axis(write, y0, y1, height, bins[0], options)
     x = _axis(write, x0, x1, width, bins[1], options)
     corner = write("Mul", write("Add", write("Mul", images, height), y.first), width)
-    area = write("Mul", y.count, x.count)
-    facts = [area, write("Add", corner, x.first), y.count, x.count, y.start, x.start]
+    area = write("Mul", y.extent, x.extent)
+    facts = [area, write("Add", corner, x.first), y.extent, x.extent, y.start, x.start]
 
     total = write("Add", number, 1)
     order = f"{node.output[0]}_order"
