@@ -55,6 +55,12 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def known_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
+    """As the exporter noted them, with 0 for a size that varies."""
+    noted = (value for value in graph.value_info if value.type.tensor_type.shape.dim)
+    return {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in noted}
+
+
 def _reads(node: onnx.NodeProto) -> list[str]:
     inner = [inner for attribute in node.attribute for inner in attribute.g.node]
     return [*node.input, *(name for one in inner for name in _reads(one))]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from d2trace.passes.onnx_writer import Writer, attributes_of
+from d2trace.passes.onnx_writer import Writer, attributes_of, known_shapes
 
 _LEAST_CHANNELS = 128  # with fewer, the weights cost as much as the stock kernel
 _MOST_VALUES = 256 * 14 * 14  # for each box; the loop holds its whole result twice
@@ -29,15 +29,11 @@ class _Axis(NamedTuple):
 
 
 def apply(model: onnx.ModelProto) -> bool:
-    widths = {
-        value.name: value.type.tensor_type.shape.dim[1].dim_value
-        for value in model.graph.value_info
-        if len(value.type.tensor_type.shape.dim) == 4
-    }
+    shapes = known_shapes(model.graph)
     write, changed = Writer(model.graph, "pooling"), False
     for node in model.graph.node:
         if node.op_type == "RoiAlign":
-            options, channels = attributes_of(node), widths.get(node.output[0], 0)
+            options, channels = attributes_of(node), shapes.get(node.output[0], [0, 0])[1]
             values = channels * options["output_height"] * options["output_width"]
             if channels >= _LEAST_CHANNELS and values <= _MOST_VALUES:
                 _pool(write, node, options, channels)

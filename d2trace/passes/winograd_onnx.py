@@ -1,51 +1,68 @@
 """Rewrites an ONNX graph's large 3x3 convolutions as Winograd tiles, in standard operators."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 
 from d2trace.passes import winograd
-from d2trace.passes.onnx_writer import Writer, attributes_of
+from d2trace.passes.onnx_writer import Writer, attributes_of, known_shapes
 from d2trace.passes.winograd import Plan
+
+_MOST_AT_ONCE = 36 * 64  # entries of a transform over both axes; beyond, two passes are faster
+
+
+class _Rows(NamedTuple):
+    """A map of `sizes` (N, H, W) as one row for each pixel, in pieces. `order` gives each pixel's
+    row, unless they are in order already. A chain of layers only sorts its last result."""
+
+    pieces: list[str]
+    order: str | None
+    sizes: str
+    channels: int
+
+    def table(self, write: Writer) -> str:
+        """Ends in a row of zeros, which stands for all of the padding."""
+        return write("Concat", *self.pieces, np.zeros((1, self.channels)), axis=0)
 
 
 def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[str, int]:
     """`plans` names the Conv nodes to rewrite, by their output. Gives each result's width."""
     graph, write = model.graph, Writer(model.graph, "winograd")
-    stored = {tensor.name: tensor for tensor in graph.initializer}
+    stored, shapes = {tensor.name: tensor for tensor in graph.initializer}, known_shapes(graph)
     readers: dict[str, list[onnx.NodeProto]] = {}
     for node in graph.node:
         for name in node.input:
             readers.setdefault(name, []).append(node)
-    rows_of: dict[str, tuple[str, str]] = {}  # results that also exist as rows of pixels
-    done, widths = set(), {}
+    tiled: dict[str, _Rows] = {}
     for node in graph.node:
-        if (result := node.output[0]) in done:
+        if (result := node.output[0]) in tiled:
             continue
         is_layer = node.op_type == "Conv" and node.input[1] in stored
         plan = plans.get(result)
-        if not is_layer or not (plan or node.input[0] in widths and _is_predictor(node, stored)):
+        if not is_layer or not (plan or node.input[0] in tiled and _is_predictor(node, stored)):
             write.nodes.append(node)
             continue
         source, weight, *bias = (name for name in node.input if name)
-        dims = tuple(stored[weight].dims)
-        if source not in rows_of:
-            rows_of[source] = _as_rows(write, source, dims[1], format)
-        rows, sizes = rows_of[source]
+        made, channels = stored[weight].dims[:2]
+        single = shapes.get(source, [0])[0] == 1
+        rows = tiled.get(source) or _as_rows(write, source, channels, format, single)
         taps = write("Transpose", weight, perm=[2, 3, 1, 0])
         if plan is None:
-            rows = write("Gemm", rows, write("Reshape", taps, [dims[1], -1]), *bias)
+            taps = write("Reshape", taps, [channels, made])
+            pieces = [write("Gemm", piece, taps, *bias) for piece in rows.pieces]
+            rows = rows._replace(pieces=pieces, channels=made)
         else:
             followers = readers.get(result, [])
             relu = [n.op_type for n in followers] == ["Relu"]
             if relu := relu and all(o.name != result for o in graph.output):
-                done.add(result := followers[0].output[0])
-            filters = _filters(write, taps, rows, dims, plan.tile)
-            rows = _convolve(write, rows, sizes, filters, dims, bias, relu, plan)
-            rows_of[result], widths[result] = (rows, sizes), dims[0]
-        last = write("Reshape", rows, write("Concat", sizes, [dims[0]], axis=0), allowzero=1)
+                result = followers[0].output[0]
+            rows = tiled[result] = _convolve(write, rows, taps, made, bias, relu, plan)
+        last = write("Gather", rows.table(write), rows.order)
+        last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
         write.named(result, "Transpose", last, perm=[0, 3, 1, 2])
     write.finish()
-    return widths
+    return {name: rows.channels for name, rows in tiled.items()}
 
 
 def _is_predictor(conv: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
@@ -55,31 +72,33 @@ def _is_predictor(conv: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> 
     return plain and not any(given.get("pads", [])) and made * 2 <= channels
 
 
-def _as_rows(write: Writer, source: str, channels: int, format: str) -> tuple[str, str]:
-    """An N x C x H x W map as one row for each pixel, and its N, H and W."""
+def _as_rows(write: Writer, source: str, channels: int, format: str, single: bool) -> _Rows:
     sizes = write("Gather", write("Shape", source), [0, 2, 3])
-    if format == "openvino":  # it transposes three axes several times faster than four
+    if format != "openvino":
+        last = write("Transpose", source, perm=[0, 2, 3, 1])
+    elif single:  # with the 1 in the channels' place, its channels-last memory is merely copied
+        last = write("Transpose", source, perm=[2, 0, 3, 1])
+    else:  # it transposes three axes several times faster than four
         area = write("ReduceProd", write("Gather", sizes, [1, 2]))
         shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
         last = write("Transpose", write("Reshape", source, shape, allowzero=1), perm=[0, 2, 1])
-    else:
-        last = write("Transpose", source, perm=[0, 2, 3, 1])
-    return write("Reshape", last, [-1, channels]), sizes
+    return _Rows([write("Reshape", last, [-1, channels])], None, sizes, channels)
 
 
-def _filters(write: Writer, taps: str, rows: str, dims: tuple[int, ...], tile: int) -> str:
+def _filters(write: Writer, taps: str, table: str, tile: int) -> str:
     """Made on each run, just before their use: that takes next to no time, and stored they would
-    be up to seven times the weights. A 1 that depends on `rows` stops runtimes folding them."""
-    one = write("Min", write("ReduceMax", write("Shape", rows), keepdims=0), 1)
+    be up to seven times the weights. A 1 that depends on `table` stops runtimes folding them."""
+    one = write("Min", write("ReduceMax", write("Shape", table), keepdims=0), 1)
     one = write("Cast", one, to=onnx.TensorProto.FLOAT)
     matrix = write("Mul", winograd.transforms(tile).filters, one)
-    filters = write("MatMul", matrix, write("Reshape", taps, [9, -1]))
-    return write("Reshape", filters, [-1, dims[1], dims[0]])
+    return write("MatMul", matrix, write("Reshape", taps, [9, -1]))
 
 
 def _transform(write: Writer, matrix: np.ndarray, tiles: str) -> str:
-    """Applies `matrix` down the tiles, then across them."""
+    """Applies `matrix` down the tiles and across them."""
     made, span = matrix.shape
+    if matrix.size**2 <= _MOST_AT_ONCE:
+        return write("MatMul", np.kron(matrix, matrix), write("Reshape", tiles, [span**2, -1]))
     tiles = write("MatMul", matrix, write("Reshape", tiles, [span, -1]))
     return write("MatMul", matrix, write("Reshape", tiles, [made, span, -1]))
 
@@ -111,20 +130,14 @@ def _indices(write: Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
 
 
 def _convolve(
-    write: Writer,
-    rows: str,
-    sizes: str,
-    filters: str,
-    shape: tuple[int, ...],
-    bias: list[str],
-    relu: bool,
-    plan: Plan,
-) -> str:
+    write: Writer, rows: _Rows, taps: str, made: int, bias: list[str], relu: bool, plan: Plan
+) -> _Rows:
     points, outputs = (plan.tile + 2) ** 2, plan.tile**2
-    read, inside, owner, place = _indices(write, sizes, plan.tile)
-    # One row of zeros after the last pixel stands for all of the padding.
-    padded = write("Concat", rows, np.zeros((1, shape[1]), np.float32), axis=0)
-    zero_row = write("ReduceProd", sizes, keepdims=0)
+    read, inside, owner, place = _indices(write, rows.sizes, plan.tile)
+    table = rows.table(write)
+    filters = write("Reshape", _filters(write, taps, table, plan.tile), [-1, rows.channels, made])
+    zero_row = write("Sub", write("Gather", write("Shape", table), 0), 1)
+    read = write("Gather", rows.order, read) if rows.order else read
     read = write("Reshape", write("Where", inside, read, zero_row), [points, -1])
     # Filled up to equal pieces, none of them empty.
     tiles = write("Gather", write("Shape", read), 1)
@@ -134,17 +147,15 @@ def _convolve(
     read = write("Reshape", read, [points, plan.pieces, -1])
 
     into, _, out_of = winograd.transforms(plan.tile)
-    results = []
+    pieces = []
     for piece in range(plan.pieces):
-        x = write("Gather", padded, write("Gather", read, piece, axis=1))
+        x = write("Gather", table, write("Gather", read, piece, axis=1))
         x = _transform(write, into, x)
-        x = write("MatMul", write("Reshape", x, [points, -1, shape[1]]), filters)
-        x = _transform(write, out_of, x)
-        x = write("Reshape", x, [-1, shape[0]])
+        x = write("MatMul", write("Reshape", x, [points, -1, rows.channels]), filters)
+        x = write("Reshape", _transform(write, out_of, x), [-1, made])
         x = write("Add", x, bias[0]) if bias else x
-        results.append(write("Relu", x) if relu else x)
-    joined = write("Concat", *results, axis=0) if plan.pieces > 1 else results[0]
+        pieces.append(write("Relu", x) if relu else x)
     # A piece's rows run over places, then over its tiles.
     earlier = write("Mul", write("Div", owner, each), outputs - 1)
     order = write("Add", write("Mul", write("Add", earlier, place), each), owner)
-    return write("Gather", joined, write("Reshape", order, [-1]))
+    return _Rows(pieces, write("Reshape", order, [-1]), rows.sizes, made)

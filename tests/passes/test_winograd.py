@@ -13,7 +13,7 @@ class Wide(nn.Module):
         self.predictor = nn.Conv2d(128, 5, 1)
 
     def forward(self, image):
-        x = self.layers[1](self.layers[0](image).relu())
+        x = self.layers[1](self.layers[0](image.tanh()).relu())
         return {"y": torch.cat([x, self.predictor(x)], 1)}
 
 
@@ -30,15 +30,15 @@ def test_torch_tiles_equal_the_convolution(shape, relu):
 
 
 @pytest.mark.parametrize("format", ["graphmodule", "onnx", "openvino"])
-@pytest.mark.parametrize("axes", [[2, 3], [0]], ids=["any size", "any count"])
-def test_a_file_gives_the_convolutions_results(format, axes, tmp_path):
+@pytest.mark.parametrize("count, axes", [(1, [2, 3]), (2, [2, 3]), (2, [0])])
+def test_a_file_gives_the_convolutions_results(format, count, axes, tmp_path):
     torch.manual_seed(0)
     module = Wide()
-    run, used = saved_and_loaded(module, torch.zeros(2, 128, 14, 14), axes, format, tmp_path)
+    run, used = saved_and_loaded(module, torch.zeros(count, 128, 14, 14), axes, format, tmp_path)
     assert "winograd" in used
     fewest = [] if format == "graphmodule" else [0]  # torch.export enforces the declared least
     for sizes in [3, *fewest, 1, 20] if axes == [0] else [(1, 1), (37, 50), (6, 13)]:
-        x = torch.randn(sizes, 128, 14, 14) if axes == [0] else torch.randn(2, 128, *sizes)
+        x = torch.randn(sizes, 128, 14, 14) if axes == [0] else torch.randn(count, 128, *sizes)
         torch.testing.assert_close(run(x), module(x)["y"], atol=1e-4, rtol=0)
 
 
