@@ -1,7 +1,9 @@
-"""Progress lines and sizes for people."""
+"""What people see on the console: progress lines and sizes, without libraries' false alarms."""
 
+import logging
 import sys
 import time
+import warnings
 
 
 class Progress:
@@ -12,6 +14,16 @@ class Progress:
 
     def __call__(self, stage: str) -> None:
         print(f"[{time.monotonic() - self._started:4.0f} s] {stage}", file=sys.stderr, flush=True)
+
+
+def hide_false_alarms() -> None:
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2 v0.6 omits an argument
+    # Some builds of iopath log a traceback on first use, for a telemetry package that they lack.
+    logging.getLogger("iopath.common.file_io").addFilter(_is_not_about_telemetry)
+
+
+def _is_not_about_telemetry(record: logging.LogRecord) -> bool:
+    return "telemetry" not in record.getMessage()
 
 
 def size_in_words(size: float) -> str:

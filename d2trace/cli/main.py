@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from d2trace import __version__
+from d2trace.cli.console import hide_false_alarms
 from d2trace.errors import D2TraceError
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
     args = parser.parse_intermixed_args(words[1:])
+    hide_false_alarms()
     try:
         return command.run(args)
     except (D2TraceError, OSError) as error:

@@ -1,6 +1,8 @@
 import argparse
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -175,6 +177,14 @@ def test_a_failed_download_is_not_cached(server, reply):
         read_checkpoint(server.url)
     for _ in range(2):  # the second comes from the cache: the server has no reply left
         assert_same(read_checkpoint(server.url).state, FEW)
+
+
+def test_the_command_reports_a_failed_download_without_a_traceback(server, tmp_path):
+    server.replies = [(BODY[:10], len(BODY))]
+    words = ["trace", "--config", "demo", "--weights", server.url, "--output", tmp_path / "out"]
+    done = subprocess.run([sys.executable, "-m", "d2trace", *words], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert server.url in done.stderr and "Traceback" not in done.stderr
 
 
 def test_urls_that_differ_only_in_their_query_are_different_files(server):
