@@ -47,6 +47,7 @@ def to_graph_module(program: ExportedProgram) -> fx.GraphModule:
         graph.erase_node(node)
     output = graph.output_node()
     output.args = (pytree.tree_unflatten(output.args[0], program.call_spec.out_spec),)
+    graph._tracer_cls = None  # unpickling builds this class, and torch.export's needs arguments
     module = fx.GraphModule(root, graph, "Detector")
     module.meta.update(ranges=program.range_constraints, examples=program.example_inputs)
     return module

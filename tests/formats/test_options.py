@@ -1,5 +1,7 @@
 """Static shapes, batches, pasted masks and lower precisions."""
 
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +11,7 @@ import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.images import read_image
 from d2trace.verify.scenes import drawn_scene, resized
-from tests.parity import assert_same, discs
+from tests.parity import as_predictor, assert_same, discs
 
 # Those that our graphs use, of the operators that onnx-tensorrt lists for TensorRT 10.0.
 TENSORRT = """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum
@@ -22,6 +24,13 @@ Squeeze Sub TopK Transpose Unsqueeze Where"""
 @pytest.fixture(scope="module")
 def demo():
     return d2trace.build_model("demo")
+
+
+def test_the_plain_graph_survives_pickling(demo):
+    predict = as_predictor(pickle.loads(pickle.dumps(d2trace.trace(demo))))
+    for count, size in (3, (200, 500)), (0, (64, 48)), (1, (200, 201)):
+        image = discs(*size, count)
+        assert assert_same(demo, image, predict(image)) == count
 
 
 def test_static_graph_suits_accelerators_and_matches_eager(demo, tmp_path):
