@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 MASK_THRESHOLD = 0.5
-_BAND_PIXELS = 1 << 18  # Floats are made a band at a time, to stay in cache whatever the box.
+# With 28x28 masks, a larger tile wakes OpenBLAS's threads, which fight torch's for the cores.
+_TILE = 96
 
 
 def paste(
@@ -18,11 +19,12 @@ def paste(
     top, down = _weights(y0, y1, probs.shape[0], image_size[0])
     left, across = _weights(x0, x1, probs.shape[1], image_size[1])
     # Bilinear sampling on an upright grid is one matrix product for each axis.
-    wide = probs.astype(np.float32, copy=False) @ across.T
+    probs = probs.astype(np.float32, copy=False)
     patch = np.empty((len(down), len(across)), bool)
-    band = max(1, _BAND_PIXELS // max(1, len(across)))
-    for row in range(0, len(down), band):
-        np.greater_equal(down[row : row + band] @ wide, MASK_THRESHOLD, out=patch[row : row + band])
+    for column in range(0, len(across), _TILE):
+        wide, strip = probs @ across[column : column + _TILE].T, patch[:, column : column + _TILE]
+        for row in range(0, len(down), _TILE):
+            strip[row : row + _TILE] = down[row : row + _TILE] @ wide >= MASK_THRESHOLD
     return top, left, patch
 
 
