@@ -1,6 +1,5 @@
 """Rewrites an ONNX graph's large 3x3 convolutions as Winograd tiles, in standard operators."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +34,6 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[s
     for node in graph.node:
         for name in node.input:
             readers.setdefault(name, []).append(node)
-    terms = {node.output[0]: node.input for node in graph.node if node.op_type == "Add"}
     tiled: dict[str, _Rows] = {}
     for node in graph.node:
         if (result := node.output[0]) in tiled:
@@ -47,13 +45,8 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[s
             continue
         source, weight, *bias = (name for name in node.input if name)
         made, channels = stored[weight].dims[:2]
-        if (rows := tiled.get(source)) is None:
-            single = shapes.get(source, [0])[0] == 1
-            pixels = _as_rows(write, source, channels, format, single)
-            # Reading a sum's terms stops OpenVINO fusing it into a layer, which costs two copies.
-            parts = terms.get(source, [])
-            unfuse = format == "openvino" and single and _are_maps(parts, shapes)
-            rows = _Rows([pixels], None, _sizes(write, parts if unfuse else [source]), channels)
+        single = shapes.get(source, [0])[0] == 1
+        rows = tiled.get(source) or _as_rows(write, source, channels, format, single)
         taps = write("Transpose", weight, perm=[2, 3, 1, 0])
         if plan is None:
             taps = write("Reshape", taps, [channels, made])
@@ -79,27 +72,17 @@ def _is_predictor(conv: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> 
     return plain and not any(given.get("pads", [])) and made * 2 <= channels
 
 
-def _are_maps(names: Sequence[str], shapes: dict[str, list[int]]) -> bool:
-    return {len(shapes.get(name, [])) for name in names} == {4}
-
-
-def _sizes(write: Writer, terms: Sequence[str]) -> str:
-    """The N, H and W of these maps' sum."""
-    first, *others = (write("Shape", term) for term in terms)
-    return write("Gather", write("Max", first, *others) if others else first, [0, 2, 3])
-
-
-def _as_rows(write: Writer, source: str, channels: int, format: str, single: bool) -> str:
+def _as_rows(write: Writer, source: str, channels: int, format: str, single: bool) -> _Rows:
+    sizes = write("Gather", write("Shape", source), [0, 2, 3])
     if format != "openvino":
         last = write("Transpose", source, perm=[0, 2, 3, 1])
     elif single:  # with the 1 in the channels' place, its channels-last memory is merely copied
         last = write("Transpose", source, perm=[2, 0, 3, 1])
     else:  # it transposes three axes several times faster than four
-        sizes = _sizes(write, [source])
         area = write("ReduceProd", write("Gather", sizes, [1, 2]))
         shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
         last = write("Transpose", write("Reshape", source, shape, allowzero=1), perm=[0, 2, 1])
-    return write("Reshape", last, [-1, channels])
+    return _Rows([write("Reshape", last, [-1, channels])], None, sizes, channels)
 
 
 def _filters(write: Writer, taps: str, table: str, tile: int) -> str:

@@ -13,8 +13,7 @@ class Wide(nn.Module):
         self.predictor = nn.Conv2d(128, 5, 1)
 
     def forward(self, image):
-        summed = image.mean(2, keepdim=True) + image.tanh()
-        x = self.layers[1](self.layers[0](summed).relu())
+        x = self.layers[1](self.layers[0](image.tanh()).relu())
         return {"y": torch.cat([x, self.predictor(x)], 1)}
 
 
