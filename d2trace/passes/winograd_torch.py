@@ -3,6 +3,7 @@
 This runs at load time and is not stored: it loops over as many pieces as each input needs.
 """
 
+import mmap
 from functools import cache
 
 import numpy as np
@@ -55,7 +56,10 @@ class WinogradConv(nn.Module):
     def _filters(self, weight: Tensor) -> Tensor:
         if (threads := torch.get_num_threads()) not in self._packed:
             channels, taps = weight.shape[1], weight.permute(2, 3, 0, 1).reshape(9, -1)
-            filters = torch.from_numpy(winograd.transforms(_TILE).filters) @ taps
+            # Off the heap, where each layer would leave a hole just too small for the next.
+            scratch = mmap.mmap(-1, _POINTS * taps[0].nbytes)
+            filters = torch.frombuffer(scratch, dtype=taps.dtype).view(_POINTS, -1)
+            torch.mm(torch.from_numpy(winograd.transforms(_TILE).filters), taps, out=filters)
             self._packed[threads] = onednn.pack_pointwise(
                 filters.view(-1, channels, 1, 1), _POINTS, [1, _POINTS * channels, _PIECE, 1]
             )
