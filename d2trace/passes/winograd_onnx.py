@@ -47,9 +47,8 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[s
         made, channels = stored[weight].dims[:2]
         single = shapes.get(source, [0])[0] == 1
         rows = tiled.get(source) or _as_rows(write, source, channels, format, single)
-        taps = write("Transpose", weight, perm=[2, 3, 1, 0])
         if plan is None:
-            taps = write("Reshape", taps, [channels, made])
+            taps = write("Reshape", write("Transpose", weight, perm=[2, 3, 1, 0]), [channels, made])
             pieces = [write("Gemm", piece, taps, *bias) for piece in rows.pieces]
             rows = rows._replace(pieces=pieces, channels=made)
         else:
@@ -57,7 +56,8 @@ def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[s
             relu = [n.op_type for n in followers] == ["Relu"]
             if relu := relu and all(o.name != result for o in graph.output):
                 result = followers[0].output[0]
-            rows = tiled[result] = _convolve(write, rows, taps, made, bias, relu, plan)
+            filters = _filters(write, stored[weight], rows.table(write), plan.tile, format)
+            rows = tiled[result] = _convolve(write, rows, filters, made, bias, relu, plan)
         last = write("Gather", rows.table(write), rows.order)
         last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
         write.named(result, "Transpose", last, perm=[0, 3, 1, 2])
@@ -85,13 +85,18 @@ def _as_rows(write: Writer, source: str, channels: int, format: str, single: boo
     return _Rows([write("Reshape", last, [-1, channels])], None, sizes, channels)
 
 
-def _filters(write: Writer, taps: str, table: str, tile: int) -> str:
+def _filters(write: Writer, weight: onnx.TensorProto, table: str, tile: int, format: str) -> str:
     """Made on each run, just before their use: that takes next to no time, and stored they would
     be up to seven times the weights. A 1 that depends on `table` stops runtimes folding them."""
     one = write("Min", write("ReduceMax", write("Shape", table), keepdims=0), 1)
     one = write("Cast", one, to=onnx.TensorProto.FLOAT)
-    matrix = write("Mul", winograd.transforms(tile).filters, one)
-    return write("MatMul", matrix, write("Reshape", taps, [9, -1]))
+    (made, channels, *_), matrix = weight.dims, winograd.transforms(tile).filters
+    if format == "openvino":  # it would keep two more copies of a constant operand
+        taps = write("Transpose", write("Mul", write("Reshape", weight.name, [-1, 9]), one))
+        filters = write("Reshape", write("MatMul", matrix, taps), [-1, made, channels])
+        return write("Transpose", filters, perm=[0, 2, 1])
+    taps = write("Reshape", write("Transpose", weight.name, perm=[2, 3, 1, 0]), [9, -1])
+    return write("Reshape", write("MatMul", write("Mul", matrix, one), taps), [-1, channels, made])
 
 
 def _transform(write: Writer, matrix: np.ndarray, tiles: str) -> str:
@@ -130,12 +135,11 @@ def _indices(write: Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
 
 
 def _convolve(
-    write: Writer, rows: _Rows, taps: str, made: int, bias: list[str], relu: bool, plan: Plan
+    write: Writer, rows: _Rows, filters: str, made: int, bias: list[str], relu: bool, plan: Plan
 ) -> _Rows:
     points, outputs = (plan.tile + 2) ** 2, plan.tile**2
     read, inside, owner, place = _indices(write, rows.sizes, plan.tile)
     table = rows.table(write)
-    filters = write("Reshape", _filters(write, taps, table, plan.tile), [-1, rows.channels, made])
     zero_row = write("Sub", write("Gather", write("Shape", table), 0), 1)
     read = write("Gather", rows.order, read) if rows.order else read
     read = write("Reshape", write("Where", inside, read, zero_row), [points, -1])
