@@ -1,9 +1,11 @@
 """Keypoints from heat maps, without a loop over the boxes.
 
 detectron2 enlarges each heat map to its box and takes the best pixel. Doing that for all boxes at
-once would take gigabytes, so this evaluates the same bicubic surface on a grid of the box's
-pixels, then on every pixel around the best grid points.
+once would take gigabytes. But between four heat values the enlarged map is one bicubic patch, which
+never rises above its Bezier control points. So only the patches that could win are enlarged.
 """
+
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,22 +13,51 @@ from torch import Tensor
 from d2trace.rewrites.registry import rewrite
 from d2trace.tracing.shapes import fresh_size
 
-_GRID_POINTS_PER_CELL = 2
-_CANDIDATES = 24
 _BORDER = 2
+_TIE = 5e-5  # relative; within it, rounding would make every patch of a flat map a contender
+_FAR = 1e30
 
 
-def _bicubic_weights(pixels: Tensor, length: Tensor, side: int) -> Tensor:
-    """N x P pixels of boxes `length` long, as N x P weights over the padded heat map's cells."""
-    place = (pixels + 0.5) * (side / length) - 0.5
-    distance = (place[:, :, None] - (torch.arange(side + 2 * _BORDER).float() - _BORDER)).abs()
+def _bicubic_weights(pixels: Tensor, scale: Tensor, cells: Tensor) -> Tensor:
+    """What each pixel of a box takes from `cells` of the padded heat map, along a new last axis."""
+    distance = (((pixels + 0.5) * scale - 0.5)[..., None] - (cells.float() - _BORDER)).abs()
     near = (1.25 * distance - 2.25) * distance * distance + 1
     far = -0.75 * (distance - 1) * (distance - 2).clamp(max=0).square()
     return torch.where(distance <= 1, near, far)
 
 
-def _inside(pixels: Tensor, length: Tensor) -> Tensor:
-    return torch.minimum(pixels.clamp(min=0), length - 1)
+def _patch_starts(length: Tensor, side: int) -> Tensor:
+    """The first pixel of each of the `side` + 1 patches along an axis, and the end of the last."""
+    starts = (((2 * torch.arange(side + 2).float() - 1) * length - side) / (2 * side)).ceil()
+    return torch.minimum(starts.clamp(min=0), length)
+
+
+def _control_weights(starts: Tensor, length: Tensor, side: int) -> list[Tensor]:
+    """For the four control points between each patch's first pixel and its last."""
+    first, cells = starts[:, :-1], torch.arange(side + 2 * _BORDER)
+    reach = (starts[:, 1:] - 1 - first).clamp(min=0)
+    a, b, c, d = (_bicubic_weights(first + reach * n / 3, side / length, cells) for n in range(4))
+    return [a, (18 * b - 5 * a - 9 * c + 2 * d) / 6, (18 * c - 5 * d - 9 * b + 2 * a) / 6, d]
+
+
+def _contenders(padded: Tensor, starts: list[Tensor], lengths: list[Tensor]) -> list[Tensor]:
+    """N x joints x K patches, one of which holds the best pixel, and whether each holds any."""
+    sides = [side - 2 * _BORDER for side in padded.shape[2:]]
+    down, across = (_control_weights(*axis) for axis in zip(starts, lengths, sides))
+    strips = [weights[:, None] @ padded for weights in down]
+    columns = [weights[:, None].transpose(2, 3) for weights in across]
+    corners = reduce(torch.maximum, (row @ col for row in strips[::3] for col in columns[::3]))
+    ceiling = reduce(torch.maximum, (row @ col for row in strips for col in columns))
+    tall, wide = (start[:, None, 1:] > start[:, None, :-1] for start in starts)
+    filled = tall[..., None] & wide[..., None, :]
+    ceiling, corners = (torch.where(filled, x, -_FAR).flatten(2) for x in (ceiling, corners))
+    # Corners are pixels, so the best of them is the height to beat.
+    reached, leader = corners.max(2, keepdim=True)
+    ceiling = torch.where(torch.arange(ceiling.shape[2]) == leader, _FAR, ceiling)
+    could_win = ceiling > reached + _TIE * reached.abs().clamp(min=1)
+    most = could_win.float().sum(2).flatten().amax(0).clamp(min=2)
+    heights, patches = ceiling.topk(fresh_size(most.long(), 2, ceiling.shape[2]))
+    return [patches, heights > -_FAR]
 
 
 @rewrite("detectron2.structures.keypoints:heatmaps_to_keypoints")
@@ -35,7 +66,7 @@ def best_pixels(maps: Tensor, rois: Tensor) -> Tensor:
     boxes = maps.shape[0]
     maps = torch.cat([maps, maps.new_zeros(1, *maps.shape[1:])])
     rois = torch.cat([rois, rois.new_zeros(1, 4)])
-    count, joints, *sides = maps.shape
+    sides = list(maps.shape[2:])
     origin = rois[:, 1:2], rois[:, 0:1]
     extent = [(rois[:, 3 - axis, None] - origin[axis]).clamp(min=1) for axis in (0, 1)]
     lengths = [value.ceil() for value in extent]
@@ -44,29 +75,25 @@ def best_pixels(maps: Tensor, rois: Tensor) -> Tensor:
         repeated_edges = (torch.arange(side + 2 * _BORDER) - _BORDER).clamp(0, side - 1)
         padded = padded.index_select(2 + axis, repeated_edges)
 
-    points = [side * _GRID_POINTS_PER_CELL for side in sides]
-    grids = [
-        ((torch.arange(n).float() + 0.5) * size / n).floor() for n, size in zip(points, lengths)
-    ]
-    down, across = (_bicubic_weights(*axis)[:, None] for axis in zip(grids, lengths, sides))
-    best = (down @ padded @ across.transpose(2, 3)).flatten(2).topk(_CANDIDATES)[1].flatten(1)
-    best_rows = best // points[1]
+    starts = [_patch_starts(*axis) for axis in zip(lengths, sides)]
+    patches, filled = _contenders(padded, starts, lengths)
+    patch_rows = patches // (sides[1] + 1)
 
-    windows, weights = [], []
-    for axis, chosen in enumerate([best_rows, best - best_rows * points[1]]):
+    windows, cells, weights = [], [], []
+    for axis, chosen in enumerate([patch_rows, patches - patch_rows * (sides[1] + 1)]):
         length, side = lengths[axis], sides[axis]
-        longest = length.flatten().amax(0)
-        radius = (longest / (2 * points[axis])).ceil()
-        span = fresh_size((2 * radius + 1).long(), low=3)
-        offsets = torch.arange(span).float() - radius
-        window = _inside(grids[axis].gather(1, chosen)[:, :, None] + offsets, length[:, :, None])
-        pixels = torch.arange(fresh_size(longest.long(), low=1)).float()
-        table = _bicubic_weights(pixels[None], length, side).flatten(0, 1)
-        rows = window.long() + torch.arange(count)[:, None, None] * pixels.shape[0]
-        weights.append(table[rows].unflatten(1, (joints, _CANDIDATES)))
-        windows.append(window.unflatten(1, (joints, _CANDIDATES)))
-    partial = (weights[0].flatten(2, 3) @ padded).reshape(*weights[0].shape[:4], padded.shape[3])
-    heat = partial @ weights[1].transpose(3, 4)
+        span = fresh_size((length.flatten().amax(0) / side).ceil().long() + 1, low=2)
+        first, end = (
+            starts[axis].gather(1, chosen.flatten(1) + n).view_as(chosen)[..., None] for n in (0, 1)
+        )
+        windows.append(torch.minimum(first + torch.arange(span).float(), end - 1))
+        cells.append(chosen[..., None] + torch.arange(4))
+        scale = (side / length)[..., None, None]
+        weights.append(_bicubic_weights(windows[axis], scale, cells[axis][..., None, :]))
+    places = cells[0][..., None] * padded.shape[3] + cells[1][..., None, :]
+    values = padded.flatten(2).gather(2, places.flatten(2)).view_as(places)
+    heat = weights[0] @ values @ weights[1].transpose(3, 4)
+    heat = torch.where(filled[..., None, None], heat, -_FAR)
     logit, winner = heat.flatten(2).max(2, keepdim=True)
 
     y, x = (

@@ -79,6 +79,18 @@ def test_keypoints_are_the_best_pixels(extent):
     assert ((got - wanted)[..., :2].abs().amax(2) < 1e-3).float().mean() > 0.97  # the rest are ties
 
 
+@pytest.mark.parametrize("size", [(1, 700), (56, 112), (125, 461), (640, 333)])
+@pytest.mark.parametrize("roughness", [0, 1e-3, 1])
+def test_keypoints_are_exact_on_rough_ridges_and_plateaus(size, roughness):
+    maps = torch.randn(3, 17, 56, 56) * roughness * 0.1
+    maps[0, :, 20] += 3
+    maps[1, :, ::4, ::4] += 3
+    maps[2] += 3
+    boxes = torch.tensor([[0.0, 0, *size]]).repeat(3, 1) + 0.3
+    got, wanted = keypoints.best_pixels(maps, boxes), heatmaps_to_keypoints(maps, boxes)
+    assert_close(got[..., 2:], wanted[..., 2:], atol=1e-4, rtol=5e-5)
+
+
 def test_panoptic_merge():
     corners = torch.rand(30, 2) * 40
     masks = paste(torch.ones(30, 4, 4), torch.cat([corners, corners + 18], 1), (60, 60))
