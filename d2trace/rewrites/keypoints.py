@@ -56,7 +56,9 @@ def _contenders(padded: Tensor, starts: list[Tensor], lengths: list[Tensor]) -> 
     ceiling = torch.where(torch.arange(ceiling.shape[2]) == leader, _FAR, ceiling)
     could_win = ceiling > reached + _TIE * reached.abs().clamp(min=1)
     most = could_win.float().sum(2).flatten().amax(0).clamp(min=2)
-    heights, patches = ceiling.topk(fresh_size(most.long(), 2, ceiling.shape[2]))
+    # All are ranked, since TensorRT wants a constant k.
+    wanted = torch.arange(fresh_size(most.long(), 2, ceiling.shape[2]))
+    heights, patches = (ranked.index_select(2, wanted) for ranked in ceiling.topk(ceiling.shape[2]))
     return [patches, heights > -_FAR]
 
 
