@@ -6,6 +6,7 @@ never rises above its Bezier control points. So only the patches that could win 
 """
 
 from functools import reduce
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -40,14 +41,17 @@ def _control_weights(starts: Tensor, length: Tensor, side: int) -> list[Tensor]:
     return [a, (18 * b - 5 * a - 9 * c + 2 * d) / 6, (18 * c - 5 * d - 9 * b + 2 * a) / 6, d]
 
 
-def _contenders(padded: Tensor, starts: list[Tensor], lengths: list[Tensor]) -> list[Tensor]:
+def _contenders(
+    padded: Tensor, starts: list[Tensor], lengths: list[Tensor], sides: list[int]
+) -> tuple[Tensor, Tensor]:
     """N x joints x K patches, one of which holds the best pixel, and whether each holds any."""
-    sides = [side - 2 * _BORDER for side in padded.shape[2:]]
     down, across = (_control_weights(*axis) for axis in zip(starts, lengths, sides))
     strips = [weights[:, None] @ padded for weights in down]
     columns = [weights[:, None].transpose(2, 3) for weights in across]
-    corners = reduce(torch.maximum, (row @ col for row in strips[::3] for col in columns[::3]))
-    ceiling = reduce(torch.maximum, (row @ col for row in strips for col in columns))
+    ends = list(product((0, 3), repeat=2))
+    others = [point for point in product(range(4), repeat=2) if point not in ends]
+    corners = reduce(torch.maximum, (strips[i] @ columns[j] for i, j in ends))
+    ceiling = reduce(torch.maximum, (strips[i] @ columns[j] for i, j in others), corners)
     tall, wide = (start[:, None, 1:] > start[:, None, :-1] for start in starts)
     filled = tall[..., None] & wide[..., None, :]
     ceiling, corners = (torch.where(filled, x, -_FAR).flatten(2) for x in (ceiling, corners))
@@ -59,7 +63,7 @@ def _contenders(padded: Tensor, starts: list[Tensor], lengths: list[Tensor]) -> 
     # All are ranked, since TensorRT wants a constant k.
     wanted = torch.arange(fresh_size(most.long(), 2, ceiling.shape[2]))
     heights, patches = (ranked.index_select(2, wanted) for ranked in ceiling.topk(ceiling.shape[2]))
-    return [patches, heights > -_FAR]
+    return patches, heights > -_FAR
 
 
 @rewrite("detectron2.structures.keypoints:heatmaps_to_keypoints")
@@ -78,7 +82,7 @@ def best_pixels(maps: Tensor, rois: Tensor) -> Tensor:
         padded = padded.index_select(2 + axis, repeated_edges)
 
     starts = [_patch_starts(*axis) for axis in zip(lengths, sides)]
-    patches, filled = _contenders(padded, starts, lengths)
+    patches, filled = _contenders(padded, starts, lengths, sides)
     patch_rows = patches // (sides[1] + 1)
 
     windows, cells, weights = [], [], []
