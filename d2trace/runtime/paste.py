@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 MASK_THRESHOLD = 0.5
+# Floats are made a tile at a time, so that their memory does not grow with the box.
 # With 28x28 masks, a larger tile wakes OpenBLAS's threads, which fight torch's for the cores.
 _TILE = 96
 
