@@ -22,7 +22,7 @@ from d2trace.passes.pipeline import tuned_graph
 from d2trace.provenance import new_manifest
 from d2trace.publish import checksums, staged
 from d2trace.runtime.predictor import load
-from d2trace.tracing.exporting import require_capture_support
+from d2trace.torch_export.exporting import require_capture_support
 from d2trace.verify.samples import read_samples, split_calibration
 
 PRECISIONS = ("fp32", "fp16", "int8")

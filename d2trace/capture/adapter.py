@@ -14,8 +14,8 @@ from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
 from d2trace.rewrites.postprocess import unpasted_masks
 from d2trace.rewrites.selection import AdjustableThreshold, pad_rows
+from d2trace.torch_export.shapes import fresh_size, size_tensor, upper_bound
 from d2trace.tracing.probes import assert_fx_safe
-from d2trace.tracing.shapes import fresh_size, size_tensor, upper_bound
 
 
 class Adapter(nn.Module):

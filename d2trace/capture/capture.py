@@ -13,7 +13,7 @@ from d2trace.capture.resize import MAX_SIDE
 from d2trace.manifest import TensorSpec
 from d2trace.models.info import ModelInfo
 from d2trace.rewrites.registry import rewrites_applied
-from d2trace.tracing.exporting import export_graph
+from d2trace.torch_export.exporting import export_graph
 from d2trace.tracing.overrides import overrides_applied
 
 _TRACED_SIZE = (34, 46)  # any will do: the model only ever sees symbols

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from d2trace.models.info import InputRule
-from d2trace.tracing.shapes import fresh_size, size_tensor
+from d2trace.torch_export.shapes import fresh_size, size_tensor
 
 MAX_SIDE = 32768
 _HALF_PRECISION = 2048  # Pillow's weights have 22 bits; each half sums exactly in float32

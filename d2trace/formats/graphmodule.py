@@ -20,8 +20,8 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
     import torch
 
     from d2trace.passes import at_load
-    from d2trace.tracing.exporting import exporting
-    from d2trace.tracing.program import to_program
+    from d2trace.torch_export.exporting import exporting
+    from d2trace.torch_export.program import to_program
 
     useful = at_load.useful_passes(graph, manifest.passes)
     manifest.load_passes = [name for name in useful if name not in options.skip_passes]

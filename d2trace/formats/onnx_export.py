@@ -20,8 +20,8 @@ from d2trace.passes import (
     winograd,
     winograd_onnx,
 )
+from d2trace.torch_export.program import to_program
 from d2trace.tracing.onnx_exporter import exporting_to_onnx
-from d2trace.tracing.program import to_program
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from d2trace.tracing.program import fake_mode_of, returns_view, symbolic_result, writes_in_place
+from d2trace.torch_export.program import (
+    fake_mode_of,
+    returns_view,
+    symbolic_result,
+    writes_in_place,
+)
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.conv2d.default, aten.conv_transpose2d.input)

@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from d2trace.passes.editing import add_constant, aten, calls, constant, is_call
-from d2trace.tracing.program import arguments_of
+from d2trace.torch_export.program import arguments_of
 
 
 def apply(module: fx.GraphModule) -> bool:

@@ -8,7 +8,7 @@ from torch import fx
 
 from d2trace.errors import TraceError
 from d2trace.passes.editing import add_constant, aten, emit
-from d2trace.tracing.program import arguments_of
+from d2trace.torch_export.program import arguments_of
 
 _FILLS = {aten.zeros.default: 0, aten.ones.default: 1, aten.empty.memory_format: 0}
 _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from d2trace.passes.editing import aten, calls
-from d2trace.tracing.program import returns_view, writes_in_place
+from d2trace.torch_export.program import returns_view, writes_in_place
 
 
 def apply(module: fx.GraphModule) -> bool:

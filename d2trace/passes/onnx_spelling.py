@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from d2trace.passes.editing import aten, calls, emit
-from d2trace.tracing.program import arguments_of
+from d2trace.torch_export.program import arguments_of
 
 # The exporter knows these operators only by the second name.
 _SYNONYMS = {

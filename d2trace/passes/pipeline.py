@@ -10,7 +10,7 @@ from d2trace.capture.options import GraphOptions
 from d2trace.capture.working_copy import working_copy
 from d2trace.models.info import ModelInfo
 from d2trace.passes import dead_code
-from d2trace.tracing.exporting import exporting
+from d2trace.torch_export.exporting import exporting
 
 if TYPE_CHECKING:
     from d2trace.capture.capture import Captured

@@ -11,8 +11,8 @@ import numpy as np
 from torch import fx
 
 from d2trace.passes.editing import aten, calls
-from d2trace.tracing.program import arguments_of
-from d2trace.tracing.shapes import upper_bound
+from d2trace.torch_export.program import arguments_of
+from d2trace.torch_export.shapes import upper_bound
 
 # Any distinct points are exact. These keep the rounding error low.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.shapes import fresh_size
+from d2trace.torch_export.shapes import fresh_size
 
 _BORDER = 2
 _TIE = 5e-5  # relative; within it, rounding would make every patch of a flat map a contender

@@ -8,7 +8,7 @@ from d2trace.errors import TraceError
 from d2trace.rewrites.postprocess import paste, unpasted_masks
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.selection import indices_of, pad_rows, top
-from d2trace.tracing.shapes import fresh_size, upper_bound
+from d2trace.torch_export.shapes import fresh_size, upper_bound
 
 
 def _accept_in_turn(masks: Tensor, limit: int, overlap_threshold: float) -> Tensor:

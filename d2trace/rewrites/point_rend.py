@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.shapes import size_tensor
+from d2trace.torch_export.shapes import size_tensor
 
 _PACKAGE = "detectron2.projects.point_rend."
 

@@ -8,7 +8,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.shapes import size_tensor, version_of
+from d2trace.torch_export.shapes import size_tensor, version_of
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from d2trace.errors import InputError
-from d2trace.tracing.exporting import python_source
+from d2trace.torch_export.exporting import python_source
 from d2trace.tracing.patcher import Patcher, unpatched
 
 Function = TypeVar("Function", bound=Callable[..., Any])

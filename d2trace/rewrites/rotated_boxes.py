@@ -10,7 +10,7 @@ from torch.nn.modules.utils import _pair
 
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.structures import corner_factors
-from d2trace.tracing.shapes import fresh_size
+from d2trace.torch_export.shapes import fresh_size
 
 _BOXES = "detectron2.structures.rotated_boxes:RotatedBoxes."
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.selection import first, indices_of
-from d2trace.tracing.exporting import repeat_while
+from d2trace.torch_export.exporting import repeat_while
 
 
 def _crossings(start: Tensor, step: Tensor, half: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torchvision
 from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.shapes import require, upper_bound
+from d2trace.torch_export.shapes import require, upper_bound
 
 TENSORRT_TOP_K = 3839
 _LOWEST = torch.finfo(torch.float32).min

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from d2trace.rewrites.registry import original, rewrite
 from d2trace.rewrites.selection import first, indices_of
+from d2trace.torch_export.shapes import require, round_up, size_tensor
 from d2trace.tracing.probes import assert_fx_safe
-from d2trace.tracing.shapes import require, round_up, size_tensor
 
 _BOXES = "detectron2.structures.boxes:Boxes."
 _INSTANCES = "detectron2.structures.instances:Instances."

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.tracing.shapes import fresh_size, round_up, size_tensor
+from d2trace.torch_export.shapes import fresh_size, round_up, size_tensor
 
 _UTILS = "detectron2.modeling.backbone.utils:"
 _SWIN = "detectron2.modeling.backbone.swin:"

@@ -11,7 +11,7 @@ import torch
 import torchvision  # noqa: F401 (registers NMS and ROI operators)
 from torch._export.serde.serialize import GraphModuleDeserializer
 
-from d2trace.tracing.fake_kernels import direct_shape_rules
+from d2trace.torch_export.fake_kernels import direct_shape_rules
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global

@@ -8,9 +8,9 @@ import torch
 from onnxscript import ir
 from torch.onnx._internal.exporter import _fx_passes
 
-from d2trace.tracing.exporting import exporting
+from d2trace.torch_export.exporting import exporting
+from d2trace.torch_export.program import writes_in_place
 from d2trace.tracing.patcher import Patcher, unpatched
-from d2trace.tracing.program import writes_in_place
 
 _REMOVED_BY_THE_EXPORTER = ("_assert", "sym_constrain_range")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import d2trace
-from d2trace.tracing import exporting
+from d2trace.torch_export import exporting
 from tests.families import build
 
 

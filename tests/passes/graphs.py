@@ -7,7 +7,7 @@ from d2trace.manifest import Manifest, TensorSpec
 from d2trace.passes.pipeline import run_passes
 from d2trace.publish import checksums
 from d2trace.rewrites.registry import rewrites_applied
-from d2trace.tracing.exporting import export_graph
+from d2trace.torch_export.exporting import export_graph
 
 
 def graph_of(module, example, axes):

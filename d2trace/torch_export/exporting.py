@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from d2trace.errors import InputError
-from d2trace.tracing.program import to_graph_module
+from d2trace.torch_export.program import to_graph_module
 
 OLDEST_TORCH = (2, 8)
 _one_at_a_time = threading.RLock()  # torch.export keeps its state in globals
@@ -50,7 +50,7 @@ def export_graph(
 @contextmanager
 def exporting() -> Iterator[None]:
     """The scope for anything that sends symbolic tensors through torch's operators."""
-    from d2trace.tracing.fake_kernels import direct_shape_rules
+    from d2trace.torch_export.fake_kernels import direct_shape_rules
 
     require_capture_support()
     with _one_at_a_time, direct_shape_rules(), _quiet():

@@ -14,8 +14,8 @@ from torch import Tensor, _prims_common
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 
+from d2trace.torch_export.shapes import upper_bound
 from d2trace.tracing.patcher import Patcher, unpatched
-from d2trace.tracing.shapes import upper_bound
 
 
 def _convolution(

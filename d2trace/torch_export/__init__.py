@@ -1,0 +1,1 @@
+"""torch.export for sizes that have no example value."""
