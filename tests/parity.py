@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from d2trace.formats.torch_session import session_for
+from d2trace.formats.torch.session import session_for
 from d2trace.runtime.detections import Detections
 from d2trace.verify.compare import compare
 from d2trace.verify.reference import Reference

@@ -23,7 +23,8 @@ def get_format(name: str) -> ModuleType:
     """The module of a format. Each has `FILES`, `PASSES`, `check`, `save` and `open_session`."""
     if name not in FORMATS:
         raise InputError(f"unknown format {name!r}\n  Choose one of: {', '.join(FORMATS)}")
-    return import_module(f"d2trace.formats.{name}")
+    home = "torch." if name in ("graphmodule", "torchscript") else ""
+    return import_module(f"d2trace.formats.{home}{name}")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ from d2trace.torch_export.exporting import exporting
 if TYPE_CHECKING:
     from d2trace.capture.capture import Captured
 
+_HOMES = {
+    "early_nms_stop": "d2trace.formats.onnx.early_nms_stop",
+    "functional_form": "d2trace.formats.onnx.functional_form",
+    "onnx_spelling": "d2trace.formats.onnx.spelling",
+}
+
 
 def run_passes(module: fx.GraphModule, names: Iterable[str]) -> list[str]:
     """Apply the named passes in place, and list those that changed something."""
@@ -22,7 +28,7 @@ def run_passes(module: fx.GraphModule, names: Iterable[str]) -> list[str]:
     with exporting():
         dead_code.apply(module)
         for name in names:
-            if import_module(f"d2trace.passes.{name}").apply(module):
+            if import_module(_HOMES.get(name, f"d2trace.passes.{name}")).apply(module):
                 dead_code.apply(module)
                 applied.append(name)
     module.graph.lint()

@@ -7,7 +7,7 @@ from torch import nn
 
 from d2trace.capture.options import GraphOptions
 from d2trace.errors import VerificationError
-from d2trace.formats.torch_session import session_for
+from d2trace.formats.torch.session import session_for
 from d2trace.passes.names import OPTIONAL_PASSES
 from d2trace.passes.pipeline import tuned_graph
 from d2trace.runtime.detections import Detections

@@ -4,7 +4,8 @@ import torch
 from onnx import TensorProto, helper
 from torchvision.ops import roi_align
 
-from d2trace.passes import row_pooling_onnx, row_pooling_torch
+from d2trace.formats.onnx import row_pooling as row_pooling_onnx
+from d2trace.formats.torch.cpu import row_pooling as row_pooling_torch
 
 CHANNELS, SCALE, BINS = 128, 0.25, (7, 5)
 # No size, reversed, the whole map, past each edge, wholly outside, and on pixel centres.

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from d2trace.passes.winograd_torch import WinogradConv
+from d2trace.formats.torch.cpu.winograd import WinogradConv
 from tests.passes.graphs import saved_and_loaded
 
 

@@ -4,7 +4,10 @@ from collections.abc import Collection
 
 from torch import fx
 
-from d2trace.passes import fused_layers, row_pooling_torch, winograd, winograd_torch
+from d2trace.formats.torch.cpu import fused_layers
+from d2trace.formats.torch.cpu import row_pooling as row_pooling_torch
+from d2trace.formats.torch.cpu import winograd as winograd_torch
+from d2trace.passes import winograd
 
 _PASSES = {
     "winograd": winograd_torch.apply,

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from d2trace.formats.torch.cpu import onednn
 from d2trace.passes import winograd
 from d2trace.passes.editing import absorb_relu
 from d2trace.torch_export.program import arguments_of
-from d2trace.tracing import onednn
 
 _TILE, _SPAN = 4, 6  # tiles of 6 lose in the transforms what they gain in the products
 _POINTS = _SPAN**2

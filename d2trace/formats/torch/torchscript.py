@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.formats import SaveOptions, Session, check_adjustable, require_extra
-from d2trace.formats.torch_session import refuse_int8, session_for
+from d2trace.formats.torch.session import refuse_int8, session_for
 from d2trace.manifest import Manifest
 
 FILES = ("model.ts",)
@@ -17,7 +17,7 @@ def check(precision: str) -> None:
 
 
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
-    from d2trace.tracing.scripting import script_graph
+    from d2trace.formats.torch.scripting import script_graph
 
     (folder / FILES[0]).write_bytes(script_graph(graph).save_to_buffer())
 

@@ -23,7 +23,7 @@ def check(precision: str) -> None:
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
     import openvino
 
-    from d2trace.formats.onnx_export import to_onnx
+    from d2trace.formats.onnx.export import to_onnx
 
     exchange = to_onnx(graph, manifest, options)
     try:
@@ -34,7 +34,7 @@ def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> 
             "  Use --format onnx."
         ) from error
     if options.calibration is not None:
-        from d2trace.passes.int8_openvino import quantise
+        from d2trace.formats.openvino.int8 import quantise
 
         model = quantise(model, options.calibration)
     try:

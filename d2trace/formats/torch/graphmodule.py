@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.formats import SaveOptions, Session, check_adjustable, require_extra
-from d2trace.formats.torch_session import refuse_int8, session_for
+from d2trace.formats.torch.session import refuse_int8, session_for
 from d2trace.manifest import Manifest
 
 FILES = ("model.pt2",)
@@ -19,7 +19,7 @@ def check(precision: str) -> None:
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
     import torch
 
-    from d2trace.passes import at_load
+    from d2trace.formats.torch.cpu import at_load
     from d2trace.torch_export.exporting import exporting
     from d2trace.torch_export.program import to_program
 
@@ -41,8 +41,8 @@ def open_session(
 ) -> Session:
     require_extra("torch", "torch", "torchvision")
     check_adjustable(manifest, score_threshold)
-    from d2trace.passes import at_load
-    from d2trace.tracing.loading import load_module
+    from d2trace.formats.torch.cpu import at_load
+    from d2trace.formats.torch.loading import load_module
 
     names = tuple(manifest.load_passes) if device == "cpu" else ()
     key = manifest.checksums[FILES[0]], names

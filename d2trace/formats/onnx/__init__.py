@@ -20,13 +20,13 @@ def check(precision: str) -> None:
 def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
     import onnx
 
-    from d2trace.formats.onnx_export import to_onnx
+    from d2trace.formats.onnx.export import to_onnx
 
     model = to_onnx(graph, manifest, options)
     if options.calibration is None:
         (folder / FILES[0]).write_bytes(model.SerializeToString())
     else:
-        from d2trace.passes.int8_onnx import quantise
+        from d2trace.formats.onnx.int8 import quantise
 
         quantise(model, options.calibration(), folder / FILES[0])
     onnx.checker.check_model(str(folder / FILES[0]))

@@ -8,8 +8,8 @@ import torch
 from onnx import TensorProto, numpy_helper
 from onnxscript import opset18 as op
 
-import d2trace.passes.early_nms_stop  # noqa: F401 (defines d2trace::nms)
-from d2trace.tracing.onnx_exporter import while_loop
+import d2trace.formats.onnx.early_nms_stop  # noqa: F401 (defines d2trace::nms)
+from d2trace.formats.onnx.exporter import while_loop
 
 OPSET = 18
 _INT32_MAX = 2**31 - 1

@@ -11,17 +11,15 @@ from torch import fx
 from d2trace import __version__
 from d2trace.errors import TraceError
 from d2trace.formats import THRESHOLD_NAME, SaveOptions
-from d2trace.formats.onnx_operators import OPSET, translations
+from d2trace.formats.onnx import accelerator_types
+from d2trace.formats.onnx import row_pooling as row_pooling_onnx
+from d2trace.formats.onnx import winograd as winograd_onnx
+from d2trace.formats.onnx.exporter import exporting_to_onnx
+from d2trace.formats.onnx.operators import OPSET, translations
+from d2trace.formats.openvino import pool_channels_last
 from d2trace.manifest import Manifest
-from d2trace.passes import (
-    accelerator_types,
-    pool_channels_last,
-    row_pooling_onnx,
-    winograd,
-    winograd_onnx,
-)
+from d2trace.passes import winograd
 from d2trace.torch_export.program import to_program
-from d2trace.tracing.onnx_exporter import exporting_to_onnx
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from d2trace.passes.onnx_writer import Writer, attributes_of, known_shapes
+from d2trace.formats.onnx.writer import Writer, attributes_of, known_shapes
 
 _LEAST_CHANNELS = 128  # with fewer, the weights cost as much as the stock kernel
 _MOST_VALUES = 256 * 14 * 14  # for each box; the loop holds its whole result twice

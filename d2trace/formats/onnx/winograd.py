@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from d2trace.formats.onnx.writer import Writer, attributes_of, known_shapes
 from d2trace.passes import winograd
-from d2trace.passes.onnx_writer import Writer, attributes_of, known_shapes
 from d2trace.passes.winograd import Plan
 
 _MOST_AT_ONCE = 36 * 64  # entries of a transform over both axes; beyond, two passes are faster

@@ -1,0 +1,1 @@
+"""Optional CPU kernels, put into a graph when it is loaded."""
