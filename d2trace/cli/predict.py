@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from d2trace.errors import D2TraceError, InputError
 
 if TYPE_CHECKING:
+    from d2trace.bulk.results import Results
     from d2trace.manifest import Manifest
     from d2trace.runtime.detections import Detections
-    from d2trace.runtime.results import Results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,12 +59,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
+    from d2trace.bulk.files import find_images, read_proposals
+    from d2trace.bulk.pictures import PictureFolder
+    from d2trace.bulk.stream import decode_ahead, describe, predict_each
     from d2trace.runtime.draw import draw
-    from d2trace.runtime.files import find_images, read_proposals
-    from d2trace.runtime.pictures import PictureFolder
     from d2trace.runtime.predictor import load
     from d2trace.runtime.records import to_json
-    from d2trace.runtime.stream import decode_ahead, describe, predict_each
 
     if args.json and args.json.suffix.lower() not in (".json", ".jsonl"):
         raise InputError(
@@ -123,8 +123,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _encoder(args: argparse.Namespace, manifest: Manifest) -> Callable[[Detections, str], str]:
     """The function that gives one image's text in the chosen format."""
+    from d2trace.bulk.files import FileIndex
     from d2trace.runtime import coco
-    from d2trace.runtime.files import FileIndex
     from d2trace.runtime.records import to_json, to_record
 
     if args.category_ids and not args.annotations:
@@ -163,8 +163,8 @@ def _encoder(args: argparse.Namespace, manifest: Manifest) -> Callable[[Detectio
 
 
 def _open_results(args: argparse.Namespace, manifest: Manifest) -> AbstractContextManager[Results]:
+    from d2trace.bulk.results import Results, results_file
     from d2trace.publish import sha256
-    from d2trace.runtime.results import Results, results_file
 
     if not args.json:
         return nullcontext(Results(sys.stdout))

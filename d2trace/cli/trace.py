@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     progress("building the model")
     model = model_from_arguments(args)
     if args.part is not None:
-        from d2trace.cli.part import save_part
+        from d2trace.verify.part import save_part
 
         return save_part(model, args.part, Path(args.output))
 

@@ -4,7 +4,7 @@ import argparse
 
 from d2trace.cli.console import Progress
 from d2trace.cli.model_options import add_model_arguments
-from d2trace.cli.original import reference_for
+from d2trace.verify.original import reference_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

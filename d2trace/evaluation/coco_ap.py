@@ -12,12 +12,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 from tqdm import tqdm
 
+from d2trace.bulk.files import read_proposals
+from d2trace.bulk.stream import decode_ahead, describe
 from d2trace.errors import InputError
 from d2trace.runtime import coco
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.files import read_proposals
 from d2trace.runtime.predictor import Predictor
-from d2trace.runtime.stream import decode_ahead, describe
 
 # Task -> metric -> percent. None where the data set has no object of that size.
 Scores = dict[str, dict[str, float | None]]

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from d2trace.bulk.files import find_images
 from d2trace.capture.options import GraphOptions
 from d2trace.errors import InputError
 from d2trace.models.info import ModelInfo
 from d2trace.publish import sha256
-from d2trace.runtime.files import find_images
 from d2trace.runtime.images import read_image
 from d2trace.verify.scenes import drawn_proposals, resized
 

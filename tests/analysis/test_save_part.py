@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import d2trace
-from d2trace.cli.part import save_part
 from d2trace.tracing import overrides
+from d2trace.verify.part import save_part
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import d2trace
+from d2trace.bulk.files import FileIndex
+from d2trace.bulk.stream import Item, predict_each
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest, TensorSpec
 from d2trace.publish import checksums
-from d2trace.runtime.files import FileIndex
 from d2trace.runtime.images import read_image
-from d2trace.runtime.stream import Item, predict_each
 
 ROOT = Path(__file__).parents[2]
 ARTIFACTS = ROOT / "tests/data/v1"

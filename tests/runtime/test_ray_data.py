@@ -18,7 +18,7 @@ import json, sys, tempfile
 from unittest import mock
 import ray
 from ray._private.node import Node
-from d2trace.runtime.ray_data import predict_on_ray
+from d2trace.bulk.ray_data import predict_on_ray
 
 artifact, images, output = sys.argv[1:]
 # Even with the dashboard and usage stats off, this server asks cloud metadata addresses where it

@@ -9,9 +9,9 @@ from itertools import islice
 
 import numpy as np
 
+from d2trace.bulk.files import FileIndex
 from d2trace.errors import D2TraceError, InputError
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.files import FileIndex
 from d2trace.runtime.images import read_image
 from d2trace.runtime.predictor import Predictor
 

@@ -1,0 +1,1 @@
+"""Many images: files, streams, results, resuming and Ray."""
