@@ -10,23 +10,22 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from d2trace.capture.options import GraphOptions
+from d2trace.capture.capture import capture
 from d2trace.capture.working_copy import working_copy
 from d2trace.errors import InputError, VerificationError
-from d2trace.formats import SaveOptions, get_format
+from d2trace.formats import check_pass_names, format_for, passes_for
+from d2trace.formats.base import Draft
 from d2trace.manifest import Manifest
 from d2trace.models.build import build_model, describe
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
-from d2trace.passes.names import CPU_ONLY_PASSES, check_names
-from d2trace.passes.pipeline import tuned_graph
+from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
+from d2trace.passes.runner import PassRunner
 from d2trace.provenance import new_manifest
 from d2trace.publish import checksums, staged
 from d2trace.runtime.predictor import load
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
 from d2trace.verify.samples import read_samples, split_calibration
-
-PRECISIONS = ("fp32", "fp16", "int8")
-_PORTABLE_PASSES = ("fold_batch_norm", "own_class_masks")
 
 
 def trace(
@@ -50,12 +49,19 @@ def trace(
     did not make also needs its `config`. The graph is not verified; `export` does that.
     """
     require_capture_support()
-    check_names(skip_passes)
-    options = GraphOptions(paste_masks, features, batch, static, score_threshold)
+    options = ExportSettings(
+        paste_masks=paste_masks,
+        features=features,
+        batch=batch,
+        static=static,
+        score_threshold=score_threshold,
+        skip_passes=frozenset(skip_passes),
+    )
+    check_pass_names(options)
     with _own_random_state():
         model, info = _resolve(model, config, weights, overrides, random_weights, imports)
-        passes = [*_PORTABLE_PASSES, "follow_input_device"]
-        return tuned_graph(model, info, options, passes, skip_passes).graph
+        passes = PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), options)
+        return capture(working_copy(model, score_threshold, features), info, passes).graph
 
 
 def export(
@@ -89,16 +95,22 @@ def export(
     """
     say = progress or (lambda _message: None)
     require_capture_support()
-    _check_choices(precision, calibrate, target, skip_passes)
-    file_format = get_format(format)
-    file_format.check(precision)
-    options = GraphOptions(paste_masks, features, batch, static, score_threshold)
+    options = ExportSettings(
+        format,
+        precision,
+        target,
+        paste_masks,
+        features,
+        batch,
+        static,
+        score_threshold,
+        calibrate,
+        max_loss,
+        frozenset(skip_passes),
+    )
+    file_format, passes = format_for(options), passes_for(options)
     samples = read_samples(sample_images)
-    if target != "cpu" or static or precision != "fp32":
-        skip_passes = [*skip_passes, *CPU_ONLY_PASSES]
-    passes = [*_PORTABLE_PASSES, *["half_precision"] * (precision == "fp16"), *file_format.PASSES]
-
-    with staged(output, file_format.FILES) as folder, _own_random_state():
+    with staged(output, file_format.files) as folder, _own_random_state():
         model, info = _resolve(model, config, weights, overrides, random_weights, imports)
         calibration = None
         if calibrate is not None:
@@ -107,10 +119,14 @@ def export(
         reference = working_copy(model, score_threshold, features)
         info = replace(info, reference_notes=(*info.reference_notes, *reference.d2trace_repairs))
         say("tracing")
-        captured = tuned_graph(model, info, options, passes, skip_passes)
+        captured = capture(working_copy(model, score_threshold, features), info, passes)
         manifest = new_manifest(format, precision, captured, reference, info, options)
         say(f"saving as {format}")
-        file_format.save(captured.graph, folder, manifest, SaveOptions(skip_passes, calibration))
+        file_format.save(
+            Draft(captured.graph, captured.signature, info.labels, passes, calibration), folder
+        )
+        manifest.passes = passes.names("capture", "graph", "file")
+        manifest.load_passes = passes.names("load")
         del captured
         manifest.checksums = checksums(folder)
         manifest.write(folder)
@@ -132,19 +148,6 @@ def export(
                 ) from mismatch
             manifest.write(folder)
     return manifest
-
-
-def _check_choices(precision: str, calibrate: Any, target: str, skip: Collection[str]) -> None:
-    check_names(skip)
-    if precision not in PRECISIONS:
-        raise InputError(f"unknown precision {precision!r}\n  Choose from: {', '.join(PRECISIONS)}")
-    if target not in ("cpu", "gpu"):
-        raise InputError(f"unknown target {target!r}\n  Choose cpu or gpu.")
-    if (precision == "int8") != (calibrate is not None):
-        raise InputError(
-            "int8 and calibration go together\n"
-            "  Pass --precision int8 --calibrate FOLDER, with images like those you will run on."
-        )
 
 
 @contextmanager

@@ -17,12 +17,15 @@ class TensorSpec:
     """One input or output of the graph.
 
     `per` says what a row stands for: "detection", "segment", or "image" for whole-image tensors.
+    `kind` says what it holds: "image", "box", "score", "class", "mask", "keypoints", "label map",
+    "count" or "plain".
     """
 
     name: str
     dtype: str
     shape: list[int | str]
     per: str = "image"
+    kind: str = "plain"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Manifest:
     checksums: dict[str, str] = field(default_factory=dict)
     verification: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
+    notes: list[str] = field(default_factory=list)
+    branches: list[dict[str, Any]] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         text = json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"

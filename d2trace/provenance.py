@@ -8,13 +8,12 @@ from typing import Any
 from torch import nn
 
 from d2trace import __version__
-from d2trace.capture.options import GraphOptions
 from d2trace.capture.working_copy import threshold_holders
-from d2trace.formats import THRESHOLD_NAME
+from d2trace.formats import get_format
+from d2trace.formats.base import THRESHOLD_NAME
 from d2trace.manifest import Manifest
 from d2trace.models.info import ModelInfo
-
-_LIBRARIES = {"onnx": ["onnx", "onnxruntime"], "openvino": ["openvino"]}
+from d2trace.settings import ExportSettings
 
 
 def new_manifest(
@@ -23,7 +22,7 @@ def new_manifest(
     captured: Any,
     model: nn.Module,
     info: ModelInfo,
-    options: GraphOptions,
+    options: ExportSettings,
 ) -> Manifest:
     thresholds = {}
     if hasattr(captured.graph, THRESHOLD_NAME):
@@ -39,13 +38,13 @@ def new_manifest(
     import detectron2
 
     versions = {"d2trace": __version__, "detectron2": detectron2.__version__}
-    for name in ["torch", "torchvision", *_LIBRARIES.get(format, [])]:
+    for name in ["torch", "torchvision", *get_format(format).libraries]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return Manifest(
         format,
-        captured.inputs,
-        captured.outputs,
+        list(captured.signature.inputs),
+        list(captured.signature.outputs),
         labels=info.labels,
         precision=precision,
         batch=options.batch,
@@ -55,5 +54,4 @@ def new_manifest(
         source={**info.source, "features": options.features},
         versions=versions,
         rewrites=captured.rewrites,
-        passes=captured.passes,
     )

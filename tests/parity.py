@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from d2trace.formats.base import LoadOptions
 from d2trace.formats.torch.session import session_for
 from d2trace.runtime.detections import Detections
 from d2trace.verify.compare import compare
@@ -9,7 +10,7 @@ from d2trace.verify.reference import Reference
 
 
 def as_predictor(graph):
-    session = session_for(graph, "cpu", None, None)
+    session = session_for(graph, LoadOptions())
     return lambda image: Detections(image.shape[:2], session({"image": image}))
 
 

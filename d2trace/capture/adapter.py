@@ -6,7 +6,6 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from d2trace.capture.options import GraphOptions
 from d2trace.capture.outputs import detection_outputs, image_outputs, in_order, instances_in
 from d2trace.capture.resize import MAX_SIDE, Resize
 from d2trace.capture.working_copy import set_threshold, threshold_of
@@ -14,6 +13,7 @@ from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
 from d2trace.rewrites.postprocess import unpasted_masks
 from d2trace.rewrites.selection import AdjustableThreshold, pad_rows
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.shapes import fresh_size, size_tensor, upper_bound
 from d2trace.tracing.probes import assert_fx_safe
 
@@ -24,7 +24,7 @@ class Adapter(nn.Module):
     After a call, `row_kinds` says for each output what a row stands for.
     """
 
-    def __init__(self, model: nn.Module, info: ModelInfo, options: GraphOptions) -> None:
+    def __init__(self, model: nn.Module, info: ModelInfo, options: ExportSettings) -> None:
         super().__init__()
         if info.proposal_limit is not None and options.padded:
             raise InputError(

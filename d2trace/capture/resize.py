@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from d2trace.models.info import InputRule
+from d2trace.settings import MAX_SIDE
 from d2trace.torch_export.shapes import fresh_size, size_tensor
 
-MAX_SIDE = 32768
 _HALF_PRECISION = 2048  # Pillow's weights have 22 bits; each half sums exactly in float32
 _UNIT = 1 / _HALF_PRECISION
 

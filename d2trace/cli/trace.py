@@ -8,8 +8,7 @@ from pathlib import Path
 from d2trace.cli.console import Progress, size_in_words
 from d2trace.cli.model_options import add_model_arguments, model_from_arguments
 from d2trace.errors import InputError
-from d2trace.formats import FORMATS, get_format
-from d2trace.passes.names import OPTIONAL_PASSES
+from d2trace.formats import FORMATS, get_format, optional_passes
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
     add("--calibrate", metavar="FOLDER", help="typical images, for int8")
     add("--target", default="cpu", choices=("cpu", "gpu"), help="gpu leaves out CPU-only tuning")
-    add("--skip-pass", action="append", default=[], choices=OPTIONAL_PASSES, metavar="PASS")
+    add("--skip-pass", action="append", default=[], choices=optional_passes(), metavar="PASS")
 
     add = parser.add_argument_group("verification").add_argument
     add("--sample-image", action="append", default=[], metavar="IMAGE", help="may be repeated")
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.export_method not in (None, "tracing", "scripting"):
         raise InputError(f"unknown export method {args.export_method!r}\n  Leave the option out.")
-    get_format(args.format).check(args.precision)
+    get_format(args.format)
     if args.part is not None and (args.format, args.precision) != ("graphmodule", "fp32"):
         raise InputError("a part is saved as a GraphModule\n  Leave out --format and --precision.")
 
@@ -91,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     files = [Path(args.output, name) for name in manifest.checksums]
     size = size_in_words(sum(file.stat().st_size for file in files))
     weights = ", RANDOM weights" if manifest.source.get("random_weights") else ""
-    main_file = Path(args.output, get_format(args.format).FILES[0])
+    main_file = Path(args.output, get_format(args.format).files[0])
     print(f"wrote {main_file} ({size}{weights}) in {time.monotonic() - started:.0f} s")
     print(describe(manifest.verification))
     if test_set is not None:

@@ -1,52 +1,50 @@
-"""Artifact formats, one file each with its save and its load. Frameworks are imported lazily."""
-
-import sys
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
-
-import numpy as np
+"""Artifact formats by name. Each lives in a folder of its own, and imports its framework late."""
 
 from d2trace.errors import InputError
-from d2trace.manifest import Manifest
+from d2trace.formats.base import Format, require_extra
+from d2trace.formats.onnx import Onnx
+from d2trace.formats.openvino import OpenVino
+from d2trace.formats.torch.graphmodule import GraphModule
+from d2trace.formats.torch.torchscript import TorchScript
+from d2trace.passes import PORTABLE
+from d2trace.passes.runner import PassRunner
+from d2trace.settings import ExportSettings
 
-FORMATS = ("graphmodule", "onnx", "openvino", "torchscript")
-THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
-
-# A loaded model file: named arrays in, named arrays out. Safe to call from several threads.
-Session = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
+FORMATS: dict[str, Format] = {
+    one.name: one for one in (GraphModule(), Onnx(), OpenVino(), TorchScript())
+}
 
 
-def get_format(name: str) -> ModuleType:
-    """The module of a format. Each has `FILES`, `PASSES`, `check`, `save` and `open_session`."""
+def get_format(name: str) -> Format:
     if name not in FORMATS:
         raise InputError(f"unknown format {name!r}\n  Choose one of: {', '.join(FORMATS)}")
-    home = "torch." if name in ("graphmodule", "torchscript") else ""
-    return import_module(f"d2trace.formats.{home}{name}")
+    return FORMATS[name]
 
 
-@dataclass(frozen=True)
-class SaveOptions:
-    """`calibration` yields graph inputs, for int8."""
-
-    skip_passes: Collection[str] = ()
-    calibration: Callable[[], Iterator[dict[str, np.ndarray]]] | None = None
+def optional_passes() -> list[str]:
+    """The names that `--skip-pass` takes."""
+    passes = [*PORTABLE, *(one for format in FORMATS.values() for one in format.passes)]
+    return list(dict.fromkeys(one.name for one in passes if one.optional))
 
 
-def require_extra(extra: str, *modules: str) -> None:
-    missing = [name for name in modules if find_spec(name) is None]
-    if missing:
+def check_pass_names(settings: ExportSettings) -> None:
+    for name in sorted(settings.skip_passes - set(optional_passes())):
         raise InputError(
-            f"this needs {' and '.join(missing)}, from d2trace's '{extra}' extra\n"
-            f"  Run: {sys.executable} -m pip install {' '.join(missing)}"
+            f"no pass is named {name!r}\n  Choose from: {', '.join(optional_passes())}"
         )
 
 
-def check_adjustable(manifest: Manifest, score_threshold: float | None) -> None:
-    if score_threshold is not None and "score" not in manifest.thresholds:
-        raise InputError(
-            "this model has no score threshold that can be set\n"
-            "  Leave the option out, and filter `scores` yourself."
-        )
+def format_for(settings: ExportSettings) -> Format:
+    """The chosen format, once it is known that it can write this file on this machine."""
+    check_pass_names(settings)
+    format = get_format(settings.format)
+    if settings.precision not in format.precisions:
+        able = [name for name, one in FORMATS.items() if settings.precision in one.precisions]
+        flags = " or ".join(f"--format {name}" for name in reversed(able))
+        raise InputError(f"{settings.precision} needs another runtime\n  Use {flags}.")
+    require_extra(format.extra, *format.needs(settings))
+    return format
+
+
+def passes_for(settings: ExportSettings) -> PassRunner:
+    return PassRunner((*PORTABLE, *get_format(settings.format).passes), settings)

@@ -20,6 +20,7 @@ class InputRule:
     min_size: int = 0
     max_size: int = 0
     fixed_size: tuple[int, int] | None = None
+    channels: int = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class ModelInfo:
 
     `proposal_limit` is set for models that take proposals as an input.
     `reference_notes` says where the eager model had to differ from stock detectron2 to run.
+    `notes` names what would change the results and is left out, such as test-time augmentation.
     """
 
     rule: InputRule
@@ -35,3 +37,4 @@ class ModelInfo:
     proposal_limit: int | None = None
     source: dict[str, Any] = field(default_factory=dict)
     reference_notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -1,1 +1,21 @@
-"""Graph in, faster graph out; one file per pass."""
+"""Graph to faster graph: the passes that serve several formats, and their order."""
+
+from d2trace.passes.runner import Pass, lazily
+
+# Every export runs these, and then its format's own.
+PORTABLE = (
+    Pass("late_decode", "capture", lambda used, _: "late_decode" in used),
+    Pass("fold_batch_norm", "graph", lazily("d2trace.passes.fold_batch_norm")),
+    Pass("own_class_masks", "graph", lazily("d2trace.passes.own_class_masks")),
+    Pass(
+        "half_precision",
+        "graph",
+        lazily("d2trace.passes.half_precision"),
+        when=lambda settings: settings.precision == "fp16",
+        optional=False,
+    ),
+)
+CHANNELS_LAST = Pass("channels_last", "graph", lazily("d2trace.passes.channels_last"))
+FOLLOW_INPUT_DEVICE = Pass(
+    "follow_input_device", "graph", lazily("d2trace.passes.follow_input_device"), optional=False
+)

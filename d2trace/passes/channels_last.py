@@ -17,6 +17,7 @@ from d2trace.passes.editing import (
     is_call,
     leave_region,
 )
+from d2trace.settings import ExportSettings
 
 
 def is_layer(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -27,7 +28,7 @@ def is_layer(module: fx.GraphModule, node: fx.Node) -> bool:
     return only_convolved and weight.ndim == node.meta["val"].ndim
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     region = grow_region(module, partial(is_layer, module))
     if not region or not can_copy_at_exits(region):
         return False

@@ -4,10 +4,11 @@ import torch
 from torch import fx
 
 from d2trace.passes.editing import add_constant, aten, calls, constant, is_call
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     changed = False
     for norm in calls(module, aten._native_batch_norm_legit_no_training.default):
         conv, *statistics, _, eps = norm.args

@@ -8,6 +8,7 @@ from torch import fx
 
 from d2trace.errors import TraceError
 from d2trace.passes.editing import add_constant, aten, emit
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 _FILLS = {aten.zeros.default: 0, aten.ones.default: 1, aten.empty.memory_format: 0}
@@ -15,7 +16,7 @@ _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 _MOVES = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     image = module.graph.find_nodes(op="placeholder")[0]
     for node in list(module.graph.nodes):
         if not any(isinstance(a, torch.device) for a in (*node.args, *node.kwargs.values())):

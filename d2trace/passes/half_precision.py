@@ -16,9 +16,10 @@ from d2trace.passes.editing import (
     leave_region,
     refresh,
 )
+from d2trace.settings import ExportSettings
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     def is_layer(node: fx.Node) -> bool:
         return is_call(node, *CONVOLUTIONS, aten.linear.default)
 

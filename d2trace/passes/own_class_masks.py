@@ -3,10 +3,11 @@
 from torch import fx
 
 from d2trace.passes.editing import add_constant, aten, calls, constant, emit, is_call
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     changed = False
     for pick in calls(module, aten.index.Tensor):
         conv, indices = pick.args

@@ -9,10 +9,12 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.formats import get_format
+from d2trace.formats.base import LoadOptions
 from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.publish import sha256, whole_artifact
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images import ImageSource, read_image
+from d2trace.signature import Signature
 
 
 def load(
@@ -28,6 +30,8 @@ def load(
 
 class Predictor:
     """A loaded artifact: call it with an image. Threads may share it, and it can be pickled."""
+
+    _stock = False  # verification also opens a file just as its runtime alone would
 
     def __init__(
         self,
@@ -46,8 +50,16 @@ class Predictor:
         folder = whole_artifact(self._path)
         self.manifest = Manifest.read(folder)
         file_format = get_format(self.manifest.format)
-        _check_files(folder, self.manifest, file_format.FILES)
-        self._session = file_format.open_session(folder, self.manifest, **self._options)
+        _check_files(folder, self.manifest, file_format.files)
+        if score_threshold is not None and "score" not in self.manifest.thresholds:
+            raise InputError(
+                "this model has no score threshold that can be set\n"
+                "  Leave the option out, and filter `scores` yourself."
+            )
+        self.signature = Signature.of(self.manifest)
+        passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
+        options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity)
+        self._session = file_format.open(folder, self.signature, options)
 
     def __call__(self, image: ImageSource, proposals: np.ndarray | None = None) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`."""

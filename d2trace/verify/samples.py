@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from d2trace.bulk.files import find_images
-from d2trace.capture.options import GraphOptions
 from d2trace.errors import InputError
 from d2trace.models.info import ModelInfo
 from d2trace.publish import sha256
 from d2trace.runtime.images import read_image
+from d2trace.settings import ExportSettings
 from d2trace.verify.scenes import drawn_proposals, resized
 
 _MOST_IMAGES = 125
@@ -31,7 +31,7 @@ def read_samples(sources: Sequence[Any]) -> dict[str, np.ndarray]:
 
 
 def split_calibration(
-    folder: str | os.PathLike, info: ModelInfo, options: GraphOptions
+    folder: str | os.PathLike, info: ModelInfo, options: ExportSettings
 ) -> tuple[Callable[[], Iterator[dict[str, np.ndarray]]], dict[str, np.ndarray]]:
     """A source of graph inputs to calibrate on, and the images kept out of it."""
     paths = list(find_images([os.fspath(folder)]))

@@ -82,7 +82,7 @@ def test_stock_runtime_alone_gives_eagers_detections(artifact, demo, tmp_path):
 
 def test_manifest_and_loader(artifact, demo):
     folder, manifest = artifact
-    assert set(manifest.checksums) == set(get_format(manifest.format).FILES)
+    assert set(manifest.checksums) == set(get_format(manifest.format).files)
     assert manifest.verification["detections"] > 10
     assert 0 in [image["detections"] for image in manifest.verification["images"]]
     assert "detectron2." not in (folder / "manifest.json").read_text()
@@ -100,7 +100,7 @@ def test_manifest_and_loader(artifact, demo):
 
 def test_the_file_names_no_device_and_no_local_path(artifact):
     folder, manifest = artifact
-    content = (folder / get_format(manifest.format).FILES[0]).read_bytes()
+    content = (folder / get_format(manifest.format).files[0]).read_bytes()
     assert str(Path(d2trace.__file__).parent).encode() not in content
     assert b'"as_device"' not in content
     if manifest.format == "onnx":

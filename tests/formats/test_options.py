@@ -103,6 +103,6 @@ def test_bad_options_are_refused_before_the_model_is_built(options, advice, tmp_
 
 
 def test_a_missing_extra_gets_its_install_command(monkeypatch, tmp_path):
-    monkeypatch.setattr("d2trace.formats.find_spec", lambda name: name != "onnxscript" or None)
+    monkeypatch.setattr("d2trace.formats.base.find_spec", lambda name: name != "onnxscript" or None)
     with pytest.raises(d2trace.InputError, match="-m pip install onnxscript"):
         d2trace.export("demo", tmp_path, format="onnx")

@@ -2,11 +2,14 @@
 
 import torch
 
-from d2trace.formats import SaveOptions, get_format
-from d2trace.manifest import Manifest, TensorSpec
-from d2trace.passes.pipeline import run_passes
-from d2trace.publish import checksums
+from d2trace.formats import FORMATS, get_format, passes_for
+from d2trace.formats.base import Draft, LoadOptions
+from d2trace.manifest import Labels, TensorSpec
+from d2trace.passes import PORTABLE, pipeline
+from d2trace.passes.runner import PassRunner
 from d2trace.rewrites.registry import rewrites_applied
+from d2trace.settings import ExportSettings
+from d2trace.signature import Signature
 from d2trace.torch_export.exporting import export_graph
 
 
@@ -21,11 +24,21 @@ def saved_and_loaded(module, example, axes, format, folder, skip=()):
     graph, file_format = graph_of(module, example, axes), get_format(format)
     shape = [f"n{axis}" if axis in axes else size for axis, size in enumerate(example.shape)]
     result = [f"m{axis}" for axis in range(module(example)["y"].ndim)]
-    specs = [TensorSpec("image", "float32", shape)], [TensorSpec("y", "float32", result)]
-    manifest = Manifest(format, *specs)
-    manifest.passes = run_passes(graph, file_format.PASSES)
-    file_format.save(graph, folder, manifest, SaveOptions(skip_passes=skip))
-    manifest.checksums = checksums(folder)
-    run = file_format.open_session(folder, manifest, device="cpu", threads=1, score_threshold=None)
-    used = {*manifest.passes, *manifest.load_passes}
-    return lambda x: torch.tensor(run({"image": x.numpy()})["y"]), used
+    signature = Signature(
+        (TensorSpec("image", "float32", shape),), (TensorSpec("y", "float32", result),)
+    )
+    passes = passes_for(ExportSettings(format, skip_passes=frozenset(skip)))
+    pipeline.run_passes(graph, passes)
+    file_format.save(Draft(graph, signature, Labels(), passes), folder)
+    options = LoadOptions(threads=1, passes=tuple(passes.names("load")), identity=str(folder))
+    run = file_format.open(folder, signature, options)
+    return lambda x: torch.tensor(run({"image": x.numpy()})["y"]), {p.name for p in passes.applied}
+
+
+def run_passes(graph, names):
+    """Runs the named "graph" passes, and lists those that changed something."""
+    known = [*PORTABLE, *(one for format in FORMATS.values() for one in format.passes)]
+    by_name = {one.name: one for one in known if one.stage == "graph"}
+    passes = PassRunner([by_name[name] for name in names], ExportSettings(precision="fp16"))
+    pipeline.run_passes(graph, passes)
+    return passes.names("graph")

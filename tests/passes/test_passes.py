@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from d2trace.passes.int8_layers import Operation, hidden_layers
-from d2trace.passes.pipeline import run_passes
 from d2trace.rewrites.selection import nms
-from tests.passes.graphs import graph_of
+from tests.passes.graphs import graph_of, run_passes
 
 
 class Network(nn.Module):

@@ -82,7 +82,7 @@ def load_session(tmp_path, monkeypatch):
         Manifest("onnx", list(inputs), outputs, checksums=checksums(tmp_path), **fields).write(
             tmp_path
         )
-        file_format = SimpleNamespace(FILES=("graph",), open_session=lambda *_, **__: session)
+        file_format = SimpleNamespace(files=("graph",), open=lambda *_, **__: session)
         monkeypatch.setattr("d2trace.runtime.predictor.get_format", lambda _: file_format)
         return d2trace.load(tmp_path)
 

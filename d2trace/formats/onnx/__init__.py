@@ -6,63 +6,78 @@ from typing import Any
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.formats import THRESHOLD_NAME, SaveOptions, Session, check_adjustable, require_extra
-from d2trace.manifest import Manifest
+from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.passes.runner import Pass, lazily
+from d2trace.settings import ExportSettings
+from d2trace.signature import Signature
 
-FILES = ("model.onnx",)
-PASSES = ("early_nms_stop", "functional_form", "onnx_spelling")
-
-
-def check(precision: str) -> None:
-    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-
-
-def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
-    import onnx
-
-    from d2trace.formats.onnx.export import to_onnx
-
-    model = to_onnx(graph, manifest, options)
-    if options.calibration is None:
-        (folder / FILES[0]).write_bytes(model.SerializeToString())
-    else:
-        from d2trace.formats.onnx.int8 import quantise
-
-        quantise(model, options.calibration(), folder / FILES[0])
-    onnx.checker.check_model(str(folder / FILES[0]))
+_HERE = "d2trace.formats.onnx."
+# What any graph needs on its way to ONNX.
+TO_ONNX = (
+    Pass("early_nms_stop", "graph", lazily(_HERE + "early_nms_stop")),
+    Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
+    Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
+)
 
 
-def open_session(
-    folder: Path,
-    manifest: Manifest,
-    *,
-    device: str,
-    threads: int | None,
-    score_threshold: float | None,
-) -> Session:
-    require_extra("onnx", "onnxruntime")
-    check_adjustable(manifest, score_threshold)
-    import onnxruntime
+class Onnx(Format):
+    name = "onnx"
+    files = ("model.onnx",)
+    extra = "onnx"
+    libraries = ("onnx", "onnxruntime")
+    precisions = ("fp32", "fp16", "int8")
+    devices = ("cpu", "cuda")
+    passes = TO_ONNX
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between calls
-    threshold = None
-    if score_threshold is not None:
-        threshold = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(score_threshold, np.float32))
-        options.add_initializer(THRESHOLD_NAME, threshold)
-    providers = _providers(device, onnxruntime.get_available_providers())
-    session = onnxruntime.InferenceSession(str(folder / FILES[0]), options, providers=providers)
-    if device != "cpu" and session.get_providers()[0] == "CPUExecutionProvider":
-        raise InputError(f"ONNX Runtime could not start on {device}\n  Check its CUDA libraries.")
-    names = [spec.name for spec in manifest.outputs]
+    def needs(self, settings: ExportSettings) -> tuple[str, ...]:
+        return "onnx", "onnxscript", "onnxruntime"
 
-    # The session only borrows the threshold's memory, so the function keeps it alive.
-    def run(inputs: dict[str, np.ndarray], _threshold: Any = threshold) -> dict[str, np.ndarray]:
-        return dict(zip(names, session.run(names, inputs)))
+    def save(self, draft: Draft, folder: Path) -> None:
+        import onnx
 
-    return run
+        from d2trace.formats.onnx.export import to_onnx
+
+        model, file = to_onnx(draft), folder / self.files[0]
+        if draft.calibration is None:
+            file.write_bytes(model.SerializeToString())
+        else:
+            from d2trace.formats.onnx.int8 import quantise
+
+            quantise(model, draft.calibration(), file)
+        onnx.checker.check_model(str(file))
+
+    def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
+        require_extra(self.extra, "onnxruntime")
+        device, threads, score_threshold = options.device, options.threads, options.score_threshold
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads or 0
+        settings.log_severity_level = 3
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # idle between calls
+        threshold = None
+        if score_threshold is not None:
+            threshold = onnxruntime.OrtValue.ortvalue_from_numpy(
+                np.array(score_threshold, np.float32)
+            )
+            settings.add_initializer(THRESHOLD_NAME, threshold)
+        providers = _providers(device, onnxruntime.get_available_providers())
+        session = onnxruntime.InferenceSession(
+            str(folder / self.files[0]), settings, providers=providers
+        )
+        if device != "cpu" and session.get_providers()[0] == "CPUExecutionProvider":
+            raise InputError(
+                f"ONNX Runtime could not start on {device}\n  Check its CUDA libraries."
+            )
+        names = signature.names()
+
+        # The session only borrows the threshold's memory, so the function keeps it alive.
+        def run(
+            inputs: dict[str, np.ndarray], _threshold: Any = threshold
+        ) -> dict[str, np.ndarray]:
+            return dict(zip(names, session.run(names, inputs)))
+
+        return run
 
 
 def _providers(device: str, available: list[str]) -> list[Any]:

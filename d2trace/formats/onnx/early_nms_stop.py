@@ -5,6 +5,7 @@ import torchvision
 from torch import Tensor, fx
 
 from d2trace.passes.editing import aten, calls, is_call
+from d2trace.settings import ExportSettings
 
 
 @torch.library.custom_op("d2trace::nms", mutates_args=())
@@ -13,7 +14,7 @@ def limited_nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int) -> 
     return torchvision.ops.nms(boxes, scores, threshold)[:limit].clone()
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     changed = False
     for node in calls(module, torch.ops.torchvision.nms.default):
         readers = [user for user in node.users if user.target is not aten.sym_size.int]

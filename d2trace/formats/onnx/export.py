@@ -6,26 +6,27 @@ from typing import Any
 import onnx
 import torch
 from onnx import numpy_helper
-from torch import fx
 
 from d2trace import __version__
 from d2trace.errors import TraceError
-from d2trace.formats import THRESHOLD_NAME, SaveOptions
+from d2trace.formats.base import THRESHOLD_NAME, Draft
 from d2trace.formats.onnx import accelerator_types
 from d2trace.formats.onnx import row_pooling as row_pooling_onnx
 from d2trace.formats.onnx import winograd as winograd_onnx
 from d2trace.formats.onnx.exporter import exporting_to_onnx
 from d2trace.formats.onnx.operators import OPSET, translations
 from d2trace.formats.openvino import pool_channels_last
-from d2trace.manifest import Manifest
 from d2trace.passes import winograd
+from d2trace.passes.runner import Pass
 from d2trace.torch_export.program import to_program
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 
 
-def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> onnx.ModelProto:
-    plans = {} if "winograd" in options.skip_passes else winograd.plans(graph, manifest.format)
+def to_onnx(draft: Draft) -> onnx.ModelProto:
+    graph, settings = draft.graph, draft.settings
+    wanted = {"winograd", "row_pooling"} - settings.skip_passes if settings.tuned_for_cpu else ()
+    plans = winograd.plans(graph, settings.format) if "winograd" in wanted else {}
     # The threshold travels as an input, or the optimiser would merge it with equal constants.
     adjustable = [THRESHOLD_NAME] if hasattr(graph, THRESHOLD_NAME) else []
     try:
@@ -34,8 +35,8 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
                 to_program(graph, tuple(adjustable)),
                 dynamo=True,
                 opset_version=OPSET,
-                input_names=[*(spec.name for spec in manifest.inputs), *adjustable],
-                output_names=[spec.name for spec in manifest.outputs],
+                input_names=[*(spec.name for spec in draft.signature.inputs), *adjustable],
+                output_names=[spec.name for spec in draft.signature.outputs],
                 custom_translation_table=translations(),
                 verbose=False,
             ).model_proto
@@ -51,23 +52,24 @@ def to_onnx(graph: fx.GraphModule, manifest: Manifest, options: SaveOptions) -> 
         model.graph.input.pop()
         value = getattr(graph, THRESHOLD_NAME).numpy()
         model.graph.initializer.append(numpy_helper.from_array(value, THRESHOLD_NAME))
-    if rewritten := winograd_onnx.apply(model, plans, manifest.format):
-        manifest.passes.append("winograd")
-        if manifest.format == "openvino":
+    if rewritten := winograd_onnx.apply(model, plans, settings.format):
+        draft.passes.applied.append(Pass("winograd", "file", lambda *_: True))
+        if settings.format == "openvino":
             pool_channels_last.apply(model, rewritten)
     # OpenVINO's own RoiAlign is fast.
-    pools_slowly = manifest.format == "onnx" and "row_pooling" not in options.skip_passes
+    pools_slowly = settings.format == "onnx" and "row_pooling" in wanted
     if pools_slowly and row_pooling_onnx.apply(model):
-        manifest.passes.append("row_pooling")
-    if manifest.static and accelerator_types.apply(model):
-        manifest.passes.append("accelerator_types")
-    _describe(model, manifest)
+        draft.passes.applied.append(Pass("row_pooling", "file", lambda *_: True))
+    if settings.static and accelerator_types.apply(model):
+        draft.passes.applied.append(Pass("accelerator_types", "file", lambda *_: True))
+    _describe(model, draft)
     return model
 
 
-def _describe(model: onnx.ModelProto, manifest: Manifest) -> None:
+def _describe(model: onnx.ModelProto, draft: Draft) -> None:
     for value, spec in zip(
-        [*model.graph.input, *model.graph.output], [*manifest.inputs, *manifest.outputs]
+        [*model.graph.input, *model.graph.output],
+        [*draft.signature.inputs, *draft.signature.outputs],
     ):
         shape = value.type.tensor_type.shape
         shape.ClearField("dim")
@@ -77,7 +79,7 @@ def _describe(model: onnx.ModelProto, manifest: Manifest) -> None:
     model.ClearField("metadata_props")
     model.producer_name, model.producer_version = "d2trace", __version__
     model.ir_version = _IR_VERSION
-    for key, names in vars(manifest.labels).items():
+    for key, names in vars(draft.labels).items():
         model.metadata_props.add(key=key, value=json.dumps(names, ensure_ascii=False))
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import fx
 
 from d2trace.passes.editing import aten, calls
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import returns_view, writes_in_place
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     position = {node: index for index, node in enumerate(module.graph.nodes)}
     changed = False
     for node in filter(writes_in_place, list(position)):

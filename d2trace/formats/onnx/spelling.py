@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from d2trace.passes.editing import aten, calls, emit
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 # The exporter knows these operators only by the second name.
@@ -20,7 +21,7 @@ _CONVOLUTION_ARGUMENTS = (
 )
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     for function in module.children():  # the exporter wants a loop's condition in a tuple
         output = function.graph.output_node()
         if isinstance(output.args[0], fx.Node):

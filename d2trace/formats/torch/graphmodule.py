@@ -2,49 +2,57 @@
 
 import io
 from pathlib import Path
-from typing import Any
 
-from d2trace.formats import SaveOptions, Session, check_adjustable, require_extra
-from d2trace.formats.torch.session import refuse_int8, session_for
-from d2trace.manifest import Manifest
+from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.torch.session import session_for
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE
+from d2trace.passes.runner import Pass, for_cpu, lazily
+from d2trace.signature import Signature
 
-FILES = ("model.pt2",)
-PASSES = ("channels_last", "follow_input_device")
-
-
-def check(precision: str) -> None:
-    refuse_int8(precision)
+_CPU = "d2trace.formats.torch.cpu."
 
 
-def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
-    import torch
+class GraphModule(Format):
+    name = "graphmodule"
+    files = ("model.pt2",)
+    extra = "torch"
+    libraries = ("torch", "torchvision")
+    precisions = ("fp32", "fp16")
+    devices = ("cpu", "cuda")
+    passes = (
+        CHANNELS_LAST,
+        FOLLOW_INPUT_DEVICE,
+        Pass("winograd", "load", lazily(_CPU + "winograd"), for_cpu),
+        Pass("row_pooling", "load", lazily(_CPU + "row_pooling"), for_cpu),
+        Pass("fused_layers", "load", lazily(_CPU + "fused_layers"), for_cpu),
+    )
+    has_own_loader = True
 
-    from d2trace.formats.torch.cpu import at_load
-    from d2trace.torch_export.exporting import exporting
-    from d2trace.torch_export.program import to_program
+    def save(self, draft: Draft, folder: Path) -> None:
+        import torch
 
-    useful = at_load.useful_passes(graph, manifest.passes)
-    manifest.load_passes = [name for name in useful if name not in options.skip_passes]
-    # Through memory, so that a full disk is an ordinary OSError.
-    with exporting():
-        torch.export.save(to_program(graph), archive := io.BytesIO())
-    (folder / FILES[0]).write_bytes(archive.getbuffer())
+        from d2trace.formats.torch.cpu.at_load import useful_passes
+        from d2trace.torch_export.exporting import exporting
+        from d2trace.torch_export.program import to_program
 
+        useful = useful_passes(draft.graph, draft.passes.names("graph"))
+        draft.passes.applied += [one for one in draft.passes.due("load") if one.name in useful]
+        # Through memory, so that a full disk is an ordinary OSError.
+        with exporting():
+            torch.export.save(to_program(draft.graph), archive := io.BytesIO())
+        (folder / self.files[0]).write_bytes(archive.getbuffer())
 
-def open_session(
-    folder: Path,
-    manifest: Manifest,
-    *,
-    device: str,
-    threads: int | None,
-    score_threshold: float | None,
-) -> Session:
-    require_extra("torch", "torch", "torchvision")
-    check_adjustable(manifest, score_threshold)
-    from d2trace.formats.torch.cpu import at_load
-    from d2trace.formats.torch.loading import load_module
+    def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
+        require_extra(self.extra, *self.libraries)
+        from d2trace.formats.torch.cpu import at_load
+        from d2trace.formats.torch.loading import load_module, load_stock
 
-    names = tuple(manifest.load_passes) if device == "cpu" else ()
-    key = manifest.checksums[FILES[0]], names
-    module = load_module(folder / FILES[0], key, lambda graph: at_load.apply(graph, names))
-    return session_for(module, device, threads, score_threshold)
+        path = folder / self.files[0]
+        if options.stock:
+            return session_for(load_stock(path, options.identity), options)
+        names = options.passes if options.device == "cpu" else ()
+        chosen = [one for one in self.passes if one.stage == "load" and one.name in names]
+        module = load_module(
+            path, (options.identity, names), lambda graph: at_load.apply(graph, chosen)
+        )
+        return session_for(module, options)

@@ -23,6 +23,19 @@ def load_module(path: Path, key: Hashable, tune: Callable[[Any], None]) -> torch
     if (stored := _in_use.get(key)) is None:
         tune(stored := _read(path))
         _in_use[key] = stored
+    return _twin(stored)
+
+
+def load_stock(path: Path, key: Hashable) -> torch.nn.Module:
+    """As `load_module`, through torch's own reader alone."""
+    if (stored := _in_use.get(key)) is None:
+        with _one_at_a_time, warnings.catch_warnings(), open(path, "rb") as file:
+            warnings.simplefilter("ignore")
+            stored = _in_use[key] = torch.export.load(file).module()
+    return _twin(stored)
+
+
+def _twin(stored: torch.nn.Module) -> torch.nn.Module:
     module = object.__new__(type(stored))
     vars(module).update(vars(stored), _buffers=dict(stored._buffers), _stored=stored)
     return module

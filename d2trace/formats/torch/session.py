@@ -7,23 +7,17 @@ from typing import Any
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.formats import THRESHOLD_NAME, Session
-
-
-def refuse_int8(precision: str) -> None:
-    if precision == "int8":
-        raise InputError("int8 needs another runtime\n  Use --format openvino or --format onnx.")
+from d2trace.formats.base import THRESHOLD_NAME, LoadOptions, Session
 
 
 def session_for(
     module: Any,
-    device: str,
-    threads: int | None,
-    score_threshold: float | None,
+    options: LoadOptions,
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Session:
     import torch
 
+    device, threads, score_threshold = options.device, options.threads, options.score_threshold
     try:
         module.to(device)
     except (RuntimeError, AssertionError) as error:

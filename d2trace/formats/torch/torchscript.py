@@ -2,43 +2,34 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
-from d2trace.formats import SaveOptions, Session, check_adjustable, require_extra
-from d2trace.formats.torch.session import refuse_int8, session_for
-from d2trace.manifest import Manifest
-
-FILES = ("model.ts",)
-PASSES = ("channels_last", "follow_input_device")
+from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.torch.session import session_for
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE
+from d2trace.signature import Signature
 
 
-def check(precision: str) -> None:
-    refuse_int8(precision)
+class TorchScript(Format):
+    name = "torchscript"
+    files = ("model.ts",)
+    extra = "torch"
+    libraries = ("torch", "torchvision")
+    precisions = ("fp32", "fp16")
+    devices = ("cpu", "cuda")
+    passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE)
 
+    def save(self, draft: Draft, folder: Path) -> None:
+        from d2trace.formats.torch.scripting import script_graph
 
-def save(graph: Any, folder: Path, manifest: Manifest, options: SaveOptions) -> None:
-    from d2trace.formats.torch.scripting import script_graph
+        (folder / self.files[0]).write_bytes(script_graph(draft.graph).save_to_buffer())
 
-    (folder / FILES[0]).write_bytes(script_graph(graph).save_to_buffer())
+    def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
+        require_extra(self.extra, *self.libraries)
+        import torch
+        import torchvision  # noqa: F401 (registers NMS and ROI operators)
 
-
-def open_session(
-    folder: Path,
-    manifest: Manifest,
-    *,
-    device: str,
-    threads: int | None,
-    score_threshold: float | None,
-) -> Session:
-    require_extra("torch", "torch", "torchvision")
-    check_adjustable(manifest, score_threshold)
-    import torch
-    import torchvision  # noqa: F401 (registers NMS and ROI operators)
-
-    with warnings.catch_warnings(), open(folder / FILES[0], "rb") as file:
-        warnings.simplefilter("ignore")
-        module = torch.jit.load(file, map_location="cpu")
-    # The optimising executor spends seconds compiling anew for each new image size.
-    return session_for(
-        module, device, threads, score_threshold, lambda: torch.jit.optimized_execution(False)
-    )
+        with warnings.catch_warnings(), open(folder / self.files[0], "rb") as file:
+            warnings.simplefilter("ignore")
+            module = torch.jit.load(file, map_location="cpu")
+        # The optimising executor spends seconds compiling anew for each new image size.
+        return session_for(module, options, lambda: torch.jit.optimized_execution(False))

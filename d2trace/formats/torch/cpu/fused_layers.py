@@ -11,12 +11,13 @@ from torch import fx
 from d2trace.formats.torch.cpu import onednn
 from d2trace.passes.channels_last import is_layer
 from d2trace.passes.editing import absorb_relu, aten, calls, constant, follower
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 _LEAST_LINEAR = 2**16  # weights; torch's own product starts up faster on fewer
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     if not onednn.has_onednn():
         return False
     layers = [node for node in calls(module, aten.conv2d.default) if is_layer(module, node)]

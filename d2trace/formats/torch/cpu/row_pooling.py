@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from d2trace.passes.editing import aten, calls, is_call
+from d2trace.settings import ExportSettings
 
 _STOCK = torch.ops.torchvision.roi_align.default
 _BOXES_AT_A_TIME = 64
@@ -70,7 +71,7 @@ def candidates(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in calls(module, _STOCK) if node.meta["val"].dtype == torch.float32]
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     nodes = candidates(module)
     for source in {node.args[0] for node in nodes}:
         # The copy out of channels-last that torchvision's kernel needed.

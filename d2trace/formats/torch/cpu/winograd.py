@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from d2trace.formats.torch.cpu import onednn
 from d2trace.passes import winograd
 from d2trace.passes.editing import absorb_relu
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 _TILE, _SPAN = 4, 6  # tiles of 6 lose in the transforms what they gain in the products
@@ -89,7 +90,7 @@ class WinogradConv(nn.Module):
         return result.contiguous() if weight.is_contiguous() and x.is_contiguous() else result
 
 
-def apply(module: fx.GraphModule) -> bool:
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     nodes = winograd.candidates(module) if onednn.has_onednn() else []
     for node in nodes:
         call = arguments_of(node)

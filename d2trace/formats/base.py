@@ -1,0 +1,85 @@
+"""What a format is given, and what it must offer."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.manifest import Labels
+from d2trace.passes.runner import Pass, PassRunner
+from d2trace.settings import ExportSettings
+from d2trace.signature import Signature
+
+THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
+
+Arrays = dict[str, np.ndarray]
+# A loaded model file: named arrays in, named arrays out. Safe to call from several threads.
+Session = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tuned GraphModule on its way to a file. `calibration` yields graph inputs, for int8.
+
+    The format runs its "file" passes through `passes`, and adds the "load" passes that would help
+    to `passes.applied`.
+    """
+
+    graph: Any
+    signature: Signature
+    labels: Labels
+    passes: PassRunner
+    calibration: Callable[[], Iterator[Arrays]] | None = None
+
+    @property
+    def settings(self) -> ExportSettings:
+        return self.passes.settings
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """`passes` names the "load" passes to apply. With `stock`, the file is opened just as its
+    runtime's own documentation says. Files with equal `identity` have equal content."""
+
+    device: str = "cpu"
+    threads: int | None = None
+    score_threshold: float | None = None
+    passes: tuple[str, ...] = ()
+    stock: bool = False
+    identity: str = ""
+
+
+class Format(Protocol):
+    """`files` are always written, the main one first. `libraries` get their versions recorded, and
+    come with d2trace's `extra`. `has_own_loader` says that `open` differs from the stock way."""
+
+    name: str
+    files: Sequence[str]
+    extra: str
+    libraries: Sequence[str]
+    precisions: Sequence[str]
+    devices: Sequence[str]
+    passes: Sequence[Pass]
+    has_own_loader: bool = False
+
+    def needs(self, settings: ExportSettings) -> Sequence[str]:
+        """The modules that saving and verifying import."""
+        return self.libraries
+
+    def save(self, draft: Draft, folder: Path) -> None: ...
+
+    def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session: ...
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    missing = [name for name in modules if find_spec(name) is None]
+    if missing:
+        raise InputError(
+            f"this needs {' and '.join(missing)}, from d2trace's '{extra}' extra\n"
+            f"  Run: {sys.executable} -m pip install {' '.join(missing)}"
+        )

@@ -1,0 +1,60 @@
+"""Every choice that shapes an export, checked once. Imports no framework."""
+
+import os
+from dataclasses import dataclass
+
+from d2trace.errors import InputError
+
+MAX_SIDE = 32768
+PRECISIONS = ("fp32", "fp16", "int8")
+TARGETS = ("cpu", "gpu")
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """The options of `d2trace.export` that decide what the file holds."""
+
+    format: str = "graphmodule"
+    precision: str = "fp32"
+    target: str = "cpu"
+    paste_masks: bool = False
+    features: bool = False
+    batch: int | None = None
+    static: tuple[int, int] | None = None
+    score_threshold: float | None = None
+    calibrate: str | os.PathLike[str] | None = None
+    max_loss: float | None = None
+    skip_passes: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(
+                f"unknown precision {self.precision!r}\n  Choose from: {', '.join(PRECISIONS)}"
+            )
+        if self.target not in TARGETS:
+            raise InputError(f"unknown target {self.target!r}\n  Choose cpu or gpu.")
+        if (self.precision == "int8") != (self.calibrate is not None):
+            raise InputError(
+                "int8 and calibration go together\n  Pass --precision int8 --calibrate FOLDER, "
+                "with images like those you will run on."
+            )
+        if self.batch is not None and self.batch < 1:
+            raise InputError(f"the batch size must be 1 or more, not {self.batch}")
+        if self.static and not (
+            len(self.static) == 2 and all(0 < side <= MAX_SIDE for side in self.static)
+        ):
+            raise InputError(f"a static size is a height and a width from 1 to {MAX_SIDE}")
+        if self.score_threshold is not None and not 0 <= self.score_threshold <= 1:
+            raise InputError(f"the score threshold must be from 0 to 1, not {self.score_threshold}")
+        if self.max_loss is not None and not self.max_loss >= 0:
+            raise InputError(f"the largest loss must be 0 or more, not {self.max_loss}")
+
+    @property
+    def padded(self) -> bool:
+        """Whether outputs have a fixed number of rows, and `num_detections` says how many count."""
+        return self.batch is not None or self.static is not None
+
+    @property
+    def tuned_for_cpu(self) -> bool:
+        """Whether the passes apply that only help fp32 at free sizes on a CPU."""
+        return self.target == "cpu" and not self.static and self.precision == "fp32"
