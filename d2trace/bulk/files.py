@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.manifest import Manifest
 from d2trace.runtime.coco import read_json
 from d2trace.runtime.images import SUFFIXES
+from d2trace.signature import Signature
 
 
 def find_images(inputs: Sequence[str], skip: Path | None = None) -> Iterator[str]:
@@ -83,10 +83,10 @@ class FileIndex:
         raise InputError(f"{file} is not listed in {self._source}\n  Add it, or leave it out.")
 
 
-def read_proposals(path: str | os.PathLike[str] | None, manifest: Manifest) -> FileIndex | None:
+def read_proposals(path: str | os.PathLike[str] | None, signature: Signature) -> FileIndex | None:
     """The proposals of each image, for the models that take them."""
     example = '{"image.jpg": [[x0, y0, x1, y1], ...], ...}'
-    if not any(spec.name == "proposals" for spec in manifest.inputs):
+    if not signature.side_inputs:
         if path is not None:
             raise InputError("this model takes no proposals\n  Leave out --proposals.")
         return None

@@ -34,8 +34,8 @@ def predict_on_ray(
     if workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
     # Loaded here as well, so that a mistake is one clear error and not one from each worker.
-    manifest = load(artifact, threads=threads, score_threshold=score_threshold).manifest
-    if any(spec.name == "proposals" for spec in manifest.inputs):
+    predictor = load(artifact, threads=threads, score_threshold=score_threshold)
+    if predictor.signature.side_inputs:
         raise InputError(f"{artifact} needs proposals\n  Use `d2trace predict --proposals FILE`.")
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     files = list(find_images([os.path.abspath(path) for path in paths]))
@@ -45,7 +45,7 @@ def predict_on_ray(
     options = {"device": device, "threads": threads, "score_threshold": score_threshold}
     return ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
         _Worker,
-        fn_constructor_args=(os.path.abspath(artifact), options, manifest.checksums),
+        fn_constructor_args=(os.path.abspath(artifact), options, predictor.manifest.checksums),
         compute=ray.data.ActorPoolStrategy(size=workers),
         batch_size=None,
         num_cpus=threads,
@@ -61,7 +61,8 @@ class _Worker:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {"file": [], "ok": [], "json": []}
-        for item in predict_each(self._predictor, decode_ahead(map(os.fsdecode, batch["file"]))):
+        items = decode_ahead(map(os.fsdecode, batch["file"]), self._predictor.signature.channels)
+        for item in predict_each(self._predictor, items):
             try:
                 if item.found is not None:
                     line = to_json(to_record(item.found, item.file))

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from d2trace.bulk import authorship
 from d2trace.errors import InputError
 
 
@@ -61,10 +62,11 @@ def results_file(path: Path, settings: str) -> Iterator[Results]:
     """
     as_list = path.suffix.lower() == ".json"
     path = Path(os.path.realpath(path))
-    _check_replaceable(path, as_list)
+    authorship.require_results(path, as_list)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, journal = (path.with_name(path.name + end) for end in (".partial", ".progress"))
     try:
+        authorship.require_unfinished_run(partial, journal, as_list)
         # A database, so that looking up a million finished files takes no memory.
         with closing(sqlite3.connect(journal, isolation_level=None, timeout=0)) as progress:
             _prepare(progress, settings, journal)
@@ -73,9 +75,9 @@ def results_file(path: Path, settings: str) -> Iterator[Results]:
                 results = Results(stream, as_list, progress)
                 yield results
                 stream.write("\n]\n" if as_list else "")
-                stream.flush()
-                os.fsync(stream.fileno())
+            authorship.seal(partial)
             if results.images or not path.exists():
+                authorship.require_results(path, as_list)  # The run may have taken hours.
                 partial.replace(path)
             else:  # Every image failed: earlier results are worth more than these.
                 partial.unlink()
@@ -86,17 +88,6 @@ def results_file(path: Path, settings: str) -> Iterator[Results]:
             "Delete it to start over."
         ) from error
     journal.unlink()
-
-
-def _check_replaceable(path: Path, as_list: bool) -> None:
-    if not path.exists():
-        return
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(64).lstrip()
-        if not start or start.startswith(b"[" if as_list else b'{"file"'):
-            return
-    raise InputError(f"{path} exists and is not a results file\n  Choose another name for --json.")
 
 
 def _prepare(progress: sqlite3.Connection, settings: str, journal: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -29,13 +30,14 @@ class Item:
 
 
 def decode_ahead(
-    files: Iterable[str], wanted: Callable[[str], bool] = lambda file: True
+    files: Iterable[str], channels: int = 3, wanted: Callable[[str], bool] = lambda file: True
 ) -> Iterator[Item]:
     """Each file's pixels or error, in order. Pillow releases the GIL, so threads do overlap."""
     with ThreadPoolExecutor(_DECODERS) as pool:
         pending: deque[Future[Item]] = deque()
         for file in files:
-            pending.append(pool.submit(_decode if wanted(file) else Item, file))
+            work = partial(_decode, channels=channels) if wanted(file) else Item
+            pending.append(pool.submit(work, file))
             if len(pending) > _DECODERS:
                 yield pending.popleft().result()
         while pending:
@@ -69,8 +71,8 @@ def describe(error: Exception, file: str) -> str:
     return str(error) if file in str(error) else f"{file}: {error}"
 
 
-def _decode(file: str) -> Item:
+def _decode(file: str, channels: int) -> Item:
     try:
-        return Item(file, read_image(file))
+        return Item(file, read_image(file, channels))
     except InputError as error:
         return Item(file, error=error)

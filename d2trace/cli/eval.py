@@ -3,9 +3,10 @@
 import argparse
 import json
 
-from d2trace.cli.model_options import add_model_arguments, model_from_arguments
+from d2trace.cli.model_options import add_model_arguments
 from d2trace.cli.predict import add_run_arguments
-from d2trace.errors import InputError
+
+_MODEL_OPTIONS = ("weights", "overrides", "random_weights", "imports", "trust_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,33 +21,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S,S,...",
         help="the OKS sigma of each keypoint (default: COCO's 17)",
     )
+    parser.add_argument(
+        "--max-detections",
+        type=int,
+        metavar="N",
+        help="how many of each class count in an image (default: COCO's 100, and 20 for keypoints)",
+    )
     parser.add_argument("--as-json", action="store_true", help="print JSON instead of a table")
     add_run_arguments(parser)
     add_model_arguments(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    from d2trace.evaluation.coco_ap import evaluate, format_scores
-    from d2trace.runtime.predictor import load
+    from d2trace.accuracy import evaluate
+    from d2trace.evaluation.coco_ap import format_scores
 
-    if not args.config and (args.weights or args.random_weights or args.imports or args.overrides):
-        raise InputError(
-            "weights, imports and overrides describe the eager model\n  Add: --config CONFIG"
-        )
-    predictor = load(args.artifact, device=args.device, threads=args.threads)
-    reference = None
-    if args.config:
-        from d2trace.verify.reference import Reference
-
-        reference = Reference(model_from_arguments(args))
     scores = evaluate(
-        predictor,
+        args.artifact,
         args.annotations,
         args.images,
-        reference=reference,
         category_ids=args.category_ids,
         proposals=args.proposals,
         keypoint_sigmas=args.keypoint_sigmas,
+        max_detections=args.max_detections,
+        device=args.device,
+        threads=args.threads,
+        config=args.config,
+        **{name: getattr(args, name) for name in _MODEL_OPTIONS},
     )
     print(json.dumps(scores, indent=2) if args.as_json else format_scores(scores))
     return 0

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -18,11 +19,14 @@ from d2trace.errors import InputError
 from d2trace.runtime import coco
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
+from d2trace.signature import Signature
 
 # Task -> metric -> percent. None where the data set has no object of that size.
 Scores = dict[str, dict[str, float | None]]
 
 _METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+# COCO's rules: how many detections of one class count in one image.
+_CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}
 
 
 def evaluate(
@@ -34,19 +38,29 @@ def evaluate(
     category_ids: Sequence[int] | None = None,
     proposals: str | os.PathLike[str] | None = None,
     keypoint_sigmas: Sequence[float] | None = None,
+    max_detections: int | None = None,
 ) -> dict[str, Scores]:
     """The AP of `predictor` under "artifact", and that of `reference` under "eager".
 
     An image that cannot be read is an error: leaving it out would change the score.
+    `max_detections` of each class count in an image; COCO's rule is 100, and 20 for keypoints.
     """
-    manifest = predictor.manifest
+    if max_detections is not None and max_detections < 1:
+        raise InputError(f"--max-detections must be 1 or more, not {max_detections}")
+    manifest, signature = predictor.manifest, Signature.of(predictor.manifest)
     data = coco.read_annotations(annotations)
-    tasks = _tasks({spec.name: spec.shape for spec in manifest.outputs}, data, annotations)
+    tasks = _tasks(signature, data, annotations)
+    if any("neg_category_ids" in image for image in data["images"]):
+        _note(
+            f"{annotations} is an LVIS file, and this is AP by COCO's rules, which count a "
+            "detection as false even where its class was not annotated. For LVIS AP, use "
+            "detectron2's LVISEvaluator with d2trace.evaluation.adapter.ArtifactModel"
+        )
     _complete(data["annotations"], tasks, annotations)
     sigmas = _sigmas(data, keypoint_sigmas, annotations) if "keypoints" in tasks else None
     ids, how = coco.match_categories(manifest.labels, data["categories"], category_ids)
     print(f"categories matched {how}", file=sys.stderr)
-    boxes_of = read_proposals(proposals, manifest)
+    boxes_of = read_proposals(proposals, signature)
     files = [os.path.join(images, image["file_name"]) for image in data["images"]]
     if missing := [file for file in files if not os.path.isfile(file)]:
         raise InputError(
@@ -58,7 +72,8 @@ def evaluate(
     if reference is not None:
         models["eager"] = reference
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in models}
-    items = tqdm(decode_ahead(files), total=len(files), unit="image", mininterval=1)
+    decoded = decode_ahead(files, signature.channels)
+    items = tqdm(decoded, total=len(files), unit="image", mininterval=1)
     for item, image in zip(items, data["images"]):
         try:
             if item.pixels is None:
@@ -74,12 +89,15 @@ def evaluate(
         except InputError as error:
             raise InputError(describe(error, item.file)) from error
 
+    caps = {task: max_detections or _CAPS[task] for task in tasks}
+    _note_cuts(results, caps)
+    _note_crowds(data["annotations"], manifest.thresholds.get("max_detections"))
     with redirect_stdout(io.StringIO()):  # pycocotools prints as it goes.
         truth = COCO()
         truth.dataset = {"info": {}, **data}
         truth.createIndex()
         return {
-            name: {task: _score(truth, entries, task, sigmas) for task in tasks}
+            name: {task: _score(truth, entries, task, sigmas, caps[task]) for task in tasks}
             for name, entries in results.items()
         }
 
@@ -95,8 +113,35 @@ def format_scores(scores: dict[str, Scores]) -> str:
     return "\n".join(lines)
 
 
-def _tasks(outputs: dict[str, list[int | str]], data: dict[str, Any], path: object) -> list[str]:
-    if not {"boxes", "classes"} <= set(outputs) or outputs["boxes"][-1] == 5:
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def _note_cuts(results: dict[str, list[dict[str, Any]]], caps: dict[str, int]) -> None:
+    for name, entries in results.items():
+        counts = Counter((entry["image_id"], entry["category_id"]) for entry in entries).values()
+        for cap in sorted(set(caps.values())):
+            if cut := sum(count - cap for count in counts if count > cap):
+                tasks = " and ".join(task for task in caps if caps[task] == cap)
+                _note(
+                    f"{tasks} AP ({name}) counts only the best {cap} detections of each class in "
+                    f"an image, which leaves out {cut}. To count all: "
+                    f"--max-detections {max(counts)}"
+                )
+
+
+def _note_crowds(objects: list[dict[str, Any]], limit: float | None) -> None:
+    most = max(Counter(entry["image_id"] for entry in objects).values())
+    if limit is not None and 0 < limit < most:
+        _note(
+            f"an image has {most} objects, and the artifact reports at most {limit:g}. To find "
+            f"more, export with: TEST.DETECTIONS_PER_IMAGE {most}"
+        )
+
+
+def _tasks(signature: Signature, data: dict[str, Any], path: object) -> list[str]:
+    shapes = {spec.kind: spec.shape for spec in signature.outputs}
+    if not {"box", "class"} <= set(shapes) or shapes["box"][-1] == 5:
         raise InputError(
             "COCO AP needs upright boxes with classes, which this model does not predict\n"
             "  Use its detectron2 evaluator with d2trace.evaluation.adapter.ArtifactModel."
@@ -104,15 +149,12 @@ def _tasks(outputs: dict[str, list[int | str]], data: dict[str, Any], path: obje
     if not data["annotations"]:
         raise InputError(f"{path} has no annotations\n  Pass a labelled split.")
     tasks = ["bbox"]
-    for task, key, names in (
-        ("segm", "segmentation", {"masks", "mask_probs"}),
-        ("keypoints", "keypoints", {"keypoints"}),
-    ):
-        if not names & set(outputs):
+    for task, key, kind in (("segm", "segmentation", "mask"), ("keypoints",) * 3):
+        if kind not in shapes:
             continue
         lacking = sum(not entry.get(key) for entry in data["annotations"])
         if lacking:
-            print(f'note: no {task} AP, as {lacking} annotations lack "{key}"', file=sys.stderr)
+            _note(f'no {task} AP, as {lacking} annotations lack "{key}"')
         else:
             tasks.append(task)
     return tasks
@@ -121,7 +163,7 @@ def _tasks(outputs: dict[str, list[int | str]], data: dict[str, Any], path: obje
 def _complete(entries: list[dict[str, Any]], tasks: list[str], path: object) -> None:
     """Fill in what labelling tools often leave out and pycocotools needs."""
     if any(entry.get("id") == 0 for entry in entries):
-        print("note: pycocotools counts the annotation with id 0 as never found", file=sys.stderr)
+        _note("pycocotools counts the annotation with id 0 as never found")
     renumber = not all(isinstance(entry.get("id"), int) for entry in entries)
     for index, entry in enumerate(entries):
         box = entry.get("bbox")
@@ -177,7 +219,7 @@ def _check_keypoints(found: Detections, count: int) -> None:
 
 
 def _score(
-    truth: COCO, results: list[dict[str, Any]], task: str, sigmas: np.ndarray | None
+    truth: COCO, results: list[dict[str, Any]], task: str, sigmas: np.ndarray | None, cap: int
 ) -> dict[str, float | None]:
     # pycocotools takes an object's size from its box if it has one, so masks go without theirs.
     dropped = "bbox" if task == "segm" else None
@@ -185,11 +227,16 @@ def _score(
     evaluation = COCOeval(truth, truth.loadRes(entries) if entries else COCO(), task)
     if task == "keypoints":
         evaluation.params.kpt_oks_sigmas = sigmas
+    evaluation.params.maxDets = [cap]
     evaluation.evaluate()
     evaluation.accumulate()
-    evaluation.summarize()
-    metrics = [metric for metric in _METRICS if (task, metric) != ("keypoints", "APs")]
+    # Not `summarize`, which knows only COCO's own caps. The axes: IoU, recall, class, size.
+    precision = evaluation.eval["precision"][..., 0]
+    overlaps, sizes = evaluation.params.iouThrs, evaluation.params.areaRngLbl
+    overall = precision[..., sizes.index("all")]
+    parts = {"AP": overall, "AP50": overall[overlaps == 0.5], "AP75": overall[overlaps == 0.75]}
+    parts |= {f"AP{size[0]}": precision[..., i] for i, size in enumerate(sizes) if size != "all"}
     return {
-        metric: float(value) * 100 if value >= 0 else None
-        for metric, value in zip(metrics, evaluation.stats)
+        metric: float(values[values >= 0].mean()) * 100 if (values >= 0).any() else None
+        for metric, values in parts.items()
     }

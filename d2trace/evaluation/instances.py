@@ -2,14 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 
+from d2trace.evaluation.structures import Rows, grouped, members
 from d2trace.runtime.detections import Detections
 
 
 def to_instances(found: Detections) -> Instances:
-    """What `DefaultPredictor(...)(image)["instances"]` holds, in tensors of its own."""
+    """What `DefaultPredictor(...)(image)["instances"]` holds, in tensors of its own.
+
+    A field that held several tensors comes back as `Rows`. What describes the whole image is in
+    `to_outputs`.
+    """
     boxes = torch.tensor(found.boxes)
     instances = Instances(found.image_size)
     instances.pred_boxes = RotatedBoxes(boxes) if boxes.shape[1] == 5 else Boxes(boxes)
@@ -19,12 +25,13 @@ def to_instances(found: Detections) -> Instances:
         "pred_masks": found.masks,
         "pred_keypoints": found.keypoints,
         "features": found.features,
-        **found.extras,
     }
     for name, values in fields.items():
         if values is not None:
             # A copy: COCOEvaluator shifts keypoints in place.
             instances.set(name, torch.tensor(values))
+    for name, group in grouped(_tensors(found.extras)).items():
+        instances.set(name, Rows(group) if isinstance(group, dict) else group)
     return instances
 
 
@@ -34,7 +41,7 @@ def to_outputs(found: Detections) -> dict[str, Any]:
     An artifact keeps only each pixel's best class, so `sem_seg` is one-hot rather than logits.
     Its `argmax(0)` is the same.
     """
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, Any] = dict(members(_tensors(found.image_extras)))
     if "boxes" in found.outputs:
         outputs["instances"] = to_instances(found)
     if found.semantic is not None:
@@ -46,3 +53,7 @@ def to_outputs(found: Detections) -> dict[str, Any]:
         segments = [dict(segment) for segment in found.segments or ()]
         outputs["panoptic_seg"] = (torch.tensor(found.panoptic), segments)
     return outputs
+
+
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(values) for name, values in arrays.items()}

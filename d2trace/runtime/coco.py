@@ -14,16 +14,8 @@ from d2trace.manifest import Labels
 from d2trace.runtime import rle
 from d2trace.runtime.detections import Detections
 
-# The graph outputs that a results file has a place for.
-RESULT_OUTPUTS = (
-    "boxes",
-    "scores",
-    "classes",
-    "mask_probs",
-    "masks",
-    "keypoints",
-    "num_detections",
-)
+# The kinds of output that a results file has a place for.
+RESULT_KINDS = ("box", "score", "class", "mask", "keypoints", "count")
 
 _REQUIRED: dict[str, dict[str, Any]] = {
     "images": {"id": int | str, "file_name": str},

@@ -1,5 +1,6 @@
 """What a model found in one image."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -8,9 +9,8 @@ import numpy as np
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.runtime.paste import paste
+from d2trace.signature import KNOWN_OUTPUTS
 
-_PER_DETECTION = {"boxes", "scores", "classes", "mask_probs", "masks", "keypoints", "features"}
-_PER_IMAGE = {"semantic", "panoptic", "segments"}
 _NO_LABELS = Labels()
 
 
@@ -18,8 +18,9 @@ class Detections:
     """Numpy arrays in the image's own pixels. What the model does not predict is None.
 
     `boxes` is Nx4 (x0, y0, x1, y1), or Nx5 (cx, cy, w, h, degrees) for rotated boxes. `boxes`,
-    `scores` and `classes` are always arrays. `extras` holds the model's own further fields, and
-    `outputs` the graph's outputs by name. `image_size` is (height, width).
+    `scores` and `classes` are always arrays. `outputs` holds the graph's outputs by name. Of the
+    model's own, `image_extras` holds those named in `per_image`, which describe the whole image,
+    and `extras` the others, with a row for each detection. `image_size` is (height, width).
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Detections:
         image_size: tuple[int, int],
         outputs: dict[str, np.ndarray],
         labels: Labels = _NO_LABELS,
+        per_image: Collection[str] = (),
     ) -> None:
         self.image_size = (int(image_size[0]), int(image_size[1]))
         self.outputs = outputs
@@ -39,8 +41,9 @@ class Detections:
         self.features = outputs.get("features")
         self.semantic = outputs.get("semantic")
         self.panoptic = outputs.get("panoptic")
-        known = _PER_DETECTION | _PER_IMAGE
-        self.extras = {name: value for name, value in outputs.items() if name not in known}
+        own = [name for name in outputs if name not in KNOWN_OUTPUTS]
+        self.extras = {name: outputs[name] for name in own if name not in per_image}
+        self.image_extras = {name: np.asarray(outputs[name]) for name in own if name in per_image}
 
     def __len__(self) -> int:
         return len(self.boxes)

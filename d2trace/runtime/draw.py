@@ -19,9 +19,13 @@ _KEYPOINT_THRESHOLD = 0.05
 _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from the first things'.
 
 
-def draw(image: ImageSource, found: Detections) -> Image.Image:
-    """A copy of the image with label maps, masks, boxes, keypoints and names on it."""
-    picture = Image.fromarray(read_image(image))
+def draw(image: ImageSource, found: Detections, channels: int = 3) -> Image.Image:
+    """A copy of the image with label maps, masks, boxes, keypoints and names on it.
+
+    Of many channels, the first three are shown as red, green and blue.
+    """
+    pixels = read_image(image, channels)
+    picture = Image.fromarray(pixels[..., :3] if channels >= 3 else pixels[..., [0, 0, 0]])
     line = max(1, round(max(picture.size) / 320))
     captions = _draw_regions(picture, found, line)
     if found.has_masks and found.panoptic is None:

@@ -1,4 +1,4 @@
-"""Turns whatever the user has into the graph's input: an HxWx3 uint8 RGB array."""
+"""Turns whatever the user has into the graph's input: an HxWxC uint8 array, usually RGB."""
 
 import os
 from typing import IO, TypeAlias
@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, JpegImagePlugin
 
 from d2trace.errors import InputError
+from d2trace.runtime.bands import TIFF_MAGIC, read_bands, wrong_bands
 
 ImageSource: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -32,21 +33,28 @@ _UPRIGHT = {
 }
 
 
-def read_image(source: ImageSource) -> np.ndarray:
-    """A path, PIL image or RGB array as an upright, contiguous HxWx3 uint8 RGB array."""
+def read_image(source: ImageSource, channels: int = 3) -> np.ndarray:
+    """A path, PIL image or array as an upright, contiguous HxWxC uint8 array.
+
+    Three channels are RGB, and one is grey. Any other number are the image's bands as they are.
+    """
     if isinstance(source, np.ndarray):
-        return _checked_array(source)
+        return _checked_array(source, channels)
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise InputError(
             f"cannot use a {type(source).__name__} as an image\n"
-            "  Pass a path, a PIL image, or an HxWx3 uint8 RGB numpy array."
+            f"  Pass a path, a PIL image, or an {_layout(channels)} numpy array."
         )
     name = "PIL image" if isinstance(source, Image.Image) else os.fspath(source)
     try:
         if isinstance(source, Image.Image):
-            return _decode(source, name)
-        with open(source, "rb") as file, _open(file, name) as image:
-            return _decode(image, name)
+            return _decode(source, name, channels)
+        with open(source, "rb") as file:
+            is_tiff = _starts_with(file, TIFF_MAGIC)
+            if is_tiff and (bands := read_bands(file, name, channels, _check_size)) is not None:
+                return bands
+            with _open(file, name) as image:
+                return _decode(image, name, channels)
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -63,10 +71,15 @@ def read_image(source: ImageSource) -> np.ndarray:
         ) from error
 
 
-def _open(file: IO[bytes], name: str) -> Image.Image:
-    is_jpeg = file.read(len(_JPEG_MAGIC)) == _JPEG_MAGIC
+def _starts_with(file: IO[bytes], magic: bytes | tuple[bytes, ...]) -> bool:
     file.seek(0)
-    if is_jpeg:
+    start = file.read(4)
+    file.seek(0)
+    return start.startswith(magic)
+
+
+def _open(file: IO[bytes], name: str) -> Image.Image:
+    if _starts_with(file, _JPEG_MAGIC):
         # Image.open would refuse a 200-megapixel photo, by a limit shared with the whole process,
         # and would count a phone's embedded previews as frames.
         return JpegImagePlugin.JpegImageFile(file)
@@ -80,8 +93,11 @@ def _open(file: IO[bytes], name: str) -> Image.Image:
     return image
 
 
-def _decode(image: Image.Image, name: str) -> np.ndarray:
+def _decode(image: Image.Image, name: str, channels: int) -> np.ndarray:
     _check_size(image.height, image.width, name)
+    mode = {1: "L", 3: "RGB"}.get(channels)
+    if mode is None and len(image.getbands()) != channels:
+        raise wrong_bands(name, len(image.getbands()), channels)
     # The readers of these two formats hold 16-bit grey in Pillow's 32-bit mode.
     is_16_bit = image.mode.startswith("I;16") or (
         image.mode == "I" and image.format in ("PNG", "PPM")
@@ -98,27 +114,37 @@ def _decode(image: Image.Image, name: str) -> np.ndarray:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")  # Straight to RGB warns if the palette has transparency.
-    if image.mode != "RGB":
-        image = image.convert("RGB")  # Drops alpha, as detectron2's data loader does.
-    return np.array(image if turn is None else image.transpose(turn))
+    if mode is not None and image.mode != mode:
+        image = image.convert(mode)  # Drops alpha, as detectron2's data loader does.
+    return np.atleast_3d(np.array(image if turn is None else image.transpose(turn)))
 
 
-def _checked_array(array: np.ndarray) -> np.ndarray:
-    if array.dtype != np.uint8:
+def _checked_array(array: np.ndarray, channels: int) -> np.ndarray:
+    pixels = array[..., None] if channels == 1 and array.ndim == 2 else array
+    is_colour = channels == 1 and pixels.shape[2:] == (3,)
+    if pixels.dtype != np.uint8:
         advice = "Scale it to 0..255, then use .astype(np.uint8)."
-    elif array.ndim == 3 and array.shape[2] == 3:
-        _check_size(array.shape[0], array.shape[1], "image array")
-        return np.require(array, requirements=["C", "W", "E"])
-    elif array.ndim == 3 and array.shape[0] == 3:
+    elif pixels.shape[2:] == (channels,) or is_colour:
+        _check_size(pixels.shape[0], pixels.shape[1], "image array")
+        if is_colour:
+            return read_image(Image.fromarray(pixels), 1)
+        return np.require(pixels, requirements=["C", "W", "E"])
+    elif pixels.ndim == 3 and pixels.shape[0] == channels:
         advice = "If channels come first, use .transpose(1, 2, 0)."
-    elif array.ndim == 4:
+    elif pixels.ndim == 4:
         advice = "For several images, use Predictor.batch."
-    else:
+    elif channels in (1, 3):
         advice = "For grey or RGBA pixels, pass PIL.Image.fromarray(array)."
+    else:
+        advice = f"Pass the {channels} bands that the model was trained on, in the same order."
     raise InputError(
-        f"an image array must be HxWx3 uint8 RGB, not {array.dtype} of shape {array.shape}\n"
+        f"an image array must be {_layout(channels)}, not {array.dtype} of shape {array.shape}\n"
         f"  {advice}"
     )
+
+
+def _layout(channels: int) -> str:
+    return f"HxWx{channels} uint8" + " RGB" * (channels == 3)
 
 
 def _check_size(height: int, width: int, name: str) -> None:

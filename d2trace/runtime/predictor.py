@@ -52,9 +52,12 @@ class Predictor:
         file_format = get_format(self.manifest.format)
         _check_files(folder, self.manifest, file_format.files)
         if score_threshold is not None and "score" not in self.manifest.thresholds:
+            fixed = self.manifest.thresholds.get("fixed_score")
+            reason = "" if fixed is None else f": its own code fixed it at {fixed:g} when exported"
+            advice = "" if fixed is None else ", or export again with --score-threshold"
             raise InputError(
-                "this model has no score threshold that can be set\n"
-                "  Leave the option out, and filter `scores` yourself."
+                f"this model has no score threshold that can be set{reason}\n"
+                f"  Leave the option out and filter `scores` yourself{advice}."
             )
         self.signature = Signature.of(self.manifest)
         passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
@@ -63,11 +66,11 @@ class Predictor:
 
     def __call__(self, image: ImageSource, proposals: np.ndarray | None = None) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`."""
-        extra = self._proposal_input(proposals)
+        extra = self._side_inputs(proposals)
         pixels = self._read(image)
         if self.manifest.batch:
             return self._run_batch([pixels])[0]
-        return self._unpad(pixels, self._session({"image": pixels, **extra}))
+        return self._unpad(pixels, self._session({self.signature.image.name: pixels, **extra}))
 
     def batch(self, images: Iterable[ImageSource]) -> list[Detections]:
         """Detect in each image. An artifact exported with `--batch` runs equal sizes together."""
@@ -93,7 +96,7 @@ class Predictor:
         return _reopen, (self._path, self._options, self.manifest.checksums)
 
     def _read(self, image: ImageSource) -> np.ndarray:
-        pixels = read_image(image)
+        pixels = read_image(image, self.signature.channels)
         static = self.manifest.static
         if static and list(pixels.shape[:2]) != list(static):
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
@@ -104,8 +107,8 @@ class Predictor:
             )
         return pixels
 
-    def _proposal_input(self, proposals: np.ndarray | None) -> dict[str, np.ndarray]:
-        if not any(spec.name == "proposals" for spec in self.manifest.inputs):
+    def _side_inputs(self, proposals: np.ndarray | None) -> dict[str, np.ndarray]:
+        if not self.signature.side_inputs:
             if proposals is not None:
                 raise InputError(f"{self._path} takes no proposals\n  Leave them out.")
             return {}
@@ -125,24 +128,25 @@ class Predictor:
             raise InputError(f"{advice}; these have shape {boxes.shape}")
         if (boxes[:, 2:] < boxes[:, :2]).any():
             raise InputError(f"{advice}\n  One ends before it starts: are they x, y, w, h?")
-        return {"proposals": boxes}
+        return {self.signature.side_inputs[0].name: boxes}
 
     def _run_batch(self, images: list[np.ndarray]) -> list[Detections]:
         filler = images[-1:] * ((self.manifest.batch or 0) - len(images))
-        outputs = self._session({"image": np.stack(images + filler)})
+        outputs = self._session({self.signature.image.name: np.stack(images + filler)})
         return [
-            self._unpad(pixels, {name: value[index] for name, value in outputs.items()})
+            self._unpad(pixels, {name: value[index, ...] for name, value in outputs.items()})
             for index, pixels in enumerate(images)
         ]
 
     def _unpad(self, pixels: np.ndarray, outputs: dict[str, np.ndarray]) -> Detections:
         outputs = dict(outputs)
-        if "num_detections" in outputs:
-            count = int(outputs.pop("num_detections").item())
-            for spec in self.manifest.outputs:
-                if spec.per == "detection" and spec.name in outputs:
-                    outputs[spec.name] = outputs[spec.name][:count]
-        return Detections((pixels.shape[0], pixels.shape[1]), outputs, self.manifest.labels)
+        for spec in self.signature.outputs:
+            if spec.kind == "count":
+                count = int(outputs.pop(spec.name).item())
+                for name in self.signature.names("detection"):
+                    outputs[name] = outputs[name][:count]
+        size = pixels.shape[0], pixels.shape[1]
+        return Detections(size, outputs, self.manifest.labels, self.signature.names("image"))
 
 
 def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:

@@ -28,6 +28,8 @@ def to_record(found: Detections, file: str) -> dict[str, Any]:
             {**segment, "mask": rle.encode(0, 0, found.panoptic == segment["id"], size)}
             for segment in found.segments or ()
         ]
+    if found.image_extras:
+        record["image_extras"] = {name: a.tolist() for name, a in found.image_extras.items()}
     return record
 
 

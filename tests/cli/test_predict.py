@@ -1,5 +1,7 @@
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import d2trace
+from d2trace.bulk import run
 from d2trace.cli.main import main
 from d2trace.runtime.predictor import Predictor
 
@@ -133,3 +136,63 @@ def test_bad_options(words, message, capsys):
     assert predict(*words) == 2
     captured = capsys.readouterr()
     assert message in captured.err and not captured.out
+
+
+RESULT = '{"image_id": 1, "category_id": 1, "bbox": [1.0, 2.0, 3.0, 4.0], "score": 0.9}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("out.json", '[{"id": 1, "data": {"image": "a.jpg"}}]\n'),
+        ("out.json", f"[{RESULT}]"),
+        ("out.json", f"[\n{RESULT}\n]\n"),
+        ("out.json", "[]"),
+        ("out.jsonl", '{"file": "a.jpg", "label": "cat"}\n'),
+        ("out.jsonl", '{"file": "a.jpg", "error": "blurred"}\n'),
+        ("out.jsonl", '{"file": "a", "height": 1, "width": 1, "detections": [{"class": 1}]}\n'),
+        ("out.jsonl.partial", '{"file": "a.jpg", "lab'),
+        ("out.json.partial", "notes\n"),
+        ("out.json.progress", "half of the images are labelled\n"),
+        ("out.json.progress", "7"),
+    ],
+)
+def test_a_users_file_is_never_replaced(name, text, capsys):
+    Path(name).write_text(text)
+    assert predict(NAMES[0], "--json", ".".join(name.split(".")[:2])) == 2
+    assert f"{name} would be replaced" in capsys.readouterr().err
+    assert Path(name).read_text() == text
+    assert {path.name for path in Path().iterdir()} == {"in", name}
+
+
+def test_a_users_database_is_not_taken_for_progress():
+    with closing(sqlite3.connect("out.json.progress")) as database:
+        database.execute("CREATE TABLE done (name)")
+    before = Path("out.json.progress").read_bytes()
+    assert predict(NAMES[0], "--json", "out.json") == 2
+    assert Path("out.json.progress").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.json"])
+def test_own_results_are_replaced_until_they_are_edited(name):
+    assert predict(NAMES[0], "--json", name) == predict(NAMES[0], "--json", name) == 0
+    ours = Path(name).read_text()
+    unsealed = ours.rstrip() + "\n"  # As the first release wrote it.
+    assert json.loads(unsealed) == json.loads(ours)
+    Path(name).write_text(unsealed)
+    Path(f"{name}.partial").write_text(unsealed[:-9] if name == "out.json" else unsealed + '{"fi')
+    assert predict(NAMES[0], "--json", name) == 0
+    assert Path(name).read_text() == ours
+    edited = ours.replace("001.png", "002.png")
+    Path(name).write_text(edited)
+    assert predict(NAMES[0], "--json", name) == 2
+    assert Path(name).read_text() == edited != ours
+
+
+def test_the_python_function(capsys):
+    Path("in/b.jpg").write_text("not an image")
+    outcome = run.predict(ARTIFACT, Path("in"), threads=1)
+    assert (outcome.done, outcome.total, outcome.exit_status) == (4, 5, 2)
+    assert "in/b.jpg" in outcome.errors[0] and not capsys.readouterr().out
+    assert predict("in") == 2
+    assert outcome.records == records(capsys.readouterr().out)

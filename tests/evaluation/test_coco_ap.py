@@ -32,7 +32,9 @@ class NoisyModel:
     def __init__(self, found):
         self.found = found
         specs = [TensorSpec(key, "float32", list(v.shape)) for key, v in found[0].outputs.items()]
-        self.manifest = Manifest("onnx", [], specs, Labels(["a", "b", "c"]))
+        self.manifest = Manifest(
+            "onnx", [TensorSpec("image", "uint8", ["H", "W", 3])], specs, Labels(["a", "b", "c"])
+        )
 
     def __call__(self, image, proposals=None):
         return self.found[read_image(image)[0, 0, 0]]
@@ -198,3 +200,32 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     assert main(words) == 0
     assert f"{scores['artifact']['segm']['AP']:.2f}" in capsys.readouterr().out
     assert_agree(scores["artifact"], detectron2_scores(predictor, tmp_path))
+
+
+def test_crowded_images_and_lvis_files(tmp_path, capsys):
+    corners = np.array([[x, y] for x in range(0, 150, 10) for y in range(0, 100, 10)], np.float32)
+    outputs = {"boxes": np.hstack([corners, corners + 8]), "classes": np.zeros(150, int)}
+    model = NoisyModel([Detections((100, 150), outputs)])
+    Image.new("RGB", (150, 100)).save(tmp_path / "a.png")
+    data = {
+        "images": [{"id": 1, "file_name": "a.png"}],
+        "categories": [{"id": 1, "name": "a"}],
+        "annotations": coco.to_results(model.found[0], 1, [1]),
+    }
+
+    def measure(**options):
+        (tmp_path / "truth.json").write_text(json.dumps(data))
+        scores = evaluate(model, tmp_path / "truth.json", tmp_path, **options)
+        return scores["artifact"]["bbox"]["AP"], capsys.readouterr().err
+
+    ap, notes = measure()
+    assert ap == pytest.approx(100 * 67 / 101)
+    assert "leaves out 50" in notes and "--max-detections 150" in notes
+    ap, notes = measure(max_detections=150)
+    assert ap == pytest.approx(100) and "note:" not in notes
+    data["images"][0]["neg_category_ids"] = []
+    model.manifest.thresholds["max_detections"] = 120
+    _, notes = measure(max_detections=150)
+    assert "LVIS" in notes and "at most 120" in notes
+    with pytest.raises(InputError, match="1 or more"):
+        measure(max_detections=0)

@@ -3,6 +3,8 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
+from detectron2.data import detection_utils
 from PIL import Image, ImageOps
 
 from d2trace.errors import InputError
@@ -131,3 +133,55 @@ def test_the_pixel_limit_comes_before_decoding(tmp_path):
         (tmp_path / name).write_bytes(data)
         with pytest.raises(InputError, match="too large"):
             read_image(tmp_path / name)
+
+
+def test_one_channel_is_detectron2s_grey(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.tif")
+    expected = detection_utils.read_image(str(tmp_path / "a.tif"), "L")
+    for source in (tmp_path / "a.tif", RGB, expected, expected[..., 0]):
+        np.testing.assert_array_equal(read_image(source, 1), expected, strict=True)
+
+
+BANDS = np.random.default_rng(2).integers(0, 256, (12, 20, 5), np.uint8)
+
+
+def save_bands(path, pixels, layout="contig", **options):
+    pixels = pixels if layout == "contig" else pixels.transpose(2, 0, 1)
+    tifffile.imwrite(path, pixels, photometric="minisblack", planarconfig=layout, **options)
+    return path
+
+
+@pytest.mark.parametrize("layout", ["contig", "separate", None])
+def test_bands_in_every_layout(tmp_path, layout):
+    path = save_bands(tmp_path / "a.tif", BANDS, layout, compression="zlib")
+    preview = {"subfiletype": 1, "photometric": "minisblack", "planarconfig": "contig"}
+    tifffile.imwrite(path, BANDS[::2, ::2, : 5 if layout else 1], append=True, **preview)
+    np.testing.assert_array_equal(read_image(path, 5), BANDS, strict=True)
+    for channels in (1, 3, 4):
+        with pytest.raises(InputError, match="a.tif: (has 5 bands|holds 6 pages)"):
+            read_image(path, channels)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_bands_are_turned_like_pictures(tmp_path, orientation):
+    tag = [(0x0112, "H", 1, orientation)]
+    tifffile.imwrite(tmp_path / "picture.tif", RGB, extratags=tag)
+    bands = read_image(save_bands(tmp_path / "bands.tif", RGB, extratags=tag))
+    np.testing.assert_array_equal(bands, read_image(tmp_path / "picture.tif"))
+
+
+def test_bands_from_other_sources(tmp_path):
+    Image.fromarray(BANDS[..., :4]).save(tmp_path / "four.png")
+    np.testing.assert_array_equal(read_image(tmp_path / "four.png", 4), BANDS[..., :4])
+    np.testing.assert_array_equal(read_image(BANDS, 5), BANDS)
+    cut = save_bands(tmp_path / "cut.tif", BANDS)
+    cut.write_bytes(cut.read_bytes()[:-100])
+    for source, cause in [
+        (tmp_path / "four.png", "has 4 bands, and this model takes 5"),
+        (RGB, "must be HxWx5"),
+        (BANDS.transpose(2, 0, 1), "transpose"),
+        (save_bands(tmp_path / "deep.tif", BANDS.astype("u2")), "8 bits"),
+        (cut, "damaged"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_image(source, 5)

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tifffile
 
 import d2trace
 from d2trace.bulk.files import FileIndex
+from d2trace.bulk.run import predict
 from d2trace.bulk.stream import Item, predict_each
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest, TensorSpec
@@ -76,12 +78,13 @@ def test_onnx_prediction_imports_neither_torch_nor_detectron2():
 def load_session(tmp_path, monkeypatch):
     """Loads an artifact whose graph is a given function."""
 
-    def load(session, inputs=(), **fields):
+    def load(session, inputs=(), outputs=(), channels=3, **fields):
         (tmp_path / "graph").touch()
-        outputs = [TensorSpec("boxes", "float32", ["N", 4], "detection")]
-        Manifest("onnx", list(inputs), outputs, checksums=checksums(tmp_path), **fields).write(
-            tmp_path
-        )
+        inputs = [TensorSpec("image", "uint8", ["H", "W", channels]), *inputs]
+        outputs = [TensorSpec("boxes", "float32", ["N", 4], "detection"), *outputs]
+        if {"batch", "static"} & set(fields):
+            outputs.append(TensorSpec("num_detections", "int64", [1]))
+        Manifest("onnx", inputs, outputs, checksums=checksums(tmp_path), **fields).write(tmp_path)
         file_format = SimpleNamespace(files=("graph",), open=lambda *_, **__: session)
         monkeypatch.setattr("d2trace.runtime.predictor.get_format", lambda _: file_format)
         return d2trace.load(tmp_path)
@@ -131,7 +134,7 @@ def test_a_runtime_failure_is_reported_for_its_image(load_session):
     def session(inputs):
         if not inputs["image"].any():
             raise RuntimeError("out of memory")
-        return count_by_first_pixel(inputs)
+        return {"boxes": np.ones((2, 4))}
 
     failed, done = predict_each(load_session(session), [Item("a", grey(0)), Item("b", grey(2))])
     assert "out of memory" in str(failed.error) and len(done.found) == 2
@@ -149,3 +152,28 @@ def test_proposals(load_session):
     listed, ambiguous, unlisted = predict_each(predictor, items, index)
     assert listed.found.boxes.tolist() == [[1, 2, 3, 4]]
     assert "both match" in str(ambiguous.error) and "not listed" in str(unlisted.error)
+
+
+@pytest.mark.parametrize("channels", [1, 5])
+def test_other_channels_and_whole_image_outputs(load_session, tmp_path, channels):
+    def session(inputs):
+        image = inputs["image"]
+        own = {"colour": image[:, 0, 0], "light": image.max((1, 2, 3)), "pose.u": np.ones((2, 9))}
+        return {**count_by_first_pixel(inputs), **own}
+
+    specs = [TensorSpec("colour", "uint8", [2, channels]), TensorSpec("light", "uint8", [2])]
+    specs.append(TensorSpec("pose.u", "float32", [2, 9], "detection"))
+    load_session(session, outputs=specs, channels=channels, batch=2)
+    colour = list(range(2, 2 + channels))
+    pixels = np.full((channels, 40, 60), np.array(colour)[:, None, None], np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="minisblack")
+    (record,) = predict(tmp_path, tmp_path / "a.tif", draw=tmp_path / "drawn").records
+    assert record["image_extras"] == {"colour": colour, "light": colour[-1]}
+    assert [entry["extras"] for entry in record["detections"]] == [{"pose.u": 1}] * 2
+    assert read_image(tmp_path / "drawn/a.tif.png")[-1, -1].tolist() == (colour * 3)[:3]
+
+
+def test_a_fixed_threshold_is_explained(load_session, tmp_path):
+    load_session(count_by_first_pixel, thresholds={"fixed_score": 0.3})
+    with pytest.raises(InputError, match="fixed it at 0.3"):
+        d2trace.load(tmp_path, score_threshold=0.5)
