@@ -1,7 +1,6 @@
 """Turns a failure inside torch.export into the place, the reason and the override to write."""
 
 import inspect
-import linecache
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +9,8 @@ from types import FrameType
 from torch import nn
 
 from d2trace.errors import D2TraceError, TraceError
+from d2trace.tracing.source import own_place
 
-_NOT_THE_MODEL = (
-    "",
-    "torch",
-    "torchvision",
-    "d2trace",
-    "numpy",
-    "sympy",
-    "contextlib",
-    "functools",
-)
 _REASONS = {
     ("numpy()", "__array__"): "it hands a tensor to NumPy, where a graph cannot follow",
     ("data pointer", "data_ptr", "no fake impl", "Meta", "not allocated"): (
@@ -55,19 +45,9 @@ def _explain(model: nn.Module, error: Exception) -> str:
     where = f"model.{inside[-1]}" if inside and inside[-1] else "the model"
     lines = [f"cannot trace {where}: {reason}"]
 
-    own = [(f, line) for f, line in frames if _package(f) not in _NOT_THE_MODEL]
-    # The user can only change their own code, so point there rather than into detectron2.
-    own = [(f, line) for f, line in own if _package(f) != "detectron2"] or own
-    if own:
-        frame, line = own[-1]
-        file = frame.f_code.co_filename
-        lines += [f"  {file}:{line}", f"    {linecache.getline(file, line).strip()}"]
-        lines += _override_for(frame)
+    if place := own_place(error):
+        lines += [str(place), *_override_for(place.frame)]
     return "\n".join([*lines, "  --traceback shows torch's own report."])
-
-
-def _package(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def _override_for(frame: FrameType) -> list[str]:

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -18,6 +17,7 @@ from torch import nn
 from d2trace.errors import InputError
 from d2trace.torch_export.exporting import python_source
 from d2trace.tracing.patcher import Patcher, unpatched
+from d2trace.tracing.stand_ins import StandIn, stand_ins_applied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,23 +101,18 @@ def built_in_rewrites() -> list[Rewrite]:
 
 @contextmanager
 def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[list[Rewrite]]:
-    """Install every rewrite for this thread. The list it yields fills with those that get called.
+    """Install every rewrite for this thread. On exit, the list holds those that were called.
 
     A method is replaced on the class that defines it, so a subclass's override stays as written.
     """
+    entries = {}
+    for entry in [*built_in_rewrites(), *_registered]:
+        if entry.tuning not in skip and (place := entry.locate()) is not None:
+            home = place if isinstance(place[0], type) else None
+            entries[StandIn(entry.name, original(*place), entry.stand_in, home)] = entry
     used: list[Rewrite] = []
-
-    def recording(entry: Rewrite) -> Callable[..., Any]:
-        @functools.wraps(entry.stand_in)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if entry not in used:
-                used.append(entry)
-            return entry.stand_in(*args, **kwargs)
-
-        return call
-
     with Patcher() as patcher:
-        functions = {}
+        compiled = {}
         for module in _source_modules(model):
             for name, stand_in in _BUILTINS.items():
                 if unpatched(vars(module).get(name, getattr(builtins, name))) is _ORIGINALS[name]:
@@ -125,25 +120,10 @@ def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[l
             for value in list(vars(module).values()):
                 # Compiled functions fix their sizes; their Python source does not.
                 if type(value) is torch.jit.ScriptFunction and (source := python_source(value)):
-                    functions[value] = source
-        for entry in [*built_in_rewrites(), *_registered]:
-            if entry.tuning in skip or (place := entry.locate()) is None:
-                continue
-            owner, attribute = place
-            if not isinstance(owner, type):
-                functions[original(owner, attribute)] = recording(entry)
-                continue
-            stand_in = recording(entry)
-            if isinstance(inspect.getattr_static(owner, attribute), classmethod):
-                stand_in = _as_called(stand_in)
-            patcher.patch(owner, attribute, stand_in)
-        patcher.patch_everywhere(functions)
-        yield used
-
-
-def _as_called(stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    """A class method's stand-in takes the arguments that its callers write, without the class."""
-    return lambda _class, *args, **kwargs: stand_in(*args, **kwargs)
+                    compiled[value] = StandIn("", value, source)
+        with stand_ins_applied([*compiled.values(), *entries]) as called:
+            yield used
+        used += [entries[one] for one in called if one in entries]
 
 
 def _source_modules(model: nn.Module) -> list[ModuleType]:

@@ -1,11 +1,8 @@
 """torch.export, set up for sizes that have no example value."""
 
-import io
-import logging
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from d2trace.errors import InputError
 from d2trace.torch_export.program import to_graph_module
+from d2trace.tracing.quiet import quiet
 
 OLDEST_TORCH = (2, 8)
 _one_at_a_time = threading.RLock()  # torch.export keeps its state in globals
@@ -53,21 +51,9 @@ def exporting() -> Iterator[None]:
     from d2trace.torch_export.fake_kernels import direct_shape_rules
 
     require_capture_support()
-    with _one_at_a_time, direct_shape_rules(), _quiet():
+    # torch logs pages about failures that we go on to explain, and about its own internals.
+    with _one_at_a_time, direct_shape_rules(), quiet():
         yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """torch logs pages about failures that we go on to explain, and about its own internals."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
 
 
 def python_source(function: Any) -> Callable[..., Any] | None:

@@ -3,13 +3,35 @@
 import ast
 import functools
 import linecache
+import sys
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 import torch
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_NOT_THE_MODEL = {"torch", "torchvision", "d2trace", "numpy", "sympy", *sys.stdlib_module_names}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of the model's code. As text, it is two indented lines for an error message."""
+
+    frame: FrameType
+    line: int
+
+    @property
+    def file(self) -> str:
+        return self.frame.f_code.co_filename
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.line, self.frame.f_globals).strip()
+
+    def __str__(self) -> str:
+        return f"  {self.file}:{self.line}\n    {self.code}"
 
 
 def is_model_code(filename: str) -> bool:
@@ -17,12 +39,41 @@ def is_model_code(filename: str) -> bool:
     return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, _LIBRARIES))
 
 
+def is_library(module_name: str) -> bool:
+    """Whether a module is one that models are written with, and not part of any."""
+    return module_name.partition(".")[0] in _NOT_THE_MODEL
+
+
+def model_places(error: BaseException | None = None) -> list[Place]:
+    """The model's frames in `error`'s traceback, or else on the live stack; innermost last."""
+    if error is None:
+        frames = list(traceback.walk_stack(sys._getframe()))[::-1]
+    else:
+        frames = list(traceback.walk_tb(error.__traceback__))
+    return [
+        Place(frame, line)
+        for frame, line in frames
+        if is_model_code(frame.f_code.co_filename)
+        and not is_library(frame.f_globals.get("__name__", "torch"))
+    ]
+
+
+def own_place(error: BaseException | None = None) -> Place | None:
+    """The innermost of `model_places`. Users can only change their own code, so that comes before
+    detectron2's."""
+    places = model_places(error)
+    if error is None:  # leave out whoever called d2trace
+        callers = [f for f, _ in traceback.walk_stack(sys._getframe())]
+        while callers and callers[-1].f_globals.get("__name__", "").partition(".")[0] != "d2trace":
+            callers.pop()
+        places = [place for place in places if place.frame in callers] or places
+    own = [p for p in places if p.frame.f_globals["__name__"].partition(".")[0] != "detectron2"]
+    return (own or places)[-1] if places else None
+
+
 def blame(error: BaseException) -> str:
     """The file, line and text of the model's statement that raised `error`, or nothing."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if is_model_code(frame.filename) and Path(frame.filename).name != "contextlib.py":
-            return f"\n  {frame.filename}:{frame.lineno}: {frame.line}"
-    return ""
+    return "".join(f"\n  {at.file}:{at.line}: {at.code}" for at in model_places(error)[-1:])
 
 
 def is_asserting(frame: FrameType) -> bool:

@@ -1,7 +1,7 @@
 """Keep a trace from changing a module, and notice when its forward tried to."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,26 @@ def modes_restored(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def random_state_kept() -> Iterator[Callable[[], bool]]:
+    """Put back Python's, NumPy's and torch's CPU generator. Yields a test for "was drawn from"."""
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def drawn_from() -> bool:
+        return not (
+            python == random.getstate()
+            and all(map(np.array_equal, numpy, np.random.get_state()))
+            and torch.equal(tensors, torch.get_rng_state())
+        )
+
+    try:
+        yield drawn_from
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)
+
+
+@contextmanager
 def effects_undone(root: nn.Module) -> Iterator[list[str]]:
     """Undo changes to attributes and random state. On exit, the yielded list describes them."""
     saved: list[tuple[str, Any, Any]] = []
@@ -34,22 +54,15 @@ def effects_undone(root: nn.Module) -> Iterator[list[str]]:
             if isinstance(value, (dict, list)):
                 label = prefix if name in ("_buffers", "_parameters") else f"{prefix}{name}."
                 saved.append((label, value, value.copy()))
-    seeds = torch.get_rng_state(), random.getstate(), np.random.get_state()
     effects: list[str] = []
-    try:
-        yield effects
-    finally:
-        for label, now, before in saved:
-            effects += [f"sets `{(label + key).rstrip('.')}`" for key in _undo(now, before)]
-        if not (
-            torch.equal(seeds[0], torch.get_rng_state())
-            and seeds[1] == random.getstate()
-            and all(map(np.array_equal, seeds[2], np.random.get_state()))
-        ):
-            effects.append("draws random numbers that do not depend on its input")
-            torch.set_rng_state(seeds[0])
-            random.setstate(seeds[1])
-            np.random.set_state(seeds[2])
+    with random_state_kept() as drawn_from:
+        try:
+            yield effects
+        finally:
+            for label, now, before in saved:
+                effects += [f"sets `{(label + key).rstrip('.')}`" for key in _undo(now, before)]
+            if drawn_from():
+                effects.append("draws random numbers that do not depend on its input")
 
 
 def _undo(now: Any, before: Any) -> list[str]:

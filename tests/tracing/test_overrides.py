@@ -11,7 +11,7 @@ from d2trace.tracing.overrides import overrides_applied, symbolic_override
 
 @pytest.fixture(autouse=True)
 def forget_overrides(monkeypatch):
-    monkeypatch.setattr(overrides, "_switches", {})
+    monkeypatch.setattr(overrides, "_overrides", [])
 
 
 def function(x):
@@ -62,7 +62,7 @@ def test_code_that_cannot_be_edited(name):
         assert call(x) == 2
         assert other.submit(call, x).result() == 1
         assert CustomChild.apply(x) == 1
-    assert called == [name]
+    assert [one.name for one in called] == [name]
     assert target() == original and call(x) == 1
 
 
@@ -84,7 +84,7 @@ def test_stand_in_may_call_the_original_and_scopes_nest():
     with overrides_applied() as outer:
         with overrides_applied() as inner:
             assert function(1) == 20
-        assert outer == inner == ["function"]
+        assert outer == inner and [one.name for one in outer] == ["function"]
         assert function(2) == 30
 
 

@@ -2,13 +2,13 @@
 
 import math
 import operator
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from d2trace.errors import TraceError
+from d2trace.tracing.quiet import quiet
 
 aten = torch.ops.aten
 _SIZE_FUNCTIONS = {
@@ -36,8 +36,7 @@ class _Loop(nn.Module):
 
 
 def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with quiet():
         try:
             return torch.jit.script(_scriptable(module, as_list=False))
         except (RuntimeError, torch.jit.frontend.FrontendError) as error:
