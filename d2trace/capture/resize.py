@@ -5,6 +5,7 @@ this does Pillow's own fixed-point arithmetic. It needs neither 64-bit floats no
 which OpenVINO lacks.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from d2trace.capture.pillow_order import installed_order
 from d2trace.models.info import InputRule
 from d2trace.settings import MAX_SIDE
-from d2trace.torch_export.shapes import fresh_size, size_tensor
+from d2trace.torch_export.shapes import fresh_size, require, size_tensor
 
 _HALF_PRECISION = 2048  # Pillow's weights have 22 bits; each half sums exactly in float32
 _UNIT = 1 / _HALF_PRECISION
@@ -72,8 +74,71 @@ def _resample(lines: Tensor, size: Any) -> Tensor:
     return fine.floor_().mul_(_UNIT).add_(coarse).add_(0.5).floor_()[:, 0]
 
 
+def _regrouped(values: Tensor, *shape: Any) -> Tensor:
+    require(values.numel() == math.prod(shape))
+    return values.contiguous().view(shape)
+
+
+def _as_pillow(image: Tensor, size: tuple[Any, Any]) -> Tensor:
+    """Both passes, in Pillow's order: each rounds to bytes, so the order shows in the result."""
+    (old_height, old_width, channels), (height, width) = image.shape, size
+    sides = [old_height, old_width, height, width]
+    if not all(isinstance(side, int) for side in sides):
+        sides = [size_tensor(side, torch.int64) for side in sides]
+    height_first = installed_order()(*sides)
+
+    def either(then: Any, otherwise: Any) -> Any:
+        if isinstance(height_first, bool):
+            return then if height_first else otherwise
+        choices = (size_tensor(side, torch.int64) for side in (then, otherwise))
+        return fresh_size(torch.where(height_first, *choices), 1, MAX_SIDE)
+
+    # Swapping an axis of length 1 moves nothing. So sizes alone decide whether the image is
+    # transposed before and after the passes, and the graph needs no branch.
+    along, across = either(old_height, old_width), either(old_width, old_height)
+    first, second = either(height, width), either(width, height)
+    moved, kept = either(1, old_width), either(old_width, 1)
+    lines = _regrouped(image, old_height, moved, kept * channels).transpose(0, 1)
+    lines = _resample(_regrouped(lines, along, across * channels), first)
+    lines = _resample(lines.reshape(first, across, channels).permute(1, 2, 0).flatten(1), second)
+    moved, kept = either(height, 1), either(1, width)
+    planes = _regrouped(lines, second, channels * moved, kept).transpose(0, 1)
+    return _regrouped(planes, channels, height, width)
+
+
+def _as_pillow_with_alpha(image: Tensor, size: tuple[Any, Any]) -> Tensor:
+    """Pillow takes the last of two or four channels for transparency, and weighs the others by it.
+
+    An image that keeps its size is left alone, as if it were opaque.
+    """
+    change = sum(
+        (size_tensor(old) - size_tensor(new)).abs()
+        for old, new in zip(image.shape[:2], size, strict=True)
+    )
+    colours, alpha = image.float().split([image.shape[2] - 1, 1], 2)
+    weighted = (colours * torch.where(change > 0, alpha, 255.0) / 255 + 0.5).floor()
+    colours, alpha = _as_pillow(torch.cat([weighted, alpha], 2), size).split(colours.shape[2])
+    weight = torch.where((change > 0) & (alpha > 0), alpha, 255.0)
+    # The half keeps a whole quotient from falling just short, however a runtime divides.
+    return torch.cat([((colours * 255 + 0.5) / weight).floor().clamp(max=255), alpha])
+
+
+def _as_floats(image: Tensor, size: tuple[Any, Any]) -> Tensor:
+    """`F.interpolate`'s bilinear mode, spelled out since runtimes place its samples differently."""
+    for axis, new in enumerate(size):
+        old = size_tensor(image.shape[axis])
+        places = ((torch.arange(new) + 0.5) * (old / size_tensor(new)) - 0.5).clamp(min=0)
+        below, above = (
+            image.index_select(axis, torch.minimum(places.floor() + step, old - 1).long()).float()
+            for step in (0, 1)
+        )
+        share = (places - places.floor()).reshape(new, *[1] * (2 - axis))
+        image = below + (above - below) * share
+    return image.permute(2, 0, 1)
+
+
 class Resize(nn.Module):
-    """H x W x 3 RGB bytes to the 3 x h x w floats that `DefaultPredictor` gives the model."""
+    """H x W x C bytes, RGB if C is 3, to the C x h x w tensor that detectron2 gives the model."""
 
     def __init__(self, rule: InputRule) -> None:
         super().__init__()
@@ -102,18 +167,17 @@ class Resize(nn.Module):
         return fresh_size(new[0], 1, longest), fresh_size(new[1], 1, longest)
 
     def forward(self, image: Tensor, size: tuple[Any, Any]) -> Tensor:
-        height, width = size
-        old_height = image.shape[0]
-        if isinstance(old_height, int):
+        rule = self.rule
+        if isinstance(image.shape[0], int):
             image = image.float()  # TensorRT takes bytes only as the input of a cast
-        if self.rule.min_size or self.rule.fixed_size:
-            columns = _resample(image.transpose(0, 1).flatten(1), width)
-            rows = columns.reshape(width, old_height, 3).permute(1, 2, 0).flatten(1)
-            planes = _resample(rows, height).reshape(height, 3, width).transpose(0, 1)
+        if not (rule.min_size or rule.fixed_size):
+            for axis, side in enumerate(size):
+                image = image.index_select(axis, torch.arange(side))
+            planes = image.float().permute(2, 0, 1)
+        elif rule.channels > 4:
+            planes = _as_floats(image, size)
         else:
-            planes = image.index_select(0, torch.arange(height)).index_select(
-                1, torch.arange(width)
-            )
-            planes = planes.float().permute(2, 0, 1)
-        channels = [2, 1, 0] if self.rule.channel_order == "BGR" else [0, 1, 2]
-        return planes.index_select(0, torch.tensor(channels))
+            planes = (_as_pillow if rule.channels % 2 else _as_pillow_with_alpha)(image, size)
+        if rule.channels == 3 and rule.channel_order == "BGR":
+            planes = planes.index_select(0, torch.tensor([2, 1, 0]))
+        return planes.contiguous().to(getattr(torch, rule.dtype))

@@ -1,7 +1,7 @@
 """The options that name a model, shared by the commands that build one."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,6 +25,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         "--random-weights", action="store_true", help="use seeded random weights, to try things out"
     )
     group.add_argument(
+        "--ema", action="store_true", help="use the checkpoint's averaged (EMA) weights"
+    )
+    group.add_argument(
+        "--class-names", metavar="A,B,C_OR_FILE", help="the names, or a file with one on each line"
+    )
+    group.add_argument(
         "--import",
         dest="imports",
         action="append",
@@ -44,14 +50,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     )
 
 
+def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `build_model`, which are all of these options but `--config`."""
+    names = "weights overrides random_weights imports trust_code class_names ema"
+    return {name: getattr(args, name) for name in names.split()}
+
+
 def model_from_arguments(args: argparse.Namespace) -> "nn.Module":
     from d2trace.models.build import build_model
 
-    return build_model(
-        args.config,
-        args.weights,
-        args.overrides,
-        random_weights=args.random_weights,
-        imports=args.imports,
-        trust_code=args.trust_code,
-    )
+    return build_model(args.config, **model_keywords(args))

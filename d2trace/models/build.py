@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from d2trace.models.config import LoadedConfig
 
+ClassNames = str | os.PathLike | Sequence[str] | None
+
 _SEED = 0
 _NEXT_STEP = "Pass --weights FILE_OR_URL, or --random-weights to try the export without any."
 
@@ -24,9 +26,10 @@ def describe(
     overrides: Sequence[Any] = (),
     imports: Sequence[Any] = (),
     trust_code: bool = False,
+    class_names: ClassNames = None,
 ) -> ModelInfo:
     """What `config` says about a model, without building it."""
-    return _load(config, overrides, imports, trust_code).info
+    return _load(config, overrides, imports, trust_code, class_names).info
 
 
 def build_model(
@@ -38,44 +41,62 @@ def build_model(
     imports: Sequence[Any] = (),
     trust_code: bool = False,
     device: Any = "cpu",
+    class_names: ClassNames = None,
+    ema: bool = False,
 ) -> "nn.Module":
     """Build the model of `config`: a file, a zoo or preset name, a CfgNode or a LazyConfig.
 
     Weights that are absent or do not fit are an `InputError`. `config` and the caller's random
     state stay as they were. The model carries a `ModelInfo` as `model.d2trace_info`.
+    `class_names` is a list, "a,b,c" or a text file. `ema` takes the checkpoint's averaged weights.
     """
     if random_weights and weights is not None:
         raise InputError("both --weights and --random-weights were given\n  Choose one.")
-    loaded = _load(config, overrides, imports, trust_code)
+    if random_weights and ema:
+        raise InputError("--ema chooses among a checkpoint's weights\n  Pass --weights with it.")
+    loaded = _load(config, overrides, imports, trust_code, class_names)
 
     import torch
 
     from d2trace.models.checkpoints import read_checkpoint
+    from d2trace.models.fingerprint import state_digest
     from d2trace.models.lazy_config import PythonConfig
     from d2trace.models.weights import load_weights
 
-    source = {**loaded.info.source, "random_weights": random_weights}
+    source = {**loaded.info.source, "random_weights": random_weights, "ema": ema}
+    notes = list(loaded.info.notes)
     checkpoint = None
     if not random_weights:
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
         checkpoint = read_checkpoint(location, trust_code)
+        if ema:
+            checkpoint = checkpoint.averaged()
+        elif checkpoint.averages:
+            notes.append(
+                f"{checkpoint.name} also holds EMA weights ({checkpoint.averages.place}), which "
+                "training may have been evaluated with; add --ema to use them"
+            )
         if "://" not in location:
             location = os.path.abspath(os.path.expanduser(location))
         # The demo's weights go with its name, wherever d2trace is installed.
         shipped = loaded.name == "demo" and location == str(zoo.DEMO_WEIGHTS)
         source.update(weights=None if shipped else location, weights_sha256=checkpoint.sha256)
 
+    if loaded.inherited_names and (checkpoint is None or checkpoint.from_zoo):
+        notes.remove(loaded.inherited_names)
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(_SEED)
-        model, notes = _instantiate(loaded)
-        info = replace(loaded.info, source=source, reference_notes=notes)
-        setattr(model, INFO_ATTRIBUTE, info)
+        model, repairs = _instantiate(loaded)
         if checkpoint is None:
             from d2trace.models.random_weights import initialise
 
-            initialise(model, info)
+            initialise(model, loaded.info)
         else:
-            load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
+            notes += load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
+    source["state_sha256"] = state_digest(model)
+    info = replace(loaded.info, source=source, reference_notes=repairs, notes=tuple(notes))
+    setattr(model, INFO_ATTRIBUTE, info)
     try:
         return model.to(device).eval()
     except (RuntimeError, AssertionError) as error:

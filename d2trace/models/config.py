@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,15 @@ from detectron2.config import CfgNode
 from omegaconf import DictConfig
 
 from d2trace.errors import InputError
+from d2trace.manifest import Labels
 from d2trace.models import zoo
-from d2trace.models.info import ModelInfo
-from d2trace.models.labels import labels_of_data_set, labels_of_file
+from d2trace.models.info import InputRule, ModelInfo
+from d2trace.models.labels import (
+    labels_of_data_set,
+    labels_of_file,
+    read_class_names,
+    with_class_names,
+)
 from d2trace.models.lazy_config import PythonConfig
 from d2trace.models.user_code import config_adders, import_user_code, portable_name
 from d2trace.models.yacs_config import YacsConfig
@@ -22,13 +28,17 @@ from d2trace.models.yaml_files import read_yaml
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """`name` is set for presets and zoo configs, `file` for all that were not given as objects."""
+    """`name` is set for presets and zoo configs, `file` for all that were not given as objects.
+
+    `inherited_names` is the note among the info's that holds only for weights of the user's own.
+    """
 
     settings: YacsConfig | PythonConfig
     info: ModelInfo
     file: Path | None
     name: str | None
     weights_overridden: bool
+    inherited_names: str | None = None
 
 
 def load_config(
@@ -36,6 +46,7 @@ def load_config(
     overrides: Sequence[Any] = (),
     imports: Sequence[Any] = (),
     trust_code: bool = False,
+    class_names: Any = None,
 ) -> LoadedConfig:
     overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
     overrides = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
@@ -63,11 +74,9 @@ def load_config(
     settings.override(overrides)
     keys = {str(word).partition("=")[0] for word in overrides}
 
-    labels_file = file.with_suffix(".labels.json") if file else None
-    if labels_file and labels_file.is_file():
-        labels = labels_of_file(labels_file, settings.head_sizes())
-    else:
-        labels = labels_of_data_set(settings.test_set, settings.head_sizes())
+    given_names = None if class_names is None else read_class_names(class_names)
+    chosen = bool(keys & {"DATASETS.TEST", "dataloader.test.dataset.names"})
+    labels, notes, inherited = _labels(settings, file, given_names, chosen)
     source = {
         "config": recorded,
         "overrides": [str(word) for word in overrides],
@@ -75,11 +84,56 @@ def load_config(
         "weights_sha256": None,
         "random_weights": False,
         "imports": [portable_name(name) for name in imports],
+        "class_names": given_names,
+        "ema": False,
     }
     source = json.loads(json.dumps(source, default=str))
-    info = ModelInfo(settings.rule(), labels, settings.proposal_limit, source)
+    rule = settings.rule()
+    notes = [*settings.left_out(), *_notes_on_bands(rule), *notes]
+    info = ModelInfo(rule, labels, settings.proposal_limit, source, notes=tuple(notes))
     overridden = bool(keys & {"MODEL.WEIGHTS", "train.init_checkpoint"})
-    return LoadedConfig(settings, info, file, name, overridden)
+    return LoadedConfig(settings, info, file, name, overridden, inherited)
+
+
+def _labels(
+    settings: YacsConfig | PythonConfig, file: Path | None, names: list[str] | None, chosen: bool
+) -> tuple[Labels, list[str], str | None]:
+    """Also the notes, and which of them says that the names may be only inherited."""
+    sizes, test_set = settings.head_sizes(), settings.test_set or ""
+    labels_file = file.with_suffix(".labels.json") if file else None
+    if labels_file and labels_file.is_file():
+        (labels, notes), inherited = labels_of_file(labels_file, sizes), False
+    else:
+        labels, notes = labels_of_data_set(test_set, sizes), []
+        inherited = not chosen and test_set.startswith(("coco_201", "keypoints_coco_201"))
+    if names is not None:
+        if inherited and names != labels.class_names:
+            labels = replace(labels, class_ids=[])
+        return with_class_names(labels, names, sizes), notes, None
+    if not (labels.class_names if sizes.things else labels.class_names or labels.semantic_names):
+        if sizes.things != 0 or sizes.stuff:
+            notes.append("no class names are known, so results have numbers; add --class-names")
+    elif inherited:
+        note = (
+            f"the class names are COCO's, since the config's test set is {test_set}; if the model "
+            "was trained on other classes, add --class-names"
+        )
+        return labels, [*notes, note], note
+    return labels, notes, None
+
+
+def _notes_on_bands(rule: InputRule) -> list[str]:
+    if rule.channels in (1, 3) or not (rule.min_size or rule.fixed_size):
+        return []
+    how = (
+        "as floats, with no antialiasing"
+        if rule.channels > 4
+        else "as bytes, with Pillow, which takes the last one for transparency"
+    )
+    return [
+        f"the {rule.channels} channels are resized as detectron2 does it: {how}; if your own "
+        "loader differs, turn the config's resize off and pass resized images"
+    ]
 
 
 def _from_file(file: Path, modules: list, trust_code: bool) -> YacsConfig | PythonConfig:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from d2trace.errors import InputError
 from d2trace.manifest import Labels
 
 INFO_ATTRIBUTE = "d2trace_info"
@@ -14,6 +15,8 @@ class InputRule:
 
     The short side is resized to `min_size` unless the long side would pass `max_size`.
     `fixed_size` (height, width) replaces that rule; with neither, the image keeps its size.
+    Only three channels are ever reordered. `dtype` is that of the tensor which the model is given:
+    float32 from `DefaultPredictor`, uint8 from a test loader.
     """
 
     channel_order: str = "BGR"
@@ -21,6 +24,18 @@ class InputRule:
     max_size: int = 0
     fixed_size: tuple[int, int] | None = None
     channels: int = 3
+    dtype: str = "float32"
+
+
+def input_rule(setting: str, order: str, channels: int, dtype: str, **sizes: Any) -> InputRule:
+    """The rule for the image format `order`, which the config gives as `setting`."""
+    if order in ("L", "RGBA"):  # DefaultPredictor refuses these, which leaves the test loader
+        return InputRule(order, channels=len(order), dtype="uint8", **sizes)
+    if order not in ("BGR", "RGB"):
+        raise InputError(f"{setting} is {order}; only BGR and RGB, L and RGBA are supported")
+    if channels != 3:
+        order = "as given"
+    return InputRule(order, channels=channels, dtype="float32" if channels > 4 else dtype, **sizes)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Class names and data set ids. None are given unless their number fits the model's head."""
 
 import json
-from dataclasses import dataclass, fields
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,15 @@ from d2trace.manifest import Labels
 
 @dataclass(frozen=True)
 class HeadSizes:
-    """How many of each the model predicts; None where it has no such head."""
+    """How many of each the model predicts; None where it has no such head, or we cannot tell.
+
+    `things` is 0 for a model known to name no objects. `guessed` marks an unknown architecture.
+    """
 
     things: int | None = None
     stuff: int | None = None
     keypoints: int | None = None
+    guessed: bool = False
 
 
 def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
@@ -39,8 +45,8 @@ def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
     )
 
 
-def labels_of_file(file: Path, sizes: HeadSizes) -> Labels:
-    """Read a `NAME.labels.json`, which has the fields of `Labels`."""
+def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
+    """Read a `NAME.labels.json`, which has the fields of `Labels`; with notes on what is unused."""
     try:
         given = json.loads(file.read_bytes())
         labels = Labels(**given)
@@ -50,17 +56,62 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> Labels:
         keys = ", ".join(field.name for field in fields(Labels))
         raise InputError(f"cannot read {file}: {error}\n  Its keys may be: {keys}") from error
 
-    def fitting(values: list, size: int | None) -> list:
+    notes = []
+
+    def fitting(key: str, size: int | None) -> list:
+        values = getattr(labels, key)
+        if values and size and len(values) != size:
+            notes.append(
+                f"{file.name} has {len(values)} {key} and the model has {size}, so they are "
+                "left out"
+            )
         return values if len(values) == size else []
 
-    points = fitting(labels.keypoint_names, sizes.keypoints)
+    points = fitting("keypoint_names", sizes.keypoints)
     return Labels(
-        fitting(labels.class_names, sizes.things),
-        fitting(labels.class_ids, sizes.things),
-        fitting(labels.semantic_names, sizes.stuff),
+        [str(name) for name in fitting("class_names", sizes.things)],
+        fitting("class_ids", sizes.things),
+        [str(name) for name in fitting("semantic_names", sizes.stuff)],
         points,
         labels.skeleton if points else [],
-    )
+    ), notes
+
+
+def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:
+    """From a list, from "a,b,c", or from a text file with one name on each line."""
+    if not isinstance(given, str | os.PathLike):
+        names = [str(name) for name in given]
+    elif os.path.isfile(file := os.path.expanduser(given)):
+        try:
+            lines = Path(file).read_text("utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"cannot read the class names in {file}: {error}\n"
+                "  Pass a UTF-8 text file with one name on each line."
+            ) from error
+        names = [line.strip() for line in lines]
+    elif isinstance(given, str) and not given.endswith((".txt", ".names")):
+        names = [name.strip() for name in given.split(",")]
+    else:
+        raise InputError(f"--class-names {file} is not a file\n  Correct the path, or write a,b,c.")
+    if not names or not all(names):
+        raise InputError("--class-names holds an empty name\n  Give one name for each class.")
+    return names
+
+
+def with_class_names(labels: Labels, names: list[str], sizes: HeadSizes) -> Labels:
+    """The names are those of the objects, or of the label map where a model finds no objects."""
+    semantic = sizes.things == 0
+    count = sizes.stuff if semantic else sizes.things
+    if count != len(names) and not sizes.guessed and (count or semantic):
+        raise InputError(
+            f"--class-names gives {len(names)} names, and the model has {count or 'no'} classes\n"
+            "  Give one for each class, in the order of training, and none for the background."
+        )
+    if semantic:
+        return replace(labels, semantic_names=names)
+    ids = labels.class_ids if len(labels.class_ids) == len(names) else []
+    return replace(labels, class_names=names, class_ids=ids)
 
 
 def _things(metadata: dict[str, Any]) -> tuple[list[str], list[int]]:

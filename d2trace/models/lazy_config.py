@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import LazyConfig, instantiate
-from detectron2.data import transforms
 from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
-from PIL import Image
 from torch import nn
 
 from d2trace.errors import InputError
 from d2trace.models.info import InputRule
 from d2trace.models.labels import HeadSizes
+from d2trace.models.mappers import MAPPER, rule_of_mapper
 from d2trace.models.user_code import describe_failure
 
-_MAPPER = "dataloader.test.mapper"
 _ABSENT = object()
 
 
@@ -76,29 +74,20 @@ class PythonConfig:
 
     @property
     def proposal_limit(self) -> int | None:
-        return self._get(f"{_MAPPER}.precomputed_proposal_topk")
+        mapper = self._get(MAPPER)
+        return mapper.get("precomputed_proposal_topk") if isinstance(mapper, DictConfig) else None
 
     def rule(self) -> InputRule:
-        order, steps = self._get(f"{_MAPPER}.image_format"), self._get(f"{_MAPPER}.augmentations")
-        if order not in ("BGR", "RGB") or steps is None:
+        if self._get("dataloader.test.collate_fn") is not None:
             raise InputError(
-                "the config does not say how test images are prepared\n"
-                f"  Define {_MAPPER} with `augmentations` and an `image_format` of BGR or RGB."
+                "dataloader.test.collate_fn could change the pixels that the model sees\n"
+                "  If it leaves them alone, add: dataloader.test.collate_fn=null"
             )
-        steps = [instantiate(step) for step in steps]
-        if not steps:
-            return InputRule(order)
-        step = steps[0]
-        if len(steps) == 1 and getattr(step, "interp", None) == Image.Resampling.BILINEAR:
-            if type(step) is transforms.Resize:
-                return InputRule(order, fixed_size=(step.shape[0], step.shape[1]))
-            if type(step) is transforms.ResizeShortestEdge and len({*step.short_edge_length}) == 1:
-                size = step.short_edge_length[0]
-                return InputRule(order, size, step.max_size) if size else InputRule(order)
-        raise InputError(
-            f"{_MAPPER}.augmentations cannot be put in a graph: {steps}\n"
-            "  Use one bilinear ResizeShortestEdge or Resize with one size, or none."
-        )
+        means = self._get("model.pixel_mean")
+        return rule_of_mapper(self._get(MAPPER), len(means) if isinstance(means, Sequence) else 3)
+
+    def left_out(self) -> list[str]:
+        return []
 
     def head_sizes(self) -> HeadSizes:
         return HeadSizes(

@@ -5,6 +5,7 @@ and the heads give every anchor nearly the same score.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from d2trace.models.info import ModelInfo
+from d2trace.models.preprocess import eager_inputs
 
 # Root mean square of a layer's output, by the layer's own name; 1 for all others.
 _OUTPUT_SIZES = {
@@ -58,6 +60,8 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
+    if isinstance(layer, nn.Linear):  # its channels come last, after any number of other axes
+        output = output.reshape(-1, output.shape[-1])
     centre = role in _CENTRED and layer.bias is not None and output.numel() > 8 * output.shape[1]
     mean = output.transpose(0, 1).flatten(1).mean(1) if centre else None
     if mean is not None:
@@ -75,13 +79,15 @@ def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
 
 
 def _sample_input(info: ModelInfo) -> dict[str, Any]:
-    from detectron2.structures import Boxes, Instances
-
     height, width = info.rule.fixed_size or (_SIDE, _SIDE)
-    blocks = F.interpolate(torch.rand(1, 3, 6, 6), (height, width))[0]
-    image = blocks * 215 + torch.rand(3, height, width) * 40
-    inputs: dict[str, Any] = {"image": image, "height": height, "width": width}
+    channels = info.rule.channels
+    blocks = F.interpolate(torch.rand(1, channels, 6, 6), (height, width))[0]
+    planes = blocks * 215 + torch.rand(channels, height, width) * 40
+    proposals = None
     if info.proposal_limit is not None:
         corners = torch.rand(64, 2, 2).sort(1).values * min(height, width)
-        inputs["proposals"] = Instances((height, width), proposal_boxes=Boxes(corners.flatten(1)))
-    return inputs
+        proposals = corners.flatten(1).numpy()
+    unresized = replace(info, rule=replace(info.rule, fixed_size=(height, width)))
+    inputs = eager_inputs(unresized, planes.permute(1, 2, 0).byte().numpy(), proposals=proposals)
+    # Unrounded where the type allows: `verify` must draw the weights of earlier exports again.
+    return {**inputs, "image": planes.to(inputs["image"].dtype)}

@@ -1,6 +1,5 @@
 """Loads a checkpoint into a model, and refuses one that does not fit it."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import NoReturn
@@ -20,7 +19,10 @@ _NOT_NEEDED = re.compile(
 _SHOWN = 4
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, python_config: bool = False) -> None:
+def load_weights(
+    model: nn.Module, checkpoint: Checkpoint, python_config: bool = False
+) -> list[str]:
+    """Returns notes on what the checkpoint holds and the model does not use."""
     wanted, state = model.state_dict(), checkpoint.state
     if checkpoint.match_names:
         from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
@@ -55,21 +57,20 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, python_config: bool =
     loaded = {wanted[key].data_ptr() for key in wanted if key in state}
     missing = [key for key in missing if wanted[key].data_ptr() not in loaded]
     extra = [key for key in result.unexpected_keys if not _NOT_NEEDED.search(key)]
+    extra = [key for key in extra if not (checkpoint.averages and key in checkpoint.averages.keys)]
     parts = {key: _absent_part(model, key) for key in extra}
     misfits = [explain_missing(key, state) for key in missing if not _NOT_NEEDED.search(key)]
     misfits += [explain_extra(key, state) for key in extra if parts[key] is None]
     if misfits:
         refuse(misfits)
-    if extra:
-        unused = ", ".join(sorted({str(part) for part in parts.values()}))
-        logging.getLogger("d2trace").warning(
-            "note: %s also holds %s, which this config does not use", checkpoint.name, unused
-        )
     for key, value in wanted.items():
         if value.is_floating_point() and value.sum().isnan() and value.isnan().any():
             raise InputError(
                 f"{checkpoint.name}: {key} holds NaN\n  Training diverged; use an earlier one."
             )
+    unused = ", ".join(sorted({str(part) for part in parts.values()}))
+    note = f"{checkpoint.name} also holds {unused}, which this config does not use"
+    return [note] if unused else []
 
 
 def _absent_part(model: nn.Module, key: str) -> str | None:

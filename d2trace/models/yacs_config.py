@@ -9,7 +9,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from d2trace.errors import InputError
-from d2trace.models.info import InputRule
+from d2trace.models.info import InputRule, input_rule
 from d2trace.models.labels import HeadSizes
 
 # Keys that one detectron2 version has and another lacks, and that inference never reads.
@@ -86,16 +86,24 @@ class YacsConfig:
 
     def rule(self) -> InputRule:
         given = self.cfg.INPUT
-        if given.FORMAT not in ("BGR", "RGB"):
-            raise InputError(f"INPUT.FORMAT is {given.FORMAT}; only BGR and RGB are supported")
         if given.MIN_SIZE_TEST < 0 or (given.MIN_SIZE_TEST and given.MAX_SIZE_TEST <= 0):
             raise InputError(
                 "INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST must be positive\n"
                 "  To keep each image's own size, set INPUT.MIN_SIZE_TEST 0."
             )
-        if given.MIN_SIZE_TEST == 0:
-            return InputRule(given.FORMAT)
-        return InputRule(given.FORMAT, given.MIN_SIZE_TEST, given.MAX_SIZE_TEST)
+        sizes = {"min_size": given.MIN_SIZE_TEST, "max_size": given.MAX_SIZE_TEST}
+        sizes = sizes if given.MIN_SIZE_TEST else {}
+        channels = len(self.cfg.MODEL.PIXEL_MEAN)
+        return input_rule("INPUT.FORMAT", given.FORMAT, channels, "float32", **sizes)
+
+    def left_out(self) -> list[str]:
+        """Notes on the settings that change a training run's results, and not the model's."""
+        if not self.cfg.TEST.AUG.ENABLED:
+            return []
+        return [
+            "TEST.AUG.ENABLED is set, and test-time augmentation is left out, as in "
+            "DefaultPredictor; expect the AP of one pass at INPUT.MIN_SIZE_TEST"
+        ]
 
     def head_sizes(self) -> HeadSizes:
         model = self.cfg.MODEL
@@ -103,9 +111,9 @@ class YacsConfig:
         stuff = model.SEM_SEG_HEAD.NUM_CLASSES
         keypoints = model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS if model.KEYPOINT_ON else None
         if kind == "ProposalNetwork":
-            return HeadSizes()
+            return HeadSizes(things=0)
         if kind == "SemanticSegmentor":
-            return HeadSizes(stuff=stuff)
+            return HeadSizes(0, stuff)
         if kind == "RetinaNet":
             return HeadSizes(model.RETINANET.NUM_CLASSES)
         if kind in ("GeneralizedRCNN", "PanopticFPN"):
@@ -115,7 +123,7 @@ class YacsConfig:
         changed = dict(_leaves(self.as_json()))
         counts = {value for key, value in changed.items() if key.endswith(".NUM_CLASSES")}
         counts = counts or {model.ROI_HEADS.NUM_CLASSES}
-        return HeadSizes(counts.pop() if len(counts) == 1 else None, stuff, keypoints)
+        return HeadSizes(counts.pop() if len(counts) == 1 else None, stuff, keypoints, True)
 
     def instantiate(self) -> nn.Module:
         cfg = self.cfg.clone()

@@ -135,10 +135,10 @@ def test_faults_that_detectron2_passes_over(tmp_path, key, value, message):
         build_model("demo", tmp_path / "model.pth", ["MODEL.RESNETS.NORM", "FrozenBN"])
 
 
-def test_a_whole_head_may_be_left_out(caplog):
+def test_a_whole_head_may_be_left_out():
     model = build_model("demo", overrides=["MODEL.MASK_ON", "False"])
     assert not model.roi_heads.mask_on
-    assert "roi_heads.mask_head" in caplog.text
+    assert "also holds roi_heads.mask_head" in model.d2trace_info.notes[0]
 
 
 @pytest.fixture

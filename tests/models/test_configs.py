@@ -142,8 +142,8 @@ def test_python_configs_take_their_rule_from_the_test_loader():
         "dataloader.train.mapper.image_format=RGB",
         "model.roi_heads.box_predictor.test_topk_per_image=5",  # valid, though not in the file
     ]
-    assert describe(cfg, overrides).rule == InputRule("RGB", 96, 1333)
-    assert describe(cfg).rule == InputRule("BGR", 800, 1333)
+    assert describe(cfg, overrides).rule == InputRule("RGB", 96, 1333, dtype="uint8")
+    assert describe(cfg).rule == InputRule("BGR", 800, 1333, dtype="uint8")
 
 
 def test_labels_of_built_in_data_sets():

@@ -1,0 +1,116 @@
+"""What changes results and is left out gets a note, and an option where there is a choice."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from d2trace.errors import InputError
+from d2trace.models import zoo
+from d2trace.models.build import build_model, describe
+from d2trace.models.fingerprint import state_digest
+from d2trace.models.random_weights import initialise
+
+STATE = load_file(zoo.DEMO_WEIGHTS)
+KEY = "roi_heads.box_predictor.cls_score.weight"
+AVERAGED = {**STATE, KEY: STATE[KEY] * 0.5}
+
+
+def prefixed(prefix, state=AVERAGED):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def test_the_demo_has_no_notes_until_augmentation_is_on():
+    assert build_model("demo").d2trace_info.notes == ()
+    (note,) = describe("demo", ["TEST.AUG.ENABLED", True]).notes
+    assert "TEST.AUG.ENABLED" in note
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"model": STATE, "ema_decay": 0.9, "ema_state": {KEY: AVERAGED[KEY]}},
+        {"model": STATE, "model_ema": {**prefixed("module."), "n_averaged": torch.tensor(3)}},
+        {"model": STATE, "ema": {"module": AVERAGED, "updates": 7}},
+        {"state_dict": prefixed("module.", STATE), "state_dict_ema": prefixed("module.")},
+        {"model": {**STATE, **prefixed("ema_model.")}},
+        {**STATE, **{f"ema_{key.replace('.', '_')}": value for key, value in AVERAGED.items()}},
+    ],
+)
+def test_ema_weights_are_noted_and_can_be_chosen(content, tmp_path):
+    torch.save(content, tmp_path / "a.pth")
+    plain, averaged = (build_model("demo", tmp_path / "a.pth", ema=ema) for ema in (False, True))
+    (note,) = plain.d2trace_info.notes
+    assert "--ema" in note and averaged.d2trace_info.notes == ()
+    assert torch.equal(plain.state_dict()[KEY], STATE[KEY])
+    assert torch.equal(averaged.state_dict()[KEY], AVERAGED[KEY])
+    assert averaged.d2trace_info.source["ema"] is True
+
+
+@pytest.mark.parametrize(
+    "entry, message",
+    [
+        (None, "holds no EMA weights"),
+        ({"shadow_params": [STATE[KEY]]}, "under the model's names"),
+        ({**AVERAGED, "other.weight": STATE[KEY]}, "under the model's names"),
+    ],
+)
+def test_ema_never_falls_back_to_the_plain_weights(entry, message, tmp_path):
+    torch.save({"model": STATE, "ema": entry}, tmp_path / "a.pth")
+    with pytest.raises(InputError, match=message):
+        build_model("demo", tmp_path / "a.pth", ema=True)
+
+
+def test_a_labels_file_of_the_wrong_length_and_no_names(tmp_path):
+    config = shutil.copy(zoo.PRESETS / "demo.yaml", tmp_path / "my.yaml")
+    assert "no class names" in describe(config).notes[0]
+    (tmp_path / "my.labels.json").write_text(json.dumps({"class_names": ["a", "b"]}))
+    assert "has 2 class_names and the model has 3" in describe(config).notes[0]
+
+
+def test_inherited_coco_names_are_noted_and_their_ids_go_with_them():
+    assert "COCO's" in describe("mask_rcnn_r50").notes[0]
+    assert describe("mask_rcnn_r50", ["DATASETS.TEST", ("coco_2017_val",)]).notes == ()
+    own = describe("mask_rcnn_r50", class_names=range(80))
+    assert (own.notes, own.labels.class_ids, own.labels.class_names[1]) == ((), [], "1")
+
+
+def test_class_names_from_a_list_a_string_or_a_file(tmp_path):
+    names = ["red cell", "Größe", "007"]
+    (tmp_path / "names.txt").write_text("\r\n".join(names) + "\n\n", "utf-8-sig")
+    for given in (names, ", ".join(names), tmp_path / "names.txt"):
+        info = describe("demo", class_names=given)
+        assert info.labels.class_names == info.source["class_names"] == names
+        assert info.labels.class_ids == [1, 3, 7]
+    for given, message in [("a,b", "2 names.* 3 classes"), ("a,,b", "empty"), ("x.txt", "not a f")]:
+        with pytest.raises(InputError, match=message):
+            describe("demo", class_names=given)
+
+
+def test_the_state_digest_follows_values_and_not_their_layout():
+    model = build_model("demo")
+    recorded = model.d2trace_info.source["state_sha256"]
+    assert state_digest(model.to(memory_format=torch.channels_last)) == recorded
+    model.state_dict()[KEY][0, 0] += 1e-3
+    assert state_digest(model) != recorded
+
+
+class Queries(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cls_score = nn.Linear(192, 7)
+
+    def forward(self, batch):
+        return self.cls_score(batch[0]["image"])
+
+
+def test_random_weights_centre_each_class_of_a_layer_with_queries():
+    model, seen = Queries(), []
+    model.register_forward_hook(lambda _, __, output: seen.append(output))
+    initialise(model, describe("demo"))
+    assert seen[0].shape == (3, 192, 7)
+    assert seen[0].mean((0, 1)).abs().max() < 1e-3
+    assert seen[0].std().item() == pytest.approx(1.5, abs=0.01)
