@@ -60,7 +60,8 @@ def predict(
     `json` is a .jsonl or .json file, or a stream for JSON Lines. A bad image does not raise: it is
     reported on stderr and in the outcome, and the run goes on.
     """
-    paths = [*map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    sources: Sequence[PathLike] = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    paths = [os.fspath(source) for source in sources]
     target = Path(json) if isinstance(json, str | os.PathLike) else json
     as_coco = _wants_coco(target, annotations, category_ids)
     folder = None if draw is None else Path(draw)

@@ -3,10 +3,8 @@
 import argparse
 import json
 
-from d2trace.cli.model_options import add_model_arguments
+from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.cli.predict import add_run_arguments
-
-_MODEL_OPTIONS = ("weights", "overrides", "random_weights", "imports", "trust_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         device=args.device,
         threads=args.threads,
         config=args.config,
-        **{name: getattr(args, name) for name in _MODEL_OPTIONS},
+        **model_keywords(args),
     )
     print(json.dumps(scores, indent=2) if args.as_json else format_scores(scores))
     return 0

@@ -38,6 +38,8 @@ WRAPPED = (
     keypoint_head.keypoint_rcnn_inference,
 )
 _FPN_LEVELS = 5
+_METHODS = ("__getattr__", "__getitem__", "__len__", "get", "get_fields", "has", "remove", "to")
+_NEW, _NODE = "_made_in_forward", "_traced_as"  # Attributes of Instances during a trace.
 
 
 def list_lengths(module: nn.Module) -> dict[str, int]:
@@ -54,6 +56,12 @@ def is_plain_conv(module: nn.Module) -> bool:
     return type(module) is layers.Conv2d and "forward" not in vars(module)
 
 
+def is_layers_and_tail(cls: type[nn.Module]) -> bool:
+    """Is this a head whose forward calls `layers`, and then one of the wrapped functions?"""
+    heads = mask_head.BaseMaskRCNNHead, keypoint_head.BaseKeypointRCNNHead
+    return next(base for base in cls.__mro__ if "forward" in vars(base)) in heads
+
+
 def after_conv(conv: nn.Module, x: Any) -> Any:
     for step in (conv.norm, conv.activation):
         x = x if step is None else step(x)
@@ -66,7 +74,7 @@ def install(patcher: Patcher) -> None:
     patcher.patch(FastRCNNOutputLayers, "forward", _predict)
     for cls in (Boxes, RotatedBoxes):
         patcher.patch(cls, "__init__", _box_constructor(unpatched(cls.__init__)))
-    patcher.patch(Instances, "set", _set_field)
+    _track_built_instances(patcher)
 
 
 def rebuild(value: Any, tracer: torch.fx.Tracer) -> Any:
@@ -75,8 +83,14 @@ def rebuild(value: Any, tracer: torch.fx.Tracer) -> Any:
         arguments = (value.tensor, type(value) is RotatedBoxes)
         return tracer.create_proxy("call_function", make_boxes, arguments, {})
     if type(value) is Instances:
-        arguments = (value.image_size, value.get_fields())
-        return tracer.create_proxy("call_function", make_instances, arguments, {})
+        if _NODE not in vars(value):
+            arguments = (value.image_size, value.get_fields())
+            built = tracer.create_proxy("call_function", make_instances, arguments, {})
+            if _NEW not in vars(value):
+                return built
+            vars(value)[_NODE] = built
+            del vars(value)["_fields"]  # They would go stale.
+        return vars(value)[_NODE]
     return value
 
 
@@ -115,6 +129,41 @@ def _box_constructor(original: Any) -> Any:
 
 def _set_field(self: Instances, name: str, value: Any) -> None:
     self.get_fields()[name] = value  # Lengths are compared when the graph builds the object.
+
+
+def _track_built_instances(patcher: Patcher) -> None:
+    """Once a node is given an Instances that forward built, it may change the fields. So from
+    then on the object is that of the graph, and every use of it is recorded."""
+
+    def construct(self: Instances, *args: Any, **kwargs: Any) -> None:
+        vars(self)[_NEW] = True
+        initialise(self, *args, **kwargs)
+
+    def recording(name: str, method: Any) -> Any:
+        def call(self: Instances, *args: Any, **kwargs: Any) -> Any:
+            if _NODE not in vars(self):
+                return method(self, *args, **kwargs)
+            if name == "__getattr__" and args[0].startswith("_"):
+                raise AttributeError(args[0])
+            built = vars(self)[_NODE]
+            if name == "__getattr__":
+                return built.get(*args)
+            if name in ("set", "remove"):
+                return change_fields(built, name, *args, *kwargs.values())
+            return built.tracer.create_proxy("call_method", name, (built, *args), kwargs)
+
+        return call
+
+    initialise = unpatched(Instances.__init__)
+    patcher.patch(Instances, "__init__", construct)
+    patcher.patch(Instances, "set", recording("set", _set_field))
+    for name in _METHODS:
+        patcher.patch(Instances, name, recording(name, unpatched(vars(Instances)[name])))
+
+
+@recorded(keep=True)
+def change_fields(instances: Instances, method: str, *args: Any) -> None:
+    getattr(instances, method)(*args)
 
 
 @recorded()

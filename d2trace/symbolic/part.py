@@ -9,7 +9,7 @@ import torch
 import torch.fx
 from torch import nn
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, TraceError
 from d2trace.symbolic.mirror import mirror
 from d2trace.tracing.graphs import from_rows, to_rows
 
@@ -136,6 +136,11 @@ class TracedPart(torch.fx.GraphModule):
         part = memo[id(self)] = _blank(type(self).__name__)
         part.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return part
+
+
+def refuse_mode(message: str) -> None:
+    """All that a part's graph does in a mode in which its module fails."""
+    raise TraceError(message)
 
 
 def _empty() -> torch.fx.Graph:

@@ -10,6 +10,7 @@ from torch import nn
 from d2trace.errors import InputError
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.trace import symbolic_trace
+from d2trace.symbolic.transformed import TransformedPart
 
 # The names under which detectron2's architectures hold their parts. Users' classes go there too.
 PART_NAMES = (
@@ -40,14 +41,14 @@ def swap_parts(model: nn.Module, paths: Iterable[str] | None = None, **options: 
         raise InputError("found no part to trace; name some with paths=[...]")
     traced = {}
     for path in chosen:
-        if isinstance(find_part(model, path), TracedPart):
+        if isinstance(find_part(model, path), TracedPart | TransformedPart):
             continue
         if any(path.startswith(f"{other}.") for other in chosen):
             raise InputError(f"{path} is inside another of the parts; name only the outer one")
-        _check_replaceable(model, path)
+        check_replaceable(model, path)
         traced[path] = trace_part(model, path, **options)
     for path, part in traced.items():
-        _put(model, path, part)
+        put_part(model, path, part)
     return chosen
 
 
@@ -68,7 +69,7 @@ def restore_parts(model: nn.Module) -> list[str]:
         for source, twin in part._origin.pairs:
             if "train" not in vars(twin):
                 source.training = twin.training
-        _put(model, path, part._origin.module)
+        put_part(model, path, part._origin.module)
     return [*parts, *(restore_parts(model) if parts else ())]  # A part may have held others.
 
 
@@ -110,7 +111,7 @@ def trace_part(model: nn.Module, path: str, **options: Any) -> torch.fx.GraphMod
     return symbolic_trace(part, fixed, **options)
 
 
-def _check_replaceable(model: nn.Module, path: str) -> None:
+def check_replaceable(model: nn.Module, path: str) -> None:
     part = model.get_submodule(path)
 
     def holds(value: Any) -> bool:
@@ -126,6 +127,6 @@ def _check_replaceable(model: nn.Module, path: str) -> None:
             )
 
 
-def _put(model: nn.Module, path: str, part: nn.Module) -> None:
+def put_part(model: nn.Module, path: str, part: nn.Module) -> None:
     owner, _, name = path.rpartition(".")
     setattr(model.get_submodule(owner), name, part)

@@ -1,5 +1,6 @@
 """From a module to a trainable GraphModule."""
 
+import copy
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,7 @@ from torch import nn
 from torch.fx.node import map_arg
 
 from d2trace.errors import InputError, TraceError
-from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.part import TracedPart, refuse_mode
 from d2trace.symbolic.tracer import Tracer, components
 from d2trace.tracing import nodes
 from d2trace.tracing.patcher import Patcher
@@ -22,7 +23,7 @@ Function = Callable[..., Any]
 
 
 def symbolic_trace(
-    module: nn.Module,
+    module: nn.Module | Function,
     concrete_args: Mapping[str, Any] | None = None,
     *,
     leaf_modules: Iterable[type | str] = (),
@@ -31,6 +32,7 @@ def symbolic_trace(
     """Trace a backbone, head or other module into a GraphModule that can take its place.
 
     The result shares the module's parameters and its mode, and has the same state dict.
+    A module's method, such as `mask_head.layers`, is traced as if it were its forward.
 
     Args:
         concrete_args: arguments fixed by name. A list or dict of `torch.fx.PH` fixes only the
@@ -38,7 +40,11 @@ def symbolic_trace(
         leaf_modules: classes, or paths of modules, that each become one node.
         wrapped_functions: module-level functions that each become one node.
     """
-    return _trace(module, _PartTracer(leaf_modules, wrapped_functions), concrete_args, None)
+    root: Any = module
+    if inspect.ismethod(module) and isinstance(module.__self__, nn.Module):
+        root = copy.copy(module.__self__)
+        vars(root)["forward"] = getattr(root, module.__name__)
+    return _trace(root, _PartTracer(leaf_modules, wrapped_functions), concrete_args, None)
 
 
 def feature_extractor(
@@ -111,11 +117,25 @@ def _trace(
         for mode in (module.training, not module.training):
             with modes_restored(module):
                 module.train(mode)
-                graphs[mode] = _trace_mode(module, tracer, dict(fixed or {}))
+                try:
+                    graphs[mode] = _trace_mode(module, tracer, dict(fixed or {}))
+                except TraceError as error:
+                    if not graphs or not _fails_in_eager_too(error):
+                        raise
+                    graphs[mode], modes[mode] = _refusing(graphs[not mode], mode, error), {}
+                    continue
             modes[mode] = tracer.modes
             if names is not None:
                 _return_features(graphs[mode], tracer.results, names)
         constants = _constants(module, graphs.values())
+    except TraceError as error:
+        if not _is_detector(module):
+            raise
+        raise TraceError(
+            f"{type(module).__name__} is a whole detector, and symbolic tracing takes only its "
+            "parts\n  d2trace.trace(model) gives one GraphModule of it, for inference.\n"
+            "  d2trace.swap_parts(model) traces each of its parts, for training."
+        ) from error
     finally:
         for name in set(vars(module)) - before:
             if name.startswith(CONSTANT_PREFIX):
@@ -129,6 +149,29 @@ def _trace(
     return TracedPart.build(
         module, graphs, constants, tracer.leaves, tracer.convs, tracer.settings, modes
     )
+
+
+def _fails_in_eager_too(error: TraceError) -> bool:
+    """As far as one can tell: the error is neither the tracer's nor about a traced value."""
+    cause = error.__cause__
+    is_plain = isinstance(cause, AttributeError | LookupError | ValueError | AssertionError)
+    is_tracers = isinstance(cause, torch.fx.proxy.TraceError) or "Proxy" in str(cause)
+    return is_plain and not is_tracers
+
+
+def _refusing(other: torch.fx.Graph, mode: bool, error: TraceError) -> torch.fx.Graph:
+    """For a module that was written for one mode: a graph that fails in the other, as it does."""
+    graph = torch.fx.Graph()
+    for node in other.find_nodes(op="placeholder"):
+        graph.node_copy(node)
+    message = f"in {'training' if mode else 'evaluation'} mode, {error}"
+    graph.output(graph.call_function(refuse_mode, (message,)))
+    return graph
+
+
+def _is_detector(module: nn.Module) -> bool:
+    arguments = inspect.signature(module.forward).parameters
+    return "batched_inputs" in arguments or {"backbone", "pixel_mean"} <= set(dir(module))
 
 
 def _code(graph: torch.fx.Graph) -> str:

@@ -10,6 +10,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling.backbone import regnet, resnet
 from detectron2.modeling.meta_arch.fcos import FCOSHead
 from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.roi_heads import KRCNNConvDeconvUpsampleHead
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from detectron2.utils.events import EventStorage
 from torch import nn
@@ -218,3 +219,32 @@ def test_structures_in_a_users_head(tiny):
     torch.testing.assert_close(made.pred_boxes.tensor, before.tensor * 2)
     torch.testing.assert_close(made.areas, before.area() * 4)
     torch.testing.assert_close(given.gt_boxes.tensor, before.tensor + 1)
+
+
+class Pose(nn.Module):
+    def __init__(self):
+        super().__init__()
+        shape = ShapeSpec(channels=2, height=7, width=7)
+        self.head = KRCNNConvDeconvUpsampleHead(shape, num_keypoints=3, conv_dims=[2])
+
+    def forward(self, crops, corners):
+        people = Instances((64, 64), pred_boxes=Boxes(corners))
+        (people,) = self.head(crops, [people])  # Only in evaluation is the result a list.
+        people.best = people.pred_keypoints[:, :, 2].amax(1)
+        people.remove("pred_keypoint_heatmaps")
+        return people[people.best > 0]
+
+
+def test_instances_built_in_forward_are_one_object_in_the_graph():
+    pose, inputs = Pose().eval(), (torch.randn(2, 2, 7, 7), torch.tensor([[4.0, 6, 30, 50]] * 2))
+    traced = d2trace.symbolic_trace(pose)
+    found, expected = traced(*inputs), pose(*inputs)
+    assert len(found) == 2 and found.get_fields().keys() == expected.get_fields().keys()
+    assert torch.equal(found.best, expected.best)
+    with pytest.raises(d2trace.TraceError, match="in training mode"):
+        traced.train()(*inputs)
+
+
+def test_a_whole_detector_is_pointed_to_trace(tiny):
+    with pytest.raises(d2trace.TraceError, match=r"d2trace\.trace\(model\)"):
+        d2trace.symbolic_trace(tiny.model())
