@@ -35,12 +35,15 @@ def evaluate(
             "  Add: --config CONFIG"
         )
     predictor = load(artifact, device=device, threads=threads)
-    reference = None
+    reference, notes = None, list(predictor.manifest.notes)
     if config is not None:
         from d2trace.models.build import build_model
         from d2trace.verify.reference import Reference
 
         reference = Reference(build_model(config, trust_code=trust_code, **model_options))
+        notes += [*reference.info.notes, *reference.info.reference_notes]
+    for text in dict.fromkeys(notes):
+        coco_ap.note(text)
     return coco_ap.evaluate(
         predictor,
         annotations,

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
-from d2trace.models.info import INFO_ATTRIBUTE, InputRule
+from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
+from d2trace.models.preprocess import eager_inputs
+from d2trace.runtime.images import read_image
 from d2trace.symbolic.swap import restore_parts
 
 DEMO_PICTURE = Path(__file__).parents[1] / "demo" / "shapes.png"
@@ -22,25 +23,29 @@ def eager_copy(model: nn.Module) -> nn.Module:
     return model.eval()
 
 
-def network_input(model: nn.Module, rgb: np.ndarray) -> torch.Tensor:
-    """The CxHxW tensor that the model's test loader would make of a picture."""
-    from detectron2.data.transforms import ResizeShortestEdge
+def _info(model: nn.Module) -> ModelInfo:
+    return getattr(model, INFO_ATTRIBUTE, None) or ModelInfo(InputRule())
 
-    rule = getattr(getattr(model, INFO_ATTRIBUTE, None), "rule", InputRule())
-    if rule.fixed_size:
-        rgb = np.asarray(Image.fromarray(rgb).resize(rule.fixed_size[::-1]))
-    elif rule.min_size:
-        resize = ResizeShortestEdge(rule.min_size, rule.max_size or 1 << 30, "choice")
-        rgb = resize.get_transform(rgb).apply_image(rgb)
-    pixels = rgb[..., ::-1] if rule.channel_order == "BGR" else rgb
-    return torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)
+
+def picture_for(model: nn.Module, source: Any = None) -> np.ndarray:
+    """`source` with the model's channels, or the demo's picture with its own repeated as needed."""
+    channels = _info(model).rule.channels
+    if source is not None:
+        return read_image(source, channels)
+    return read_image(DEMO_PICTURE)[:, :, np.arange(channels) % 3]
+
+
+def network_input(model: nn.Module, picture: np.ndarray) -> torch.Tensor:
+    """The CxHxW tensor that the model's test loader would make of a picture."""
+    return eager_inputs(_info(model), picture)["image"]
 
 
 def run_network(model: nn.Module, image: torch.Tensor) -> Any:
     """Run a detector on one image, without pasting masks or rescaling where it can leave it out."""
-    sample = {"image": image}
-    if limit := getattr(getattr(model, INFO_ATTRIBUTE, None), "proposal_limit", None):
-        sample["proposals"] = _proposals(int(image.shape[1]), int(image.shape[2]), limit)
+    height, width = map(int, image.shape[1:])
+    sample = {"image": image, "height": height, "width": width}
+    if limit := _info(model).proposal_limit:
+        sample["proposals"] = _proposals(height, width, limit)
     inference = getattr(model, "inference", None)
     if inference and "do_postprocess" in inspect.signature(inference).parameters:
         return inference([sample], do_postprocess=False)

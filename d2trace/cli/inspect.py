@@ -2,11 +2,9 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
-from d2trace.cli.model_options import add_model_arguments, model_from_arguments
-from d2trace.errors import InputError
+from d2trace.cli.model_options import add_model_arguments, model_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,24 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from d2trace.analysis import picture, samples
-    from d2trace.analysis.flops import count_flops
-    from d2trace.analysis.layer_graph import follow
-    from d2trace.analysis.table import layer_table
-    from d2trace.runtime.images import read_image
+    from d2trace.analysis.inspection import inspect_model
 
-    if args.depth < 1:
-        raise InputError(f"--depth must be at least 1, not {args.depth}")
-    if args.graph:
-        picture.check_destination(args.graph)
-    pixels = read_image(args.sample_image or samples.DEMO_PICTURE)
-    model = model_from_arguments(args)
-    image, network = samples.network_input(model, pixels), partial(samples.run_network, model)
-    print("following the layers", file=sys.stderr)
-    graph = follow(model, network, image, args.depth, args.forward_only)
-    print("counting FLOPs", file=sys.stderr)
-    print(layer_table(model, graph, count_flops(model, network, image)))
-    if args.graph:
-        picture.draw(graph, args.graph)
-        print(f"drew {args.graph}", file=sys.stderr)
+    inspection = inspect_model(
+        args.config,
+        graph=args.graph,
+        depth=args.depth,
+        sample_image=args.sample_image,
+        forward_only=args.forward_only,
+        progress=lambda message: print(message, file=sys.stderr),
+        **model_keywords(args),
+    )
+    print(inspection)
     return 0

@@ -3,6 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from d2trace.models.user_code import make_findable
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -33,10 +35,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     group.add_argument(
         "--import",
         dest="imports",
+        type=_findable,
         action="append",
         default=[],
         metavar="MODULE_OR_FILE",
         help="import your code first, and call its add_*_config(cfg); may be repeated",
+    )
+    group.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import your code although this module, such as a CUDA extension, is missing",
     )
     group.add_argument(
         "--trust-code", action="store_true", help="let the YAML file and checkpoint run Python code"
@@ -50,9 +60,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     )
 
 
+def _findable(name: str) -> str:
+    """Commands import detectron2 right after parsing, and a project may bring its own copy."""
+    make_findable(name)
+    return name
+
+
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `build_model`, which are all of these options but `--config`."""
-    names = "weights overrides random_weights imports trust_code class_names ema"
+    names = "weights overrides random_weights imports trust_code class_names ema without"
     return {name: getattr(args, name) for name in names.split()}
 
 

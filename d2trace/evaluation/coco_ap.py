@@ -51,7 +51,7 @@ def evaluate(
     data = coco.read_annotations(annotations)
     tasks = _tasks(signature, data, annotations)
     if any("neg_category_ids" in image for image in data["images"]):
-        _note(
+        note(
             f"{annotations} is an LVIS file, and this is AP by COCO's rules, which count a "
             "detection as false even where its class was not annotated. For LVIS AP, use "
             "detectron2's LVISEvaluator with d2trace.evaluation.adapter.ArtifactModel"
@@ -113,7 +113,7 @@ def format_scores(scores: dict[str, Scores]) -> str:
     return "\n".join(lines)
 
 
-def _note(text: str) -> None:
+def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
@@ -123,7 +123,7 @@ def _note_cuts(results: dict[str, list[dict[str, Any]]], caps: dict[str, int]) -
         for cap in sorted(set(caps.values())):
             if cut := sum(count - cap for count in counts if count > cap):
                 tasks = " and ".join(task for task in caps if caps[task] == cap)
-                _note(
+                note(
                     f"{tasks} AP ({name}) counts only the best {cap} detections of each class in "
                     f"an image, which leaves out {cut}. To count all: "
                     f"--max-detections {max(counts)}"
@@ -133,7 +133,7 @@ def _note_cuts(results: dict[str, list[dict[str, Any]]], caps: dict[str, int]) -
 def _note_crowds(objects: list[dict[str, Any]], limit: float | None) -> None:
     most = max(Counter(entry["image_id"] for entry in objects).values())
     if limit is not None and 0 < limit < most:
-        _note(
+        note(
             f"an image has {most} objects, and the artifact reports at most {limit:g}. To find "
             f"more, export with: TEST.DETECTIONS_PER_IMAGE {most}"
         )
@@ -154,7 +154,7 @@ def _tasks(signature: Signature, data: dict[str, Any], path: object) -> list[str
             continue
         lacking = sum(not entry.get(key) for entry in data["annotations"])
         if lacking:
-            _note(f'no {task} AP, as {lacking} annotations lack "{key}"')
+            note(f'no {task} AP, as {lacking} annotations lack "{key}"')
         else:
             tasks.append(task)
     return tasks
@@ -163,7 +163,7 @@ def _tasks(signature: Signature, data: dict[str, Any], path: object) -> list[str
 def _complete(entries: list[dict[str, Any]], tasks: list[str], path: object) -> None:
     """Fill in what labelling tools often leave out and pycocotools needs."""
     if any(entry.get("id") == 0 for entry in entries):
-        _note("pycocotools counts the annotation with id 0 as never found")
+        note("pycocotools counts the annotation with id 0 as never found")
     renumber = not all(isinstance(entry.get("id"), int) for entry in entries)
     for index, entry in enumerate(entries):
         box = entry.get("bbox")

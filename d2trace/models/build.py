@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from d2trace.errors import InputError
 from d2trace.models import zoo
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
-from d2trace.models.user_code import describe_failure
+from d2trace.models.user_code import describe_failure, listed, make_findable, next_step
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,9 +27,10 @@ def describe(
     imports: Sequence[Any] = (),
     trust_code: bool = False,
     class_names: ClassNames = None,
+    without: Sequence[str] = (),
 ) -> ModelInfo:
     """What `config` says about a model, without building it."""
-    return _load(config, overrides, imports, trust_code, class_names).info
+    return _load(config, overrides, imports, trust_code, class_names, without).info
 
 
 def build_model(
@@ -43,18 +44,20 @@ def build_model(
     device: Any = "cpu",
     class_names: ClassNames = None,
     ema: bool = False,
+    without: Sequence[str] = (),
 ) -> "nn.Module":
     """Build the model of `config`: a file, a zoo or preset name, a CfgNode or a LazyConfig.
 
     Weights that are absent or do not fit are an `InputError`. `config` and the caller's random
     state stay as they were. The model carries a `ModelInfo` as `model.d2trace_info`.
     `class_names` is a list, "a,b,c" or a text file. `ema` takes the checkpoint's averaged weights.
+    `without` names modules, such as a CUDA extension, that the imported code must do without.
     """
     if random_weights and weights is not None:
         raise InputError("both --weights and --random-weights were given\n  Choose one.")
     if random_weights and ema:
         raise InputError("--ema chooses among a checkpoint's weights\n  Pass --weights with it.")
-    loaded = _load(config, overrides, imports, trust_code, class_names)
+    loaded = _load(config, overrides, imports, trust_code, class_names, without)
 
     import torch
 
@@ -103,11 +106,13 @@ def build_model(
         raise InputError(f"cannot use device {device}: {error}") from error
 
 
-def _load(*arguments: Any) -> "LoadedConfig":
+def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedConfig":
+    for name in listed(imports):
+        make_findable(name)  # the project may bring its own detectron2
     zoo.zoo_folder()  # says what to install if detectron2 is missing
     from d2trace.models.config import load_config
 
-    return load_config(*arguments)
+    return load_config(config, overrides, imports, *options)
 
 
 def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:
@@ -123,8 +128,13 @@ def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:
             ) from error
         raise InputError(
             f"detectron2 cannot build the model of {loaded.file or 'this config'}\n"
-            f"  {describe_failure(error)}\n  Check the settings that this line reads."
+            f"  {describe_failure(error)}\n  "
+            + next_step(error, "Check the settings that this line reads.")
         ) from error
+    notes += [
+        f"{name} was left out, so the model ran the path that it has for doing without"
+        for name in loaded.info.source["without"]
+    ]
     return model.eval(), (*notes, *make_runnable(model))
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode
 from omegaconf import DictConfig
+from yacs.config import CfgNode
 
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.models import zoo
+from d2trace.models.config_scripts import builds_yacs_config, run_script
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.labels import (
     labels_of_data_set,
@@ -21,7 +22,9 @@ from d2trace.models.labels import (
     with_class_names,
 )
 from d2trace.models.lazy_config import PythonConfig
-from d2trace.models.user_code import config_adders, import_user_code, portable_name
+from d2trace.models.placeholders import do_without
+from d2trace.models.projects import Project
+from d2trace.models.user_code import import_user_code, listed, portable_name, put_project_on_path
 from d2trace.models.yacs_config import YacsConfig
 from d2trace.models.yaml_files import read_yaml
 
@@ -47,24 +50,26 @@ def load_config(
     imports: Sequence[Any] = (),
     trust_code: bool = False,
     class_names: Any = None,
+    without: Sequence[str] = (),
 ) -> LoadedConfig:
     overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
     overrides = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
-    names = [imports] if isinstance(imports, str | os.PathLike) else imports
-    imports = [os.fspath(name) for name in names]
-    modules = [import_user_code(name) for name in imports]
+    imports, without = listed(imports), listed(without)
+    for missing in without:
+        do_without(missing)
+    project = Project([import_user_code(name) for name in imports])
 
     file = name = None
     settings: YacsConfig | PythonConfig
     if isinstance(config, CfgNode):
-        settings = YacsConfig(config)
+        settings = YacsConfig(config, project)
     elif isinstance(config, DictConfig):
         settings = PythonConfig(config)
     elif isinstance(config, Mapping):
-        settings = YacsConfig.from_settings(config, "the config", config_adders(modules))
+        settings = YacsConfig.from_settings(config, "the config", project)
     elif isinstance(config, str | os.PathLike):
         file, name = zoo.locate(os.fspath(config))
-        settings = _from_file(file, modules, trust_code)
+        settings = _from_file(file, project, trust_code)
     else:
         raise InputError(
             f"a config is a file, a name, a CfgNode or a LazyConfig, not {type(config).__name__}"
@@ -86,6 +91,7 @@ def load_config(
         "imports": [portable_name(name) for name in imports],
         "class_names": given_names,
         "ema": False,
+        "without": without,
     }
     source = json.loads(json.dumps(source, default=str))
     rule = settings.rule()
@@ -136,13 +142,18 @@ def _notes_on_bands(rule: InputRule) -> list[str]:
     ]
 
 
-def _from_file(file: Path, modules: list, trust_code: bool) -> YacsConfig | PythonConfig:
+def _from_file(file: Path, project: Project, trust_code: bool) -> YacsConfig | PythonConfig:
     if file.suffix.lower() == ".py":
+        if not file.is_relative_to(zoo.zoo_folder().resolve()):
+            put_project_on_path(file)
+        if builds_yacs_config(file):
+            script = run_script(file)
+            return YacsConfig(script.cfg, Project([script, *project.modules]))
         return PythonConfig.from_file(file)
     settings = read_yaml(file, trust_code)
     model = settings.get("model")
     if not (isinstance(model, dict) and "_target_" in model):
-        return YacsConfig.from_settings(settings, str(file), config_adders(modules))
+        return YacsConfig.from_settings(settings, str(file), project)
     if not trust_code:
         raise InputError(
             f"{file} is a saved LazyConfig, which names Python code to run\n"

@@ -17,7 +17,7 @@ from d2trace.errors import InputError
 from d2trace.models.info import InputRule
 from d2trace.models.labels import HeadSizes
 from d2trace.models.mappers import MAPPER, rule_of_mapper
-from d2trace.models.user_code import describe_failure
+from d2trace.models.user_code import describe_failure, next_step
 
 _ABSENT = object()
 
@@ -39,7 +39,10 @@ class PythonConfig:
         try:
             cfg = LazyConfig.load(str(file))
         except Exception as error:
-            raise InputError(f"cannot load config {file}\n  {describe_failure(error)}") from error
+            hint = next_step(error, "Correct that line.")
+            raise InputError(
+                f"cannot load config {file}\n  {describe_failure(error)}\n  {hint}"
+            ) from error
         finally:
             PathManager._enable_logging = logging_was_on
         return cls(cfg, str(file))

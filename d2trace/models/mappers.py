@@ -2,20 +2,28 @@
 
 import inspect
 import pydoc
+import tempfile
+from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+import torch
 from detectron2.config import instantiate
 from detectron2.data import DatasetMapper, transforms
 from omegaconf import DictConfig
 from PIL import Image
 
 from d2trace.errors import InputError
-from d2trace.models.info import InputRule, input_rule
+from d2trace.models.info import InputRule, ModelInfo, input_rule
+from d2trace.models.preprocess import eager_inputs
+from d2trace.tracing.state import random_state_kept
 
 MAPPER = "dataloader.test.mapper"
 # All that a subclass may define without a say in the pixels, besides names that are new.
 _HARMLESS = {"__doc__", "__module__", "__dict__", "__weakref__", "_transform_annotations"}
 _HARMLESS |= {"__firstlineno__", "__static_attributes__", "__annotations__", "__repr__", "__str__"}
+# Libraries' own classes that do what DatasetMapper does. As forks edit them, each is also tried.
+_EQUIVALENT = {("detrex", "DetrDatasetMapper")}
 _INTO_THE_MODEL = "If it changes pixels, do that in the model's forward, where it is traced."
 
 
@@ -24,7 +32,11 @@ def rule_of_mapper(mapper: Any, means: int) -> InputRule:
     if mapper is not None and not isinstance(mapper, DictConfig):
         _refuse(mapper, "is an object, and does not say in the config what it does", settable=False)
     mapper = mapper or {}
-    _check_class(mapper.get("_target_", DatasetMapper))
+    target = _located(mapper.get("_target_", DatasetMapper))
+    package = getattr(target, "__module__", "").partition(".")[0]
+    equivalent = (package, getattr(target, "__name__", "")) in _EQUIVALENT
+    if not equivalent:
+        _check_class(target)
     order = mapper.get("image_format", mapper.get("img_format"))
     steps = mapper.get("augmentations", mapper.get("augmentation"))
     if order is None or steps is None:
@@ -35,13 +47,28 @@ def rule_of_mapper(mapper: Any, means: int) -> InputRule:
     steps = [instantiate(step) for step in [*steps, *(mapper.get("augmentation_with_crop") or ())]]
     # A single mean is broadcast over the three colours.
     channels = means if means > 1 else 3
-    return input_rule(f"{MAPPER}.image_format", order, channels, "uint8", **_sizes(steps))
+    rule = input_rule(f"{MAPPER}.image_format", order, channels, "uint8", **_sizes(steps))
+    if equivalent and not _follows(instantiate(mapper), rule):
+        _refuse(target, "does more than its augmentation says")
+    return rule
+
+
+def _follows(mapper: Any, rule: InputRule) -> bool:
+    image = np.random.default_rng(0).integers(0, 256, (24, 32, rule.channels), np.uint8)
+    with tempfile.TemporaryDirectory() as folder, random_state_kept():
+        Image.fromarray(image.squeeze()).save(file := Path(folder, "noise.png"))
+        given, wanted = mapper({"file_name": str(file)}), eager_inputs(ModelInfo(rule), image)
+    same_type = given["image"].dtype == wanted["image"].dtype
+    return same_type and torch.equal(given["image"], wanted["image"])
+
+
+def _located(target: Any) -> Any:
+    if isinstance(target, str) and pydoc.locate(target) is None:
+        raise InputError(f"cannot import {target}, the test mapper\n  Pass its code with --import.")
+    return pydoc.locate(target) if isinstance(target, str) else target
 
 
 def _check_class(target: Any) -> None:
-    name, target = target, pydoc.locate(target) if isinstance(target, str) else target
-    if target is None:
-        raise InputError(f"{MAPPER} is {name}, which cannot be imported\n  Pass it with --import.")
     if not (inspect.isclass(target) and issubclass(target, DatasetMapper)):
         _refuse(target, "is not detectron2's DatasetMapper")
     for own in target.__mro__[: target.__mro__.index(DatasetMapper)]:

@@ -1,17 +1,24 @@
 """`--import`: loads the user's modules, so that they register their classes and config keys."""
 
 import importlib
-import inspect
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from d2trace.errors import InputError
+from d2trace.models.placeholders import advice_for, missing_module
+
+_MARKS_OF_A_PROJECT = (".git", "setup.py", "pyproject.toml", "requirements.txt")
+
+
+def listed(names: Any) -> list[str]:
+    """One name or path, or several."""
+    names = [names] if isinstance(names, str | os.PathLike) else names
+    return [os.fspath(name) for name in names]
 
 
 def _is_path(name: str) -> bool:
@@ -29,22 +36,44 @@ def portable_name(name: str) -> str:
     return name
 
 
+def put_on_path(folder: Path) -> None:
+    """It stays there, because the user's code may import its neighbours later."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def put_project_on_path(inner: Path) -> None:
+    """Projects are run from their top folder, and import from there."""
+    folders = (folder for folder in inner.resolve().parents if folder != Path.home())
+    top = next((f for f in folders if any((f / m).exists() for m in _MARKS_OF_A_PROJECT)), None)
+    # A checkout of detectron2 that holds the project must not hide the installed one.
+    if top is not None and not (top / "detectron2" / "__init__.py").is_file():
+        put_on_path(top)
+
+
+def make_findable(name: str) -> None:
+    """Do this before detectron2 is imported, and a copy of it beside the code is the one used."""
+    path = Path(name).expanduser().resolve()
+    if _is_path(name) and path.exists():
+        root = _root_and_name(path)[0]
+        put_project_on_path(root / path.name)
+        put_on_path(root)
+    elif not _is_path(name) and _lives_in(Path.cwd(), name):
+        put_on_path(Path.cwd())
+
+
 def import_user_code(name: str) -> ModuleType:
     """Import a module name, a .py file or a package folder."""
     path = Path(name).expanduser().resolve() if _is_path(name) else None
-    root, dotted = (Path.cwd(), name) if path is None else _root_and_name(path)
-    # It stays on the path, because the user's code may import its neighbours later.
-    if str(root) not in sys.path and (path is not None or _lives_in(root, dotted)):
-        sys.path.insert(0, str(root))
-    importlib.invalidate_caches()
+    dotted = name if path is None else _root_and_name(path)[1]
+    make_findable(name)
     try:
         module = importlib.import_module(dotted)
     except Exception as error:
         hint = "Give a module that Python can import, a .py file or a package folder."
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        if missing and not f"{dotted}.".startswith(f"{missing}."):
-            package = "opencv-python-headless" if missing == "cv2" else missing
-            hint = f"Install {package}, which it needs."
+        if not f"{dotted}.".startswith(f"{missing_module(error)}."):
+            hint = next_step(error, hint)
         raise InputError(f"--import {name} failed: {describe_failure(error)}\n  {hint}") from error
     origin = (
         Path(getattr(module, "__file__", None) or next(iter(module.__path__))) if path else None
@@ -57,16 +86,10 @@ def import_user_code(name: str) -> ModuleType:
     return module
 
 
-def config_adders(modules: Iterable[ModuleType]) -> list[Callable]:
-    """The modules' `add_*_config(cfg)` functions, each once, in the order they appear."""
-    found: list[Callable] = []
-    for module in modules:
-        adders = _adders_in(module)
-        # Many projects keep the function in `package.config` and do not re-export it.
-        if not adders and hasattr(module, "__path__") and find_spec(f"{module.__name__}.config"):
-            adders = _adders_in(import_user_code(f"{module.__name__}.config"))
-        found += [adder for adder in adders if adder not in found]
-    return found
+def next_step(error: BaseException, otherwise: str) -> str:
+    """What to do about an exception from other people's code."""
+    missing = missing_module(error)
+    return advice_for(missing) if missing else otherwise
 
 
 def describe_failure(error: BaseException) -> str:
@@ -74,7 +97,7 @@ def describe_failure(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     frames = [frame for frame in frames if not re.search("importlib|^<", frame.filename)]
     where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"
 
 
 def _lives_in(folder: Path, dotted: str) -> bool:
@@ -91,14 +114,3 @@ def _root_and_name(path: Path) -> tuple[Path, str]:
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]
     return root, ".".join(parts)
-
-
-def _adders_in(module: ModuleType) -> list[Callable]:
-    return [
-        value
-        for name, value in vars(module).items()
-        if re.fullmatch(r"add_(\w+_)?config", name)
-        and inspect.isfunction(value)
-        and not value.__module__.startswith("detectron2.export")
-        and sum(p.default is p.empty for p in inspect.signature(value).parameters.values()) == 1
-    ]

@@ -1,16 +1,17 @@
 """Configs of the YAML kind (`CfgNode`): merging, overrides, and what they say about the model."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import build_model
+from detectron2.config import get_cfg
 from torch import nn
+from yacs.config import CfgNode
 
 from d2trace.errors import InputError
 from d2trace.models.info import InputRule, input_rule
 from d2trace.models.labels import HeadSizes
+from d2trace.models.projects import Project
 
 # Keys that one detectron2 version has and another lacks, and that inference never reads.
 _INERT_PREFIXES = (
@@ -35,19 +36,14 @@ _PROJECT_OF_KEY = {
 class YacsConfig:
     """Owns a private copy of the settings."""
 
-    def __init__(self, cfg: CfgNode) -> None:
-        self.cfg = cfg.clone()
+    def __init__(self, cfg: CfgNode, project: Project) -> None:
+        self.cfg, self.project = cfg.clone(), project
         self.cfg.defrost()
 
     @classmethod
-    def from_settings(
-        cls, settings: Mapping, origin: str, adders: Sequence[Callable]
-    ) -> "YacsConfig":
-        cfg = get_cfg()
-        for add in adders:
-            returned = add(cfg)
-            cfg = returned if isinstance(returned, CfgNode) else cfg
-        config = cls(cfg)
+    def from_settings(cls, settings: Mapping, origin: str, project: Project) -> "YacsConfig":
+        cfg = project.default_config()
+        config = cls(cfg, project)
         if settings.get("VERSION", cfg.VERSION) not in (cfg.VERSION, str(cfg.VERSION)):
             raise InputError(
                 f"{origin} has VERSION {settings['VERSION']}, not {cfg.VERSION}\n"
@@ -130,7 +126,7 @@ class YacsConfig:
         cfg.MODEL.DEVICE = "cpu"
         if "USE_FED_LOSS" in cfg.MODEL.ROI_BOX_HEAD:
             cfg.MODEL.ROI_BOX_HEAD.USE_FED_LOSS = False  # a training loss that reads the data set
-        return build_model(cfg)
+        return self.project.build(cfg)
 
     def _set(self, key: str, value: Any, origin: str) -> bool:
         """False if there is no such key."""
@@ -138,13 +134,13 @@ class YacsConfig:
         node = self.cfg
         for section in sections:
             if section not in node and node.is_new_allowed():
-                node[section] = CfgNode(new_allowed=True)
+                node[section] = type(node)(new_allowed=True)
             node = node.get(section)
             if not isinstance(node, CfgNode):
                 return False
         if name not in node and not node.is_new_allowed():
             return False
-        old, new = node.get(name), CfgNode._decode_cfg_value(value)
+        old, new = node.get(name), node._decode_cfg_value(value)
         if isinstance(old, CfgNode) and new is None:  # a section with every line commented out
             return True
         node[name] = _coerce(new, old, f"{origin}: {key}")

@@ -8,6 +8,7 @@ from torch import nn
 import d2trace
 from d2trace.analysis import picture, samples
 from d2trace.analysis.flops import count_flops
+from d2trace.analysis.inspection import inspect_model
 from d2trace.analysis.layer_graph import follow, pass_on
 from d2trace.cli.main import main
 
@@ -89,3 +90,12 @@ def test_command(tmp_path, capsys):
     assert "torchvision::roi_align" in printed
     assert "mask_pooler" in (tmp_path / "graph.dot").read_text()
     assert main(["inspect", "--config", "demo", "--graph", "graph.txt"]) == 2
+
+
+def test_the_function_leaves_a_live_model_as_it_was():
+    model = d2trace.build_model("demo", overrides=["INPUT.MIN_SIZE_TEST", 64]).train()
+    inspection = inspect_model(model, depth=1)
+    assert inspection.flops.by_module["backbone"] > 0 and "roi_heads" in str(inspection)
+    assert all(module.training for module in model.modules())
+    with pytest.raises(d2trace.InputError, match="Pass weights to build_model"):
+        inspect_model(model, weights="other.pth", ema=False)

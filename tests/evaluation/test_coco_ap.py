@@ -194,8 +194,12 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     (tmp_path / "truth.json").write_text(json.dumps(data))
     words = ["eval", str(ARTIFACT), "--annotations", str(tmp_path / "truth.json")]
     words += ["--images", str(tmp_path)]
-    assert main([*words, "--config", "demo", "--as-json"]) == 0
-    scores = json.loads(capsys.readouterr().out)
+    assert main([*words, "--config", "demo", "--ema"]) == 2
+    assert "holds no EMA weights" in capsys.readouterr().err
+    assert main([*words, "--config", "demo", "--as-json", "TEST.AUG.ENABLED", "True"]) == 0
+    printed = capsys.readouterr()
+    assert "note: TEST.AUG.ENABLED" in printed.err
+    scores = json.loads(printed.out)
     assert scores["eager"]["bbox"]["AP50"] > 5
     assert main(words) == 0
     assert f"{scores['artifact']['segm']['AP']:.2f}" in capsys.readouterr().out

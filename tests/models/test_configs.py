@@ -109,6 +109,14 @@ def test_yaml_runs_code_only_when_trusted(write, tmp_path, tag):
 def test_arithmetic_equals_python(sizes, steps):
     text = f"[[x, x * 2**(1.0/{steps}), -x // 2 + 1] for x in {sizes}]"
     assert arithmetic.evaluate(text) == eval(text)
+    text = f"[max(1, int(x * 1.5)) for x in list(range(-3, 20, {steps}))]"
+    assert arithmetic.evaluate(text) == eval(text)
+
+
+@pytest.mark.parametrize("text", ["range(10**12)", "[range(999) for x in range(999)]", "open(1)"])
+def test_arithmetic_is_quick_and_calls_nothing_else(text):
+    with pytest.raises(ValueError, match="plain arithmetic"):
+        arithmetic.evaluate(text)
 
 
 def test_overrides_in_both_spellings():

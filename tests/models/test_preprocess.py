@@ -149,6 +149,25 @@ def test_a_mapper_that_could_change_pixels_is_refused_by_name(cfg, name, code):
         describe(cfg)
 
 
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_mapper_with_the_keys_of_detrex_is_tried(change):
+    class DetrDatasetMapper:
+        __module__ = "detrex.data"
+
+        def __init__(self, augmentation, img_format):
+            self.stock = DatasetMapper(False, augmentations=augmentation, image_format=img_format)
+
+        def __call__(self, record):
+            return {"image": self.stock(record)["image"] + change}
+
+    cfg = with_mapper(L(DetrDatasetMapper)(augmentation=[SHORTEST], img_format="RGB"))
+    if change:
+        with pytest.raises(InputError, match="does more than its augmentation says"):
+            describe(cfg)
+    else:
+        assert describe(cfg).rule == describe(lazy(image_format="RGB")).rule
+
+
 def test_a_mapper_that_cannot_is_taken_and_so_is_the_advice():
     stock = describe(lazy()).rule
     assert describe(lazy(OwnAnnotations)).rule == stock

@@ -1,0 +1,80 @@
+"""`--without`: lets a project be imported although one of its modules is missing.
+
+Projects import their CUDA extension even where they have a pure-torch path for the CPU.
+"""
+
+import re
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from d2trace.errors import InputError
+
+
+class _Unusable(type):
+    """A placeholder's members can be named and inherited from. Calling one fails."""
+
+    def __getattr__(cls, name: str) -> "_Unusable":
+        return _member(cls.__name__, name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"{cls.__name__} is needed after all, and --without left it out")
+
+
+def _member(owner: str, name: str) -> _Unusable:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Unusable(f"{owner}.{name}", (), {})
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not any(f"{name}.".startswith(f"{known}.") for known in self.names):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: _member(module.__name__, name)
+
+
+_finder = _Finder()
+
+
+def do_without(name: str) -> None:
+    """From now on, importing `name` gives a placeholder. It stays, since the project keeps it."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"--without {name}: not a module's name\n  Write it as in an import.")
+    if name in sys.modules and name not in _finder.names:
+        raise InputError(f"--without {name}: it is already imported\n  Leave out the option.")
+    _finder.names.add(name)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def missing_module(error: BaseException | None) -> str | None:
+    """The module whose absence led to `error`, which a project may have put in its own words."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            return error.name
+        if isinstance(error, ImportError):
+            if found := re.match(r"cannot import name '(_\w+)'", str(error)):
+                return f"{error.name}.{found[1]}"
+            if found := re.search(r"\b\w+(\.\w+)*\._(C|ext)\b", str(error)):
+                return found[0]
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def advice_for(missing: str) -> str:
+    package = "opencv-python-headless" if missing == "cv2" else missing
+    return (
+        f"Install {package}, which it needs.\n  If the model runs on a CPU without it, as with a "
+        f"CUDA extension that has a pure-torch path, add: --without {missing}"
+    )
