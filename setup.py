@@ -22,6 +22,7 @@ setup(
     packages=[*find_packages(include=["d2trace", "d2trace.*"]), "d2trace.configs"],
     package_dir={"d2trace.configs": "configs"},
     package_data={
+        "d2trace": ["py.typed"],
         "d2trace.configs": ["*.yaml", "*.json"],
         "d2trace.demo": ["*.safetensors", "*.png"],
     },
@@ -34,6 +35,7 @@ setup(
         "safetensors",
         "scipy",
         "tabulate",
+        "tifffile",
         "tqdm",
     ],
     extras_require={

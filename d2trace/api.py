@@ -1,31 +1,34 @@
 """`trace` and `export`: config, model, graph, passes, file, report."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import fx, nn
 
-from d2trace.capture.capture import capture
-from d2trace.capture.working_copy import working_copy
-from d2trace.errors import InputError, VerificationError
+from d2trace.capture.capture import capture, inputs_of
+from d2trace.capture.working_copy import NOTES_ATTRIBUTE, working_copy
+from d2trace.errors import VerificationError, tell
 from d2trace.formats import check_pass_names, format_for, passes_for
 from d2trace.formats.base import Draft
 from d2trace.manifest import Manifest
-from d2trace.models.build import build_model, describe
-from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
+from d2trace.models.handed_over import resolve
 from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
 from d2trace.passes.runner import PassRunner
 from d2trace.provenance import new_manifest
-from d2trace.publish import checksums, staged
-from d2trace.runtime.predictor import load
+from d2trace.publish import staged
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
-from d2trace.verify.samples import read_samples, split_calibration
+from d2trace.tracing.state import random_state_kept
+from d2trace.verify.candidates import routes_to
+from d2trace.verify.reference import Reference
+from d2trace.verify.samples import check_samples, read_samples, split_calibration
+from d2trace.verify.stages import failing_stage
+from d2trace.verify.suite import Suite
+from d2trace.verify.trials import Mismatch
 
 
 def trace(
@@ -36,6 +39,9 @@ def trace(
     overrides: Sequence[Any] = (),
     random_weights: bool = False,
     imports: Sequence[Any] = (),
+    trust_code: bool = False,
+    ema: bool = False,
+    without: Sequence[str] = (),
     paste_masks: bool = False,
     features: bool = False,
     batch: int | None = None,
@@ -45,11 +51,12 @@ def trace(
 ) -> fx.GraphModule:
     """The whole detector as one GraphModule: a uint8 RGB image in, a dict of tensors out.
 
-    `model` is a config or a live model, which is left as it was. A live model that `build_model`
-    did not make also needs its `config`. The graph is not verified; `export` does that.
+    `model` is a config, a DefaultPredictor or a live model, which is left as it was. A live model
+    that `build_model` did not make also needs its `config`. The graph is not verified; `export`
+    does that.
     """
     require_capture_support()
-    options = ExportSettings(
+    settings = ExportSettings(
         paste_masks=paste_masks,
         features=features,
         batch=batch,
@@ -57,11 +64,14 @@ def trace(
         score_threshold=score_threshold,
         skip_passes=frozenset(skip_passes),
     )
-    check_pass_names(options)
-    with _own_random_state():
-        model, info = _resolve(model, config, weights, overrides, random_weights, imports)
-        passes = PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), options)
-        return capture(working_copy(model, score_threshold, features), info, passes).graph
+    check_pass_names(settings)
+    options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
+    options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
+    with random_state_kept():
+        model, info = resolve(model, config, options)
+        captured = capture(model, info, PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), settings))
+    tell(*info.notes, *captured.notes)
+    return captured.graph
 
 
 def export(
@@ -73,6 +83,10 @@ def export(
     overrides: Sequence[Any] = (),
     random_weights: bool = False,
     imports: Sequence[Any] = (),
+    trust_code: bool = False,
+    ema: bool = False,
+    without: Sequence[str] = (),
+    class_names: Sequence[str] | os.PathLike | None = None,
     format: str = "graphmodule",
     sample_images: Sequence[Any] = (),
     verify: bool = True,
@@ -95,91 +109,81 @@ def export(
     """
     say = progress or (lambda _message: None)
     require_capture_support()
-    options = ExportSettings(
-        format,
-        precision,
-        target,
-        paste_masks,
-        features,
-        batch,
-        static,
-        score_threshold,
-        calibrate,
-        max_loss,
-        frozenset(skip_passes),
+    settings = ExportSettings(
+        format=format,
+        precision=precision,
+        target=target,
+        paste_masks=paste_masks,
+        features=features,
+        batch=batch,
+        static=static,
+        score_threshold=score_threshold,
+        calibrate=calibrate,
+        max_loss=max_loss,
+        skip_passes=frozenset(skip_passes),
     )
-    file_format, passes = format_for(options), passes_for(options)
-    samples = read_samples(sample_images)
-    with staged(output, file_format.files) as folder, _own_random_state():
-        model, info = _resolve(model, config, weights, overrides, random_weights, imports)
-        calibration = None
-        if calibrate is not None:
-            calibration, held_out = split_calibration(calibrate, info, options)
-            samples = {**samples, **held_out}
-        reference = working_copy(model, score_threshold, features)
-        info = replace(info, reference_notes=(*info.reference_notes, *reference.d2trace_repairs))
-        say("tracing")
-        captured = capture(working_copy(model, score_threshold, features), info, passes)
-        manifest = new_manifest(format, precision, captured, reference, info, options)
-        say(f"saving as {format}")
-        file_format.save(
-            Draft(captured.graph, captured.signature, info.labels, passes, calibration), folder
-        )
-        manifest.passes = passes.names("capture", "graph", "file")
-        manifest.load_passes = passes.names("load")
-        del captured
-        manifest.checksums = checksums(folder)
-        manifest.write(folder)
-        if verify:
-            from d2trace.verify.reference import Reference
-            from d2trace.verify.stages import failing_stage
-            from d2trace.verify.suite import Mismatch, Suite
+    files = format_for(settings).files
+    check_samples(sample_images)
+    options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
+    options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
 
-            suite = Suite(Reference(reference, info), manifest, say)
-            try:
-                manifest.verification = suite.run(
-                    lambda threshold: load(folder, score_threshold=threshold), samples, max_loss
-                )
-            except Mismatch as mismatch:
-                say("the results differ; finding the stage")
-                stage = failing_stage(suite, mismatch.case, model, options)
-                raise VerificationError(
-                    f"{mismatch}\n  {stage}\n  Nothing was published."
-                ) from mismatch
+    with staged(output, files) as folder, random_state_kept():
+        if not isinstance(model, nn.Module):
+            say("building the model")
+        model, info = resolve(model, config, {**options, "class_names": class_names})
+        copy = working_copy(model, score_threshold, features)
+        repairs = dict.fromkeys([*info.reference_notes, *getattr(copy, NOTES_ATTRIBUTE)])
+        reference = Reference(copy, replace(info, reference_notes=tuple(repairs)))
+        tell(*info.notes, *repairs)
+        samples = read_samples(sample_images, info.rule.channels)
+        manifest = _write(model, reference, settings, folder, samples, say)
+        if verify:
+            report = _verify(model, reference, manifest, settings, folder, samples, say)
+            manifest = replace(manifest, verification=report)
             manifest.write(folder)
     return manifest
 
 
-@contextmanager
-def _own_random_state() -> Iterator[None]:
-    """detectron2's resize draws from NumPy's generator, even when it has only one choice."""
-    state = np.random.get_state()
+def _write(
+    model: nn.Module,
+    reference: Reference,
+    settings: ExportSettings,
+    folder: Path,
+    samples: dict[str, np.ndarray],
+    say: Callable[[str], None],
+) -> Manifest:
+    """Adds to `samples` the images that calibration is not shown."""
+    info, passes, calibration = reference.info, passes_for(settings), None
+    if settings.calibrate is not None:
+        inputs = inputs_of(info, settings)
+        calibration, held_out = split_calibration(settings.calibrate, inputs, settings)
+        samples.update(held_out)
+    say("tracing")
+    captured = capture(model, info, passes)
+    tell(*captured.notes)
+    say(f"saving as {settings.format}")
+    draft = Draft(captured.graph, captured.signature, info.labels, passes, calibration)
+    format_for(settings).save(draft, folder)
+    manifest = new_manifest(folder, captured, info, passes)
+    manifest.write(folder)
+    return manifest
+
+
+def _verify(
+    model: nn.Module,
+    reference: Reference,
+    manifest: Manifest,
+    settings: ExportSettings,
+    folder: Path,
+    samples: dict[str, np.ndarray],
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss)
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        np.random.set_state(state)
-
-
-def _resolve(
-    model: Any, config: Any, weights: Any, overrides: Any, random_weights: bool, imports: Any
-) -> tuple[nn.Module, ModelInfo]:
-    if not isinstance(model, nn.Module):
-        model = build_model(
-            model, weights, overrides, random_weights=random_weights, imports=imports
-        )
-        return model, getattr(model, INFO_ATTRIBUTE)
-    if weights is not None or random_weights or overrides:
-        raise InputError(
-            "a live model is exported as it is\n  Pass weights and overrides to build_model."
-        )
-    info = getattr(getattr(model, "module", model), INFO_ATTRIBUTE, None)
-    if config is not None:
-        notes = info.reference_notes if info else ()
-        return model, replace(describe(config, imports=imports), reference_notes=notes)
-    if info is None:
-        raise InputError(
-            "a model does not know how its images are resized, nor their channel order\n"
-            "  Pass its config too: config=cfg"
-        )
-    return model, info
+        return suite.run(samples)
+    except Mismatch as mismatch:
+        if manifest.precision != "fp32":
+            raise
+        say("the results differ; finding the stage")
+        stage = failing_stage(model, reference, manifest, settings, mismatch.case)
+        raise VerificationError(f"{mismatch}\n  {stage}\n  Nothing was published.") from mismatch

@@ -1,5 +1,7 @@
 """The errors d2trace raises on purpose. Each names its cause and the next step."""
 
+import logging
+
 
 class D2TraceError(Exception):
     """Base class. `exit_status` is what the command line returns for it."""
@@ -19,3 +21,9 @@ class TraceError(D2TraceError):
 
 class VerificationError(D2TraceError):
     """The export does not find what the original finds."""
+
+
+def tell(*notes: str) -> None:
+    """What the user should know, and is no error. By default it goes to stderr."""
+    for note in notes:
+        logging.getLogger("d2trace").warning("note: %s", note)

@@ -9,6 +9,7 @@ import numpy as np
 from d2trace.manifest import Manifest, TensorSpec
 
 IMAGE, PROPOSALS, COUNT = "image", "proposals", "num_detections"
+THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
 # The outputs that d2trace knows the meaning of, in the order a graph gives them: per, kind.
 KNOWN_OUTPUTS = {
     "boxes": ("detection", "box"),

@@ -17,8 +17,10 @@ def as_predictor(graph):
 def assert_same(model, image, found):
     """Returns how many detections agreed, for the caller to assert on."""
     reference = Reference(model)
-    rows = [n for n in found.outputs if n not in ("semantic", "panoptic", "segments")]
-    verdict = compare(reference(image), found, rows, {}, lambda j: reference(image, jitter=j))
+    expected = reference(image)
+    whole = ("semantic", "panoptic", "segments", *expected.image_extras)
+    rows = [name for name in found.outputs if name not in whole]
+    verdict = compare(expected, found, rows, {}, lambda j: reference(image, jitter=j))
     assert verdict.problem is None
     return len(verdict.matching.pairs)
 

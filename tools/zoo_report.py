@@ -51,7 +51,7 @@ def attempt(sweep: str, name: str, format: str) -> dict[str, Any]:
         else:
             model = import_module("tests.families").build(name)
         with tempfile.TemporaryDirectory() as folder:
-            report = d2trace.export(model, folder, format=format).verification
+            report = d2trace.export(model, folder, format=format).verification or {}
         return {**row, "detections": report["detections"], "notes": report["notes"]}
     except Exception as error:  # a sweep lists every gap, whatever its kind
         return {**row, "error": " ".join(str(error).split())[:300] or type(error).__name__}

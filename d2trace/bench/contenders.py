@@ -8,13 +8,11 @@ import numpy as np
 
 def artifact(path: str, threads: int, device: str = "cpu") -> Callable[[np.ndarray], int]:
     from d2trace.runtime.predictor import load
-    from d2trace.verify.scenes import drawn_proposals
 
     predictor = load(path, threads=threads, device=device)
-    takes_proposals = len(predictor.manifest.inputs) > 1
 
     def detect(image: np.ndarray) -> int:
-        found = predictor(image, drawn_proposals(image) if takes_proposals else None)
+        found = predictor(image, **predictor.signature.side_examples(image))
         return len(found if found.masks is None else found.masks)
 
     return detect
@@ -26,7 +24,7 @@ def eager(
     import torch
 
     from d2trace.capture.outputs import instances_in
-    from d2trace.verify.scenes import drawn_proposals
+    from d2trace.signature import drawn_proposals
 
     torch.set_num_threads(threads)
     reference = make_reference()

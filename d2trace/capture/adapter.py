@@ -1,5 +1,6 @@
 """A detectron2 model behind the graph contract: a raw image in, named tensors out."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -7,59 +8,79 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from d2trace.capture.outputs import detection_outputs, image_outputs, in_order, instances_in
-from d2trace.capture.resize import MAX_SIDE, Resize
-from d2trace.capture.working_copy import set_threshold, threshold_of
+from d2trace.capture.resize import Resize
+from d2trace.capture.threshold import AdjustableThreshold, final_holders
 from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
 from d2trace.rewrites.postprocess import unpasted_masks
-from d2trace.rewrites.selection import AdjustableThreshold, pad_rows
-from d2trace.settings import ExportSettings
+from d2trace.rewrites.selection import pad_rows
+from d2trace.settings import MAX_SIDE, ExportSettings
+from d2trace.signature import COUNT
 from d2trace.torch_export.shapes import fresh_size, size_tensor, upper_bound
-from d2trace.tracing.probes import assert_fx_safe
+
+
+@dataclass
+class Findings:
+    """What a call has shown. `per` says, for outputs with rows, what a row stands for."""
+
+    per: dict[str, str] = field(default_factory=dict)
+    threshold_is_fixed: bool = False
 
 
 class Adapter(nn.Module):
     """Runs under the rewrites, and takes ownership of `model`.
 
-    After a call, `row_kinds` says for each output what a row stands for.
+    With `one_by_one`, the model never sees more than one image of a batch. Without `adjustable`,
+    its score threshold stays a plain number.
     """
 
-    def __init__(self, model: nn.Module, info: ModelInfo, options: ExportSettings) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        info: ModelInfo,
+        settings: ExportSettings,
+        one_by_one: bool,
+        adjustable: bool = True,
+    ) -> None:
         super().__init__()
-        if info.proposal_limit is not None and options.padded:
+        if info.proposal_limit is not None and settings.padded:
             raise InputError(
                 "a model that takes proposals cannot have a static size or a batch\n"
                 "  Leave out --static and --batch."
             )
-        if options.static and any(type(m).__name__ == "ROIAlignRotated" for m in model.modules()):
+        if settings.static and any(type(m).__name__ == "ROIAlignRotated" for m in model.modules()):
             raise InputError(
                 "rotated NMS needs a loop, and a static graph has none\n  Leave out --static."
             )
-        self.model, self.info, self.options = model, info, options
+        self.model, self.info, self.settings, self.one_by_one = model, info, settings, one_by_one
         self.resize = Resize(info.rule)
-        row_kinds: dict[str, str] = {}
+        findings = Findings(threshold_is_fixed=not adjustable)
         # Reached through a function, as torch.export puts back the containers that a call changed.
-        self.row_kinds = lambda: row_kinds
-        if (value := threshold_of(model)) is not None:
-            self.register_buffer("score_threshold", torch.tensor(value))
-            threshold = AdjustableThreshold(value)
-            threshold.read = lambda: self.score_threshold
-            set_threshold(model, threshold)
+        self.findings = lambda: findings
+        if adjustable and (holders := final_holders(model)):
+            threshold = AdjustableThreshold(
+                holders[-1].test_score_thresh,
+                read=lambda: self.score_threshold,
+                on_fixed=lambda: setattr(findings, "threshold_is_fixed", True),
+            )
+            self.register_buffer("score_threshold", torch.tensor(threshold.value))
+            for holder in holders:
+                holder.test_score_thresh = threshold
 
     def forward(self, image: Tensor, proposals: Tensor | None = None) -> dict[str, Tensor]:
-        assert_fx_safe(image.shape[-1] == 3, "the image must be height x width x 3")
         height, width = (fresh_size(side, 1, MAX_SIDE) for side in image.shape[-3:-1])
         size = self.resize.new_size(height, width)
         inputs = [
             {"image": self.resize(one, size), "height": height, "width": width}
-            for one in (image.unbind() if self.options.batch else [image])
+            for one in (image.unbind() if self.settings.batch else [image])
         ]
         if proposals is not None:
             inputs[0]["proposals"] = self._resized_proposals(proposals, (height, width), size)
-        results = [self._named(result) for result in self.model(inputs)]
-        if not self.options.batch:
+        groups = [[one] for one in inputs] if self.one_by_one else [inputs]
+        results = [self._named(result) for group in groups for result in self.model(group)]
+        if not self.settings.batch:
             return results[0]
-        join = {"num_detections": torch.cat}
+        join = {COUNT: torch.cat}
         return {
             name: join.get(name, torch.stack)([r[name] for r in results]) for name in results[0]
         }
@@ -75,17 +96,18 @@ class Adapter(nn.Module):
         outputs: dict[str, Tensor] = {}
         limit = 0
         if (found := instances_in(result)) is not None:
-            outputs = detection_outputs(found)
-            if not self.options.paste_masks and (probs := unpasted_masks(found)) is not None:
+            probs = unpasted_masks(found)
+            outputs = detection_outputs(found, boxes_follow_masks=probs is None)
+            if probs is not None and not self.settings.paste_masks:
                 del outputs["masks"]
                 outputs = in_order({**outputs, "mask_probs": probs})
-            self.row_kinds().update(dict.fromkeys(outputs, "detection"))
-            if self.options.padded:
+            self.findings().per.update(dict.fromkeys(outputs, "detection"))
+            if self.settings.padded:
                 count = outputs["scores"].shape[0]
                 limit = _row_limit(count)
                 outputs = {name: pad_rows(rows, limit) for name, rows in outputs.items()}
-                outputs["num_detections"] = size_tensor(count, torch.int64)[None]
-        outputs.update(image_outputs(result))
+                outputs[COUNT] = size_tensor(count, torch.int64)[None]
+        outputs.update(image_outputs(result, outputs))
         if "panoptic" in outputs:
             segments = result["panoptic_seg"][1]
             if not isinstance(segments, Tensor):
@@ -93,10 +115,10 @@ class Adapter(nn.Module):
                     "this model lists its panoptic segments in Python, which a graph cannot do\n"
                     "  Return them as rows of (id, is thing, category, detection, area)."
                 )
-            if self.options.padded:
+            if self.settings.padded:
                 segments = pad_rows(segments, limit + result["sem_seg"].shape[0])
             outputs["segments"] = segments
-            self.row_kinds()["segments"] = "segment"
+            self.findings().per["segments"] = "segment"
         return outputs
 
 

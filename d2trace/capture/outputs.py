@@ -1,5 +1,7 @@
 """From what a detectron2 model returns to the graph's named tensors."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -7,78 +9,104 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from d2trace.errors import TraceError
+from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS
 
-ORDER = ("boxes", "scores", "classes", "mask_probs", "masks", "keypoints", "features")
 _RENAMED = {
     "pred_boxes": "boxes",
     "pred_classes": "classes",
     "pred_masks": "masks",
     "pred_keypoints": "keypoints",
+    "scores": "scores",
+    "features": "features",
 }
 _INTERMEDIATE = ("pred_keypoint_heatmaps",)
-_RESERVED = ("image", "proposals", "semantic", "panoptic", "segments", "num_detections")
+_RESERVED = (IMAGE, PROPOSALS, *KNOWN_OUTPUTS)
 
 
 def instances_in(result: Any) -> Instances | None:
     if isinstance(result, Instances):
         return result
+    if not isinstance(result, Mapping):
+        raise TraceError(
+            f"the model returns a {type(result).__name__} for each image\n"
+            '  Return a dict, as in {"instances": found}.'
+        )
     return result.get("instances", result.get("proposals"))
 
 
-def detection_outputs(found: Instances) -> dict[str, Tensor]:
-    """Every field, one row for each detection. The user's own fields keep their names."""
-    fields = {}
+def detection_outputs(found: Instances, boxes_follow_masks: bool) -> dict[str, Tensor]:
+    """Every field, one row for each detection. The user's own fields keep their names.
+
+    With `boxes_follow_masks`, a box that is all zeros becomes the outline of its mask.
+    """
+    outputs: dict[str, Tensor] = {}
     for name, value in found.get_fields().items():
-        if name in _INTERMEDIATE:
-            continue
-        tensor = value if isinstance(value, Tensor) else getattr(value, "tensor", None)
-        if not isinstance(tensor, Tensor):
-            raise TraceError(
-                f"the field {name!r} of the detections is a {type(value).__name__}, and a graph "
-                "can only return tensors\n  Store it as a tensor, or remove it before returning."
-            )
-        output = _RENAMED.get(name, name)
-        if output in fields or output in _RESERVED or name in ("mask_probs", *_RENAMED.values()):
-            output = f"field_{name}"
-        fields[output] = tensor
-    if "boxes" not in fields and isinstance(found.get_fields().get("proposal_boxes"), Boxes):
-        fields["boxes"] = fields.pop("proposal_boxes")
-    if "scores" not in fields and "objectness_logits" in fields:
-        fields["scores"] = fields["objectness_logits"].sigmoid()
-    if "scores" not in fields:
+        if name not in _INTERMEDIATE:
+            own = f"field_{name}" if name in _RESERVED else name
+            outputs.update(_tensors(_RENAMED.get(name, own), value))
+    if "boxes" not in outputs and isinstance(found.get_fields().get("proposal_boxes"), Boxes):
+        outputs["boxes"] = outputs.pop("proposal_boxes")
+    if "scores" not in outputs and "objectness_logits" in outputs:
+        outputs["scores"] = outputs["objectness_logits"].sigmoid()
+    if "scores" not in outputs:
         raise TraceError("the detections have no `scores` field\n  Set one before returning them.")
-    fields.setdefault("classes", torch.zeros_like(fields["scores"], dtype=torch.int64))
-    if "masks" in fields:
-        fields["masks"] = _binary(fields["masks"])
-    if "boxes" not in fields:
-        if "masks" not in fields:
-            raise TraceError("the detections have neither `pred_boxes` nor `pred_masks`")
-        fields["boxes"] = _outlines(fields["masks"])
-    return in_order(fields)
+    outputs.setdefault("classes", torch.zeros_like(outputs["scores"], dtype=torch.int64))
+    if "masks" in outputs:
+        outputs["masks"] = _binary(outputs["masks"])
+        if (boxes := outputs.get("boxes")) is None:
+            outputs["boxes"] = _outlines(outputs["masks"])
+        elif boxes_follow_masks and boxes.shape[1] == 4:
+            blank = (boxes.abs() @ boxes.new_ones(4, 1)) == 0
+            outputs["boxes"] = torch.where(blank, _outlines(outputs["masks"]), boxes)
+    elif "boxes" not in outputs:
+        raise TraceError("the detections have neither `pred_boxes` nor `pred_masks`")
+    return in_order(outputs)
 
 
-def in_order(fields: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {**{name: fields[name] for name in ORDER if name in fields}, **fields}
+def in_order(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {**{name: outputs[name] for name in KNOWN_OUTPUTS if name in outputs}, **outputs}
 
 
-def image_outputs(result: Any) -> dict[str, Tensor]:
+def image_outputs(result: Any, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that describe the whole image. The user's own keys keep their names."""
     if isinstance(result, Instances):
         return {}
-    outputs = {}
+    used = {*_RESERVED, *(name.partition(".")[0] for name in taken)}
+    outputs: dict[str, Tensor] = {}
     for name, value in result.items():
         if name == "sem_seg":
             outputs["semantic"] = value.argmax(0).int()
         elif name == "panoptic_seg":
             outputs["panoptic"] = value[0].int()
-        elif isinstance(value, Tensor):
-            outputs[f"image_{name}" if name in (*ORDER, *_RESERVED) else name] = value
         elif value is not instances_in(result):
-            raise TraceError(
-                f"the result {name!r} is a {type(value).__name__}, and a graph can only return "
-                "tensors\n  Return it as a tensor, or as a field of the detections."
-            )
+            outputs.update(_tensors(f"image_{name}" if name in used else str(name), value))
     return outputs
+
+
+def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """A dataclass, dict or tuple gives an output for each tensor in it, named `name.member`."""
+    members: Mapping[Any, Any]
+    if isinstance(tensor := getattr(value, "tensor", value), Tensor):
+        yield name, tensor
+        return
+    if isinstance(value, Instances):
+        members = value.get_fields()
+    elif is_dataclass(value):
+        members = {entry.name: getattr(value, entry.name) for entry in fields(value)}
+        members = {**members, **getattr(value, "__dict__", {})}
+    elif isinstance(value, Mapping):
+        members = value
+    elif isinstance(value, (list, tuple)):
+        members = dict(zip(getattr(value, "_fields", range(len(value))), value))
+    elif value is None:
+        members = {}
+    else:
+        raise TraceError(
+            f"the result {name!r} is a {type(value).__name__}, and a graph can only return tensors"
+            "\n  Store it as a tensor, or a dataclass, dict or tuple of tensors, or leave it out."
+        )
+    for member, inner in members.items():
+        yield from _tensors(f"{name}.{member}", inner)
 
 
 def _binary(masks: Tensor) -> Tensor:
@@ -93,12 +121,14 @@ def _binary(masks: Tensor) -> Tensor:
 
 
 def _outlines(masks: Tensor) -> Tensor:
-    """Boxes for models that predict masks alone."""
+    # One spare mask, dropped at the end, since several runtimes cannot reduce an empty tensor.
+    count = masks.shape[0]
+    masks = torch.cat([masks, masks.new_zeros(1, *masks.shape[1:])]).float()
     edges = []
     for axis in (1, 2):
-        covered = masks.float().amax(axis)
+        covered = masks.amax(axis)
         place = torch.arange(covered.shape[1]).float()
         high = (covered * (place + 1)).amax(1)
         edges.append((torch.where(covered > 0, place, high[:, None]).amin(1), high))
     (left, right), (top, bottom) = edges
-    return torch.stack([left, top, right, bottom], 1)
+    return torch.stack([left, top, right, bottom], 1).index_select(0, torch.arange(count))

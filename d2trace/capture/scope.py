@@ -33,4 +33,4 @@ def trace_graph(
     rewrites = sorted(
         {one.name for one in overridden} | {one.name for one in used if not one.tuning}
     )
-    return Traced(graph, sorted(names), {entry.tuning for entry in used if entry.tuning}, [])
+    return Traced(graph, rewrites, {entry.tuning for entry in used if entry.tuning}, [])

@@ -1,32 +1,43 @@
-"""The private copy of a model that capture and verification work on."""
+"""The private copies of a model that capture and verification work on."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
+from d2trace.capture.threshold import threshold_holders
 from d2trace.errors import InputError
+from d2trace.models.copies import cpu_copy, unwrapped
+
+NOTES_ATTRIBUTE = "d2trace_repairs"
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def working_copy(model: nn.Module, score_threshold: float | None, features: bool) -> nn.Module:
-    """An eval-mode CPU copy, with the user's threshold and, if asked for, a `features` field."""
-    from d2trace.models.repairs import make_runnable
-    from d2trace.symbolic.swap import restore_parts
+    """An eval-mode CPU copy, with the user's threshold and, if asked for, a `features` field.
 
-    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        model = model.module
-    model = copy.deepcopy(model)
-    restore_parts(model)
-    model.eval().cpu().requires_grad_(False)
-    model.d2trace_repairs = make_runnable(model)
+    Each other way in which it differs from `model` has a note in its `d2trace_repairs`.
+    """
+    from d2trace.models.repairs import make_runnable
+
+    model = cpu_copy(unwrapped(model))
+    model.eval().requires_grad_(False)
+    notes = list(make_runnable(model))
+    if any(tensor.dtype in _LOW_PRECISION for tensor in model.parameters()):
+        model.float()
+        notes.append(
+            "the model's 16-bit weights were widened to fp32; for a file that computes in 16 bits, "
+            "use --precision fp16"
+        )
+    setattr(model, NOTES_ATTRIBUTE, tuple(notes))
     if score_threshold is not None:
         if not threshold_holders(model):
             raise InputError(
                 "this model has no score threshold that d2trace can set (`test_score_thresh`)\n"
                 "  Leave the option out, and set the model's own config key instead."
             )
-        set_threshold(model, score_threshold)
+        for holder in threshold_holders(model):
+            holder.test_score_thresh = score_threshold
     if features:
         heads = getattr(model, "roi_heads", None)
         if not hasattr(heads, "box_head") and not hasattr(heads, "res5"):
@@ -36,23 +47,6 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
             )
         model.roi_heads.register_forward_hook(_describe_detections)
     return model
-
-
-def threshold_holders(model: nn.Module) -> list[nn.Module]:
-    return [
-        m for m in model.modules() if isinstance(vars(m).get("test_score_thresh"), (int, float))
-    ]
-
-
-def threshold_of(model: nn.Module) -> float | None:
-    """The score threshold; a cascade uses its last stage's."""
-    holders = threshold_holders(model)
-    return float(holders[-1].test_score_thresh) if holders else None
-
-
-def set_threshold(model: nn.Module, threshold: float) -> None:
-    for holder in threshold_holders(model):
-        holder.test_score_thresh = threshold
 
 
 def _describe_detections(heads: Any, args: Any, output: Any) -> None:

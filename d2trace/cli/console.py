@@ -4,6 +4,8 @@ import logging
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Progress:
@@ -14,6 +16,19 @@ class Progress:
 
     def __call__(self, stage: str) -> None:
         print(f"[{time.monotonic() - self._started:4.0f} s] {stage}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notes_on_stderr() -> Iterator[None]:
+    """Once each, whatever the user's imported code has done to logging."""
+    logger, handler = logging.getLogger("d2trace"), logging.StreamHandler(sys.stderr)
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates
 
 
 def hide_false_alarms() -> None:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from d2trace import __version__
-from d2trace.cli.console import hide_false_alarms
+from d2trace.cli.console import hide_false_alarms, notes_on_stderr
 from d2trace.errors import D2TraceError
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
 # libraries inside `run`, so that --help is instant.
 COMMANDS = {
     "trace": "export a detectron2 model, and verify the export",
+    "export": "the same as trace",
     "predict": "run an artifact on images",
     "verify": "compare an artifact with eager detectron2",
     "eval": "measure COCO AP of an artifact",
@@ -34,14 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     name = parser.parse_args(words[:1]).command
 
-    command = import_module(f"d2trace.cli.{name}")
+    command = import_module(f"d2trace.cli.{'trace' if name == 'export' else name}")
     parser = argparse.ArgumentParser(prog=f"d2trace {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
     args = parser.parse_intermixed_args(words[1:])
     hide_false_alarms()
     try:
-        return command.run(args)
+        with notes_on_stderr():
+            return command.run(args)
     except (D2TraceError, OSError) as error:
         if args.traceback:
             traceback.print_exc()

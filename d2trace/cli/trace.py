@@ -6,9 +6,12 @@ import time
 from pathlib import Path
 
 from d2trace.cli.console import Progress, size_in_words
-from d2trace.cli.model_options import add_model_arguments, model_from_arguments
+from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS, get_format, optional_passes
+
+_NOT_FOR_PARTS = """format precision paste_masks features batch static score_threshold calibrate
+target skip_pass no_verify max_loss run_eval class_names"""
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -53,25 +56,22 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.export_method not in (None, "tracing", "scripting"):
         raise InputError(f"unknown export method {args.export_method!r}\n  Leave the option out.")
-    get_format(args.format)
-    if args.part is not None and (args.format, args.precision) != ("graphmodule", "fp32"):
-        raise InputError("a part is saved as a GraphModule\n  Leave out --format and --precision.")
-
-    progress("building the model")
-    model = model_from_arguments(args)
     if args.part is not None:
-        from d2trace.verify.part import save_part
-
-        return save_part(model, args.part, Path(args.output))
+        return _save_part(args, progress)
 
     from d2trace.api import export
-    from d2trace.cli.run_eval import print_scores, test_set_of
     from d2trace.verify.report import describe
 
-    test_set = test_set_of(args) if args.run_eval else None
+    test_set = None
+    if args.run_eval:  # asked for before the export, which takes a while
+        from d2trace.evaluation.test_set import test_set_of
+
+        names = ("overrides", "imports", "trust_code", "without")
+        test_set = test_set_of(args.config, **{name: getattr(args, name) for name in names})
     manifest = export(
-        model,
+        args.config,
         args.output,
+        **model_keywords(args),
         format=args.format,
         sample_images=args.sample_image,
         verify=not args.no_verify,
@@ -92,9 +92,41 @@ def run(args: argparse.Namespace) -> int:
     weights = ", RANDOM weights" if manifest.source.get("random_weights") else ""
     main_file = Path(args.output, get_format(args.format).files[0])
     print(f"wrote {main_file} ({size}{weights}) in {time.monotonic() - started:.0f} s")
-    print(describe(manifest.verification))
+    print(describe(manifest.verification, told=manifest.notes))
     if test_set is not None:
-        print_scores(args.output, *test_set)
+        from d2trace.accuracy import evaluate
+        from d2trace.evaluation.coco_ap import format_scores
+
+        print(format_scores(evaluate(args.output, *test_set)))
     image = args.sample_image[0] if args.sample_image else "IMAGE"
     print("next:", shlex.join(["d2trace", "predict", args.output, image, "--draw", "pictures"]))
+    return 0
+
+
+def _save_part(args: argparse.Namespace, progress: Progress) -> int:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name in _NOT_FOR_PARTS.split():
+        if getattr(args, name) != parser.get_default(name):
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(
+                f"{flag} has no effect on a part\n  Leave it out, or leave out --part."
+            )
+
+    from d2trace.verify.part import save_part
+
+    options = model_keywords(args)
+    saved = save_part(
+        args.config,
+        args.part,
+        args.output,
+        sample_images=args.sample_image,
+        progress=progress,
+        **options,
+    )
+    print(
+        f"{saved.file}: {saved.nodes} nodes, {size_in_words(saved.file.stat().st_size)}\n"
+        f"Verified in evaluation mode: {saved.values:,} values match eager, "
+        f"on {saved.images} images.\n"
+        f"Load it with: torch.load({str(saved.file)!r}, weights_only=False)"
+    )
     return 0

@@ -3,8 +3,7 @@
 import argparse
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments
-from d2trace.verify.original import reference_for
+from d2trace.cli.model_options import add_model_arguments, model_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,25 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from d2trace.runtime.predictor import Predictor, load
-
-    progress, predictor = Progress(), load(args.artifact, device=args.device)
-    manifest = predictor.manifest
-    progress("building the model")
-    reference = reference_for(args, manifest)
-
+    from d2trace.verify.original import verify_artifact
     from d2trace.verify.report import describe
-    from d2trace.verify.samples import read_samples
-    from d2trace.verify.suite import Suite
 
-    def open_candidate(threshold: float | None) -> Predictor:
-        if threshold is None:
-            return predictor
-        return load(args.artifact, device=args.device, score_threshold=threshold)
-
-    limit = (
-        (manifest.verification or {}).get("max_loss") if args.max_loss is None else args.max_loss
+    report = verify_artifact(
+        args.artifact,
+        args.config,
+        sample_images=args.sample_image,
+        device=args.device,
+        max_loss=args.max_loss,
+        progress=Progress(),
+        **model_keywords(args),
     )
-    suite = Suite(reference, manifest, progress)
-    print(describe(suite.run(open_candidate, read_samples(args.sample_image), limit)))
+    print(describe(report))
     return 0

@@ -13,9 +13,8 @@ from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.passes.runner import Pass, PassRunner
 from d2trace.settings import ExportSettings
+from d2trace.signature import THRESHOLD_NAME as THRESHOLD_NAME
 from d2trace.signature import Signature
-
-THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
 
 Arrays = dict[str, np.ndarray]
 # A loaded model file: named arrays in, named arrays out. Safe to call from several threads.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.rotated_nms import grouped_rotated_nms
-from d2trace.rewrites.selection import above, finite_rows, grouped_nms, indices_of, top
+from d2trace.rewrites.selection import finite_rows, grouped_nms, indices_of, top
 
 _PACKAGE = "detectron2.modeling.roi_heads."
 _MANY_CLASSES = 100
@@ -28,7 +28,7 @@ def _detect(
     limit = topk_per_image if topk_per_image >= 0 else None
     usable = finite_rows(boxes) & finite_rows(scores)
     class_count = scores.shape[1] - 1
-    pairs = (above(scores[:, :-1], score_thresh) & usable[:, None]).nonzero()
+    pairs = ((scores[:, :-1] > score_thresh) & usable[:, None]).nonzero()
     proposals, classes = pairs[:, 0], pairs[:, 1]
     per_proposal = boxes.shape[1] // width
     rows = proposals if per_proposal == 1 else proposals * per_proposal + classes

@@ -7,7 +7,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from d2trace.rewrites.registry import rewrite
-from d2trace.rewrites.selection import above, grouped_nms, indices_of, top
+from d2trace.rewrites.selection import grouped_nms, indices_of, top
 
 _PACKAGE = "detectron2.modeling.meta_arch."
 
@@ -26,7 +26,7 @@ def decode_level(
     _, best_anchors, exists = top(pred_scores.amax(1), topk_candidates)
     shortlist = torch.where(exists[:, None], pred_scores[best_anchors], -torch.inf)
     scores, pairs, _ = top(shortlist.flatten(), topk_candidates)
-    rows = indices_of(above(scores, score_thresh))
+    rows = indices_of(scores > score_thresh)
     class_count = pred_scores.shape[1]
     pairs = pairs[rows]
     place = pairs // class_count

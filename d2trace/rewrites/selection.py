@@ -1,6 +1,5 @@
 """Top-k, thresholds and NMS in forms that hold for any number of boxes, in every runtime."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,16 +11,6 @@ from d2trace.torch_export.shapes import require, upper_bound
 
 TENSORRT_TOP_K = 3839
 _LOWEST = torch.finfo(torch.float32).min
-
-
-class AdjustableThreshold(float):
-    """A score threshold that our stand-ins read from a buffer, so that a loader can change it."""
-
-    read: Callable[[], Tensor]
-
-
-def above(scores: Tensor, threshold: float) -> Tensor:
-    return scores > (threshold.read() if isinstance(threshold, AdjustableThreshold) else threshold)
 
 
 def indices_of(mask: Tensor, limit: int | None = None) -> Tensor:

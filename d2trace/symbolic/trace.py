@@ -112,7 +112,8 @@ def _trace(
     if isinstance(module, TracedPart):
         raise InputError("this module is already traced; d2trace.restore_parts(model) undoes that")
     before = set(vars(module))
-    graphs, modes = {}, {}
+    graphs = {}
+    modes: dict[bool, Any] = {}
     try:
         for mode in (module.training, not module.training):
             with modes_restored(module):

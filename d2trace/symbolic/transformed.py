@@ -93,19 +93,19 @@ class TransformedPart(fx.GraphModule):
         return _blank, (self._interface,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         pickling.finish_quantized_layers(self)
         self.graph = state["_graph"].restore()
 
     def __copy__(self) -> "TransformedPart":
         part = _blank(self._interface)
-        vars(part).update(vars(self))
+        part.__dict__.update(vars(self))
         part.graph = copy.deepcopy(self.graph)
         return part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TransformedPart":
         part = memo[id(self)] = _blank(self._interface)
-        vars(part).update(copy.deepcopy(vars(self), memo))
+        part.__dict__.update(copy.deepcopy(vars(self), memo))
         part.graph = part.graph
         return part
 
@@ -121,11 +121,11 @@ class _TransformedHead(TransformedPart):
         if _logits(self.graph) is not None and self._mode == self.training:
             return nn.Module.__call__(self, *args, **kwargs)
         # On the object, so that hooks run. FX tools trace the class's forward, which is the graph.
-        vars(self)["forward"] = self._interface.cls.forward.__get__(self)
+        self.__dict__["forward"] = self._interface.cls.forward.__get__(self)
         try:
             return nn.Module.__call__(self, *args, **kwargs)
         finally:
-            vars(self).pop("forward", None)
+            self.__dict__.pop("forward", None)
 
     def layers(self, x: Any) -> Any:
         logits = _logits(self.graph)

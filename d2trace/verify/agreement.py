@@ -1,50 +1,113 @@
-"""How close an int8 or fp16 export comes to eager detectron2."""
+"""Judges an int8 or fp16 export by its mean loss: for each output, and then for each class, case
+and slot of a batch, so that many good results cannot hide a broken few."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from d2trace.runtime.detections import Detections
-from d2trace.verify.matching import box_iou, mask_iou, whole_mask
+from d2trace.errors import VerificationError
+from d2trace.signature import Signature
+from d2trace.verify.compare import output_problem
+from d2trace.verify.losses import losses
+from d2trace.verify.trials import Trial
 
-_CONFIDENT = 0.5
-
-
-def losses(results: Iterable[tuple[Detections, Detections]]) -> tuple[dict[str, float], int]:
-    """For each output, 0 where the two sides are equal and 1 where they share nothing.
-
-    Each confident detection of either side is set against its best overlap of the same class on
-    the other. If none is confident, an image's better half counts. Also gives their number.
-    """
-    measured: dict[str, list[float]] = defaultdict(list)
-    for expected, found in results:
-        floor = _CONFIDENT
-        if len(expected) and expected.scores.max() < floor:
-            floor = float(np.median(expected.scores))
-        for own, other in ((expected, found), (found, expected)):
-            overlaps = box_iou(own.boxes, other.boxes) * (own.classes[:, None] == other.classes)
-            for i in np.flatnonzero(~(own.scores < floor)).tolist():
-                j = int(overlaps[i].argmax()) if overlaps[i].any() else None
-                for name, loss in _detection_losses(own, i, other, j, overlaps).items():
-                    measured[name].append(loss)
-        if expected.semantic is not None:
-            measured["semantic"].append(float((expected.semantic != found.semantic).mean()))
-    means = {name: float(np.nan_to_num(values, nan=1).mean()) for name, values in measured.items()}
-    return means, len(measured["boxes"]) // 2
+DEFAULT_MAX_LOSS = 0.15
+_SPREAD = 3  # standard errors that chance may add to the mean of a small group
+_ALL = ""
 
 
-def _detection_losses(
-    own: Detections, i: int, other: Detections, j: int | None, overlaps: np.ndarray
-) -> dict[str, float]:
-    if j is None:
-        present = {"masks": own.has_masks, "keypoints": own.keypoints is not None}
-        return {"boxes": 1, "scores": own.scores[i], **{n: 1 for n in present if present[n]}}
-    loss = {"boxes": 1 - overlaps[i, j], "scores": abs(own.scores[i] - other.scores[j])}
-    if own.has_masks:
-        loss["masks"] = 1 - mask_iou(whole_mask(own, i), whole_mask(other, j))
-    if own.keypoints is not None and other.keypoints is not None:
-        distance = np.linalg.norm(own.keypoints[i, :, :2] - other.keypoints[j, :, :2], axis=1)
-        diagonal = np.linalg.norm(own.boxes[i, 2:] - own.boxes[i, :2])
-        loss["keypoints"] = float((distance > 0.05 * diagonal).mean())
-    return loss
+class LossyJudge:
+    def __init__(self, signature: Signature, precision: str, max_loss: float | None) -> None:
+        self.signature, self.precision = signature, precision
+        self.limit = DEFAULT_MAX_LOSS if max_loss is None else max_loss
+        self.values: dict[tuple[str, str], list[float]] = defaultdict(list)  # by output and group
+        self.classes: dict[str, str] = {}  # the group of each class that was measured
+        self.class_names: list[str] = []
+
+    def weigh(self, trial: Trial) -> int:
+        expected, found = trial.expected, trial.found
+        if problem := output_problem(expected, found) or _not_finite(trial) or _unfiltered(trial):
+            raise VerificationError(
+                f"the {self.precision} export is broken\n  on {trial.where}: {problem}"
+            )
+        self.class_names = expected.labels.class_names
+        groups = [f"on {trial.where}", f"in image {trial.slot + 1} of each call"]
+        if (threshold := trial.case.threshold) is not None:
+            # Clear of the threshold, the two sides keep about as many detections.
+            clear = [int((one.scores > threshold * 1.5).sum()) for one in (expected, found)]
+            for count, other in zip(clear, (found, expected)):
+                kept = min(count, len(other))
+                lost = [0.0] * kept + [1.0] * (count - kept)
+                if lost:
+                    self.values["the number of detections", groups[0]] += lost
+            if ("boxes", _ALL) in self.values:  # this image has been measured at its own threshold
+                return 0
+        measured = list(losses(expected, found))
+        for output, value, label in measured:
+            own = [] if label is None else [self._class_group(output, label, expected)]
+            for group in (_ALL, *groups, *own):
+                self.values[output, group].append(value)
+        return sum(loss.output == "boxes" for loss in measured) // 2
+
+    def _class_group(self, output: str, label: int, expected: Any) -> str:
+        semantic = output == "semantic regions"
+        names = expected.labels.semantic_names if semantic else self.class_names
+        name = names[label] if 0 <= label < len(names) else str(label)
+        group = f"for class {name}"
+        if not semantic:
+            self.classes[name] = group
+        return group
+
+    def report(self) -> dict[str, Any]:
+        means = {key: float(np.mean(values)) for key, values in self.values.items()}
+        overall = {output: mean for (output, group), mean in means.items() if group == _ALL}
+        overall.pop("semantic regions", None)  # only there to be judged by class
+        failing = [(mean, output, _ALL) for output, mean in overall.items() if mean > self.limit]
+        failing = failing or [
+            (mean, output, group)
+            for (output, group), mean in means.items()
+            if group != _ALL and mean > self._allowed(len(self.values[output, group]))
+        ]
+        if failing:
+            mean, output, group = max(failing)
+            cases = [(v, key[1]) for key, v in means.items() if key[0] == output and key[1]]
+            worst = max(one for one in cases if one[1].startswith("on "))
+            where = "" if group else f"  It loses most {worst[1]}: {worst[0]:.3f}\n"
+            raise VerificationError(
+                f"{self.precision} loses too much in {' '.join([output, group]).strip()}: "
+                f"{mean:.3f} (limit {self.limit})\n{where}"
+                f"  Use fp32, or pass --max-loss {min(mean + 0.005, 1):.2f}."
+            )
+        by_class = {
+            name: max(mean for (_, key), mean in means.items() if key == group)
+            for name, group in self.classes.items()
+        }
+        report = {"loss": overall, "class_loss": by_class, "max_loss": self.limit}
+        if unseen := [name for name in self.class_names if name not in by_class]:
+            some = ", ".join(unseen[:5]) + (f" and {len(unseen) - 5} more" * (len(unseen) > 5))
+            report["not_covered"] = [f"the classes that no image showed with confidence: {some}"]
+        return report
+
+    def _allowed(self, count: int) -> float:
+        return self.limit + _SPREAD * math.sqrt(max(self.limit * (1 - self.limit), 0) / count)
+
+
+def _unfiltered(trial: Trial) -> str | None:
+    """Whether the export ignores a moved threshold that the model follows."""
+    threshold = trial.case.threshold
+    if threshold is None or (trial.expected.scores <= threshold).any():
+        return None
+    below = int((trial.found.scores < threshold - 1e-3).sum())
+    if threshold == 1:
+        below = len(trial.found)
+    return f"it keeps {below} detections below the threshold" if below else None
+
+
+def _not_finite(trial: Trial) -> str | None:
+    for name, values in trial.found.outputs.items():
+        eager = trial.expected.outputs.get(name, np.zeros(0))
+        if not np.isfinite(values).all() and np.isfinite(eager).all():
+            return f"{name}: holds NaN or infinity"
+    return None

@@ -39,14 +39,13 @@ def compare(
     rerun: Callable[[tuple[int, float]], Expected],
 ) -> Verdict:
     """`rerun(jitter)` runs the reference again with noise; it is only called on a difference."""
-    names = {"masks" if name == "mask_probs" else name for name in found.outputs}
-    if names != set(expected.outputs) and (len(expected) or not names >= set(expected.outputs)):
-        return Verdict(Matching(), 0, f"outputs: {sorted(names)}, not {sorted(expected.outputs)}")
+    if problem := output_problem(expected, found):
+        return Verdict(Matching(), 0, problem)
     matching = match(expected, found, row_names)
     band = min(SCORE_LIMIT, max(10 * matching.score_error, 1e-6))
     missing = {i for i in matching.missing if not _on_edge(expected, i, found, thresholds, band)}
     extra = {j for j in matching.extra if not _on_edge(found, j, expected, thresholds, band)}
-    problem = map_problem(expected, found, matching, row_names)
+    problem = map_problem(expected, found, matching)
     flips = max(len(matching.missing), len(matching.extra))
     # Rounding flips a few. When most differ, a search for witnesses would only take time.
     plausible = flips <= 2 + len(expected) // 4
@@ -61,7 +60,7 @@ def compare(
         seen = match(witness, found, row_names)
         missing -= set(drift.extra)
         extra -= set(seen.pairs.values())
-        if problem and map_problem(witness, found, seen, row_names) is None:
+        if problem and map_problem(witness, found, seen) is None:
             problem, flips = None, flips + 1
 
     if not plausible:
@@ -71,6 +70,14 @@ def compare(
         count = f"{len(missing)} of detectron2's {len(expected)} missing, {len(extra)} unexpected"
         problem = f"{known[0]}; detections: {count}" if known else f"detections: {count}"
     return Verdict(matching, flips, problem)
+
+
+def output_problem(expected: Expected, found: Detections) -> str | None:
+    """Whether the two sides have other outputs. A model that finds nothing may leave some out."""
+    names = {"masks" if name == "mask_probs" else name for name in found.outputs}
+    if names != set(expected.outputs) and (len(expected) or not names >= set(expected.outputs)):
+        return f"outputs: {sorted(names)}, not {sorted(expected.outputs)}"
+    return None
 
 
 def _on_edge(

@@ -6,17 +6,12 @@ from d2trace.runtime.detections import Detections
 from d2trace.verify.matching import MASK_IOU_LIMIT, SCORE_LIMIT, Matching, array_problem, mask_iou
 from d2trace.verify.reference import Expected
 
-_KNOWN = ("semantic", "panoptic", "segments")
 _MOST_TIED = 0.01  # of the image; a model that ties everywhere would otherwise prove nothing
 
 
-def map_problem(
-    expected: Expected, found: Detections, matching: Matching, row_names: list[str]
-) -> str | None:
-    for name, got in found.outputs.items():
-        if name not in (*row_names, *_KNOWN) and (
-            problem := array_problem(name, expected.outputs[name], got)
-        ):
+def map_problem(expected: Expected, found: Detections, matching: Matching) -> str | None:
+    for name, wanted in expected.image_extras.items():
+        if problem := array_problem(name, wanted, found.outputs[name]):
             return problem
     tied = np.zeros(expected.image_size, bool)
     if expected.semantic is not None and expected.semantic_logits is not None:

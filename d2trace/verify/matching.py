@@ -9,11 +9,12 @@ from torch.nn import functional as F
 
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.paste import paste
-from d2trace.verify.reference import Expected
+from d2trace.verify.reading import Expected, outline
 
 BOX_LIMIT = 0.1  # pixels at the network's resolution
 SCORE_LIMIT = 1e-3
 MASK_IOU_LIMIT = 0.99
+_PAIRING_GRID = 160
 _ROW_OUTPUTS = ("boxes", "scores", "classes", "masks", "mask_probs", "keypoints")
 
 
@@ -29,6 +30,7 @@ class Matching:
     score_error: float = 0.0
     mask_iou: float = 1.0
     tied_pixels: int = 0
+    by_mask: bool = False
 
 
 def box_iou(these: np.ndarray, those: np.ndarray) -> np.ndarray:
@@ -55,14 +57,31 @@ def whole_mask(found: Detections, index: int, shift: float = 0.0) -> np.ndarray:
     return mask
 
 
+def mask_overlaps(these: Detections, those: Detections) -> np.ndarray:
+    """The IoU of every pair, on a grid that is fine enough for pairing. Two empty masks match."""
+    steps = tuple(slice(None, None, side // _PAIRING_GRID + 1) for side in these.image_size)
+    one, other = (
+        np.array([whole_mask(found, n)[steps].ravel() for n in range(len(found))], np.float32)
+        for found in (these, those)
+    )
+    shared = one @ other.T
+    union = one.sum(1)[:, None] + other.sum(1) - shared
+    return np.where(union > 0, shared / np.maximum(union, 1), 1)
+
+
 def match(expected: Expected, found: Detections, row_names: list[str]) -> Matching:
     """`row_names` lists the outputs that have a row for each detection."""
-    matching = Matching()
+    matching = Matching(by_mask=expected.outlined)
     if len(expected) and len(found):
         distance = _box_distance(expected.boxes[:, None], found.boxes[None], expected.scale)
+        apart = distance / BOX_LIMIT
+        if expected.outlined:  # one tied pixel moves an outline, so each is held to its own mask
+            outlines = np.array([outline(whole_mask(found, j)) for j in range(len(found))])
+            distance[:] = np.abs(found.boxes - outlines).max(1)
+            apart = (1 - mask_overlaps(expected, found)) / (1 - MASK_IOU_LIMIT)
         gap = np.abs(expected.scores[:, None] - found.scores)
         # Capped, so that one stray detection cannot pull a chain of good pairs apart.
-        cost = np.nan_to_num(np.minimum(distance / BOX_LIMIT + gap / SCORE_LIMIT, 100), nan=100)
+        cost = np.nan_to_num(np.minimum(apart + gap / SCORE_LIMIT, 100), nan=100)
         cost[expected.classes[:, None] != found.classes] = 101
         for i, j in zip(*map(np.ndarray.tolist, linear_sum_assignment(cost))):
             if expected.classes[i] != found.classes[j]:
@@ -150,18 +169,25 @@ def _field_problem(
 ) -> str | None:
     for name in row_names:
         if name not in _ROW_OUTPUTS:
-            problem = array_problem(name, expected.outputs[name][i], found.outputs[name][j])
-            if problem:
+            rows = expected.outputs[name]
+            if len(found.outputs[name]) != len(found):
+                return f"{name}: {len(found.outputs[name])} rows for {len(found)} detections"
+            if problem := array_problem(name, rows[i], found.outputs[name][j], expected.peak(name)):
                 return problem
     return None
 
 
-def array_problem(name: str, wanted: np.ndarray, got: np.ndarray) -> str | None:
-    """For outputs whose meaning we do not know: equal to 1e-3 of their size."""
+def array_problem(
+    name: str, wanted: np.ndarray, got: np.ndarray, peak: float | None = None
+) -> str | None:
+    """For outputs whose meaning we do not know: equal to 1e-3 of their size, or of 1 if that is
+    more. Small values must also be within 1% of `peak`, the largest in the whole output."""
     if wanted.shape != got.shape:
         return f"{name}: shape {got.shape} instead of {wanted.shape}"
     if not wanted.size:
         return None
     error = np.abs(wanted.astype(float) - got).max()
-    limit = SCORE_LIMIT * max(1, np.abs(wanted).max()) if wanted.dtype.kind == "f" else 0
+    size = np.abs(wanted.astype(float)).max()
+    limit = min(SCORE_LIMIT * max(1, size), 0.01 * (size if peak is None else peak) + 1e-7)
+    limit = limit if wanted.dtype.kind == "f" else 0
     return None if error <= limit else f"{name}: off by {error:.3g} (limit {limit:.3g})"

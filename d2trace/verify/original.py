@@ -1,57 +1,130 @@
-"""Rebuilds the eager model that an artifact was made from, for `verify` and `bench`."""
+"""Checks a published artifact again, against the model that it was made from."""
 
-import argparse
+import os
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from d2trace.cli.model_options import model_from_arguments
-from d2trace.errors import InputError
+from d2trace.errors import InputError, VerificationError
 from d2trace.manifest import Manifest
+from d2trace.runtime.predictor import load
 
 if TYPE_CHECKING:
     from d2trace.verify.reference import Reference
 
 
-def reference_for(args: argparse.Namespace, manifest: Manifest) -> "Reference":
-    """What the command line leaves out comes from the manifest, except code to import."""
+def verify_artifact(
+    artifact: str | os.PathLike[str],
+    model: Any = None,
+    *,
+    sample_images: Sequence[Any] = (),
+    device: str = "cpu",
+    max_loss: float | None = None,
+    progress: Callable[[str], None] | None = None,
+    **model_options: Any,
+) -> dict[str, Any]:
+    """Compare the artifact with eager detectron2, and give the report. Raises if they differ.
+
+    `model` is a config or a live model, and `model_options` are the keywords of `build_model`.
+    What they leave out comes from the manifest, except code to run.
+    """
+    say = progress or (lambda _message: None)
+    predictor = load(artifact, device=device)
+    manifest = predictor.manifest
+    say("building the model")
+    reference = reference_for(manifest, model, **model_options)
+
+    from d2trace.tracing.state import random_state_kept
+    from d2trace.verify.candidates import routes_to
+    from d2trace.verify.samples import read_samples
+    from d2trace.verify.suite import Suite
+
+    limit = (manifest.verification or {}).get("max_loss") if max_loss is None else max_loss
+    suite = Suite(reference, manifest, routes_to(Path(artifact), manifest, device), say, limit)
+    try:
+        with random_state_kept():
+            return suite.run(read_samples(sample_images, predictor.signature.channels))
+    except VerificationError as error:
+        recorded, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
+        if manifest.source.get("live") and not reference.info.source.get("live"):
+            cause = "changes that no checkpoint holds" if recorded == used else "other weights"
+            raise VerificationError(
+                f"{error}\n  It was exported from a live model, which may have had {cause}. "
+                "Pass that model to d2trace.verify_artifact."
+            ) from error
+        raise
+
+
+def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Reference":
+    """The eager model of an artifact. Takes what `verify_artifact` takes."""
     source = manifest.source
-    given = argparse.Namespace(**vars(args))
-    if args.config is None:
-        if not source.get("config"):
+    if model is None or isinstance(model, (str, os.PathLike)):
+        model, options = _completed(source, model, options)
+
+    from dataclasses import replace
+
+    from torch import nn
+
+    from d2trace.capture.threshold import final_holders
+    from d2trace.capture.working_copy import working_copy
+    from d2trace.models.handed_over import resolve
+    from d2trace.models.info import INFO_ATTRIBUTE
+    from d2trace.verify.reference import Reference
+
+    bare = isinstance(model, nn.Module) and not hasattr(model, INFO_ATTRIBUTE)
+    config = options.pop("config", source.get("config") if bare else None)
+    trusted = options.pop("weights_given", True)
+    model, info = resolve(model, config, options)
+    recorded = source.get("weights_sha256")
+    if not trusted and recorded and info.source.get("weights_sha256") != recorded:
+        raise InputError(
+            f"{options['weights'] or 'the checkpoint'} has changed since the export\n"
+            "  Pass the right file with --weights, or export again."
+        )
+    copy = working_copy(model, source.get("score_threshold"), bool(source.get("features")))
+    for holder in final_holders(copy):  # a live model may have had another than its config's
+        thresholds = manifest.thresholds
+        holder.test_score_thresh = thresholds.get(
+            "score", thresholds.get("fixed_score", holder.test_score_thresh)
+        )
+    return Reference(copy, replace(info, labels=manifest.labels))
+
+
+def _completed(
+    source: dict[str, Any], config: Any, given: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The config and options to build from: those given, and for the rest those recorded."""
+    options = {**given, "weights_given": given.get("weights") is not None}
+    if config is None:
+        if not (config := source.get("config")):
             raise InputError(
                 "this artifact was exported from a live model\n  Pass its --config and --weights."
             )
-        code = [*source.get("imports", [])]
-        if code and not args.imports:
-            flags = " ".join(f"--import {name}" for name in code)
+        if source.get("imports") and not given.get("imports"):
+            flags = shlex.join(word for name in source["imports"] for word in ("--import", name))
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
-        if _is_own_python_file(source["config"]):
+        if isinstance(config, str) and config.endswith(".py") and Path(config).is_file():
             raise InputError(
                 "this model's config is Python code\n"
-                f"  If you trust it, add: --config {source['config']}"
+                f"  If you trust it, add: --config {shlex.quote(config)}"
             )
-        given.config = source["config"]
-    if given.config == source.get("config"):
-        given.overrides = [*source.get("overrides", []), *args.overrides]
-    if args.weights is None and not args.random_weights:
-        given.weights, given.random_weights = (
-            source.get("weights"),
-            bool(source.get("random_weights")),
-        )
-
-    from d2trace.capture.working_copy import working_copy
-    from d2trace.verify.reference import Reference
-
-    model = model_from_arguments(given)
-    recorded, used = source.get("weights_sha256"), model.d2trace_info.source.get("weights_sha256")
-    if args.weights is None and recorded and used != recorded:
-        raise InputError(
-            f"{given.weights or 'the checkpoint'} has changed since the export\n"
-            "  Pass the right file with --weights, or export again."
-        )
-    threshold = manifest.thresholds.get("score")
-    return Reference(working_copy(model, threshold, bool(source.get("features"))))
+    if config == source.get("config") or _same_file(config, source.get("config")):
+        options["overrides"] = [*source.get("overrides", []), *given.get("overrides", ())]
+    options["without"] = given.get("without") or source.get("without", ())
+    if given.get("weights") is None and not given.get("random_weights"):
+        if not source.get("weights_sha256") and not source.get("random_weights"):
+            raise InputError(
+                "this artifact was exported from a model in memory, and no file is known to hold "
+                "its weights\n  Pass the checkpoint of that moment with --weights."
+            )
+        options["weights"] = source.get("weights")
+        options["random_weights"] = bool(source.get("random_weights"))
+    if not options.get("random_weights"):
+        options["ema"] = bool(given.get("ema") or source.get("ema"))
+    return config, options
 
 
-def _is_own_python_file(config: object) -> bool:
-    return isinstance(config, str) and config.endswith(".py") and Path(config).is_file()
+def _same_file(one: Any, other: Any) -> bool:
+    paths = isinstance(one, (str, os.PathLike)) and isinstance(other, str)
+    return paths and os.path.abspath(one) == os.path.abspath(other)

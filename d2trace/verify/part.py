@@ -1,37 +1,75 @@
-"""`d2trace trace --part PATH`: save one module as a trainable GraphModule."""
+"""Saves one module of a model as a trainable GraphModule, once it is known to match eager."""
 
 import copy
 import io
 import os
 import pickle
-import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from d2trace.errors import InputError, VerificationError
+import numpy as np
+import torch
+from torch import nn
 
-if TYPE_CHECKING:
-    from torch import nn
+from d2trace.analysis import samples
+from d2trace.analysis.samples import tensors_in
+from d2trace.capture.threshold import threshold_holders
+from d2trace.errors import InputError, VerificationError, tell
+from d2trace.models.copies import cpu_copy
+from d2trace.models.handed_over import resolve
+from d2trace.models.info import INFO_ATTRIBUTE
+from d2trace.models.scenes import drawn_scene
+from d2trace.runtime.images import read_image
+from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.swap import find_part, trace_part
+from d2trace.verify.samples import read_samples
 
 _TOLERANCE = 1e-4  # Of a tensor's largest value. Only a user's stand-in can differ at all.
 
 
-def save_part(model: "nn.Module", path: str, output: Path) -> int:
-    """Write `output`/`path`.pt, once the reloaded part has given what eager gives."""
-    import torch
+@dataclass(frozen=True)
+class SavedPart:
+    """`values` were compared with eager's, on `images`."""
 
-    from d2trace.analysis.samples import eager_copy
-    from d2trace.symbolic.swap import find_part, trace_part
+    file: Path
+    nodes: int
+    values: int
+    images: int
 
-    model = eager_copy(model)
+
+def save_part(
+    model: Any,
+    path: str,
+    output: str | os.PathLike[str],
+    *,
+    config: Any = None,
+    sample_images: Sequence[Any] = (),
+    progress: Callable[[str], None] | None = None,
+    **model_options: Any,
+) -> SavedPart:
+    """Write `output`/`path`.pt, once the reloaded part has given what eager gives.
+
+    `model` and `config` are as for `export`; `model_options` are the keywords of `build_model`.
+    """
+    say = progress or (lambda _message: None)
+    model, info = resolve(model, config, model_options)
+    tell(*info.notes)
+    model = cpu_copy(model).eval()
+    setattr(model, INFO_ATTRIBUTE, info)
+    pictures = [*read_samples(sample_images, info.rule.channels).values()]
+    picture = drawn_scene(360, 480, 0, info.rule.channels)
+    picture = read_image(samples.DEMO_PICTURE) if info.rule.channels == 3 else picture
+    pictures += [picture, picture.transpose(1, 0, 2)[:-31]]
     eager = find_part(model, path)
     file = Path(output) / f"{path}.pt"
     if os.path.lexists(file):
         raise InputError(f"{file} already exists\n  Remove it, or choose another --output.")
 
-    print(f"tracing {path}", file=sys.stderr)
-    part = trace_part(model, path)
+    say(f"tracing {path}")
+    part = eager if isinstance(eager, TracedPart) else trace_part(model, path)
     saved = io.BytesIO()
     try:
         torch.save(part, saved)
@@ -42,35 +80,27 @@ def save_part(model: "nn.Module", path: str, output: Path) -> int:
         ) from error
     reloaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
 
-    print("comparing the reloaded part with eager", file=sys.stderr)
+    say("comparing the reloaded part with eager")
     with torch.no_grad():
-        calls = _calls(model, eager, path)
+        calls = calls_of(model, eager, path, pictures)
         compared = sum(_compare(path, eager, reloaded, call) for call in calls)
     if not compared:
         raise VerificationError(f"{path} gave only empty results, which prove nothing")
     _write_new(file, saved.getvalue())
-    print(
-        f"{file}: {len(part.graph.nodes)} nodes, {file.stat().st_size / 1e6:.1f} MB\n"
-        f"Verified in evaluation mode: {compared:,} values match eager, at two image sizes.\n"
-        f"Load it with: torch.load({str(file)!r}, weights_only=False)"
-    )
-    return 0
+    return SavedPart(file, len(part.graph.nodes), compared, len(pictures))
 
 
-def _calls(model: "nn.Module", part: "nn.Module", path: str) -> list[tuple[Any, Any]]:
-    """The arguments that `part` gets when the model runs on two pictures."""
-    from d2trace.analysis import samples
-    from d2trace.runtime.images import read_image
-
-    for module in model.modules():
-        if "test_score_thresh" in vars(module):
-            module.test_score_thresh = 0.0  # So that mask and keypoint heads get some boxes.
+def calls_of(
+    model: nn.Module, part: nn.Module, path: str, pictures: list[np.ndarray]
+) -> list[tuple[Any, Any]]:
+    """The arguments that `part` gets when `model`, a private copy, runs on the pictures."""
+    for holder in threshold_holders(model):
+        holder.test_score_thresh = 0.0  # So that mask and keypoint heads get some boxes.
     calls: list[tuple[Any, Any]] = []
-    picture = read_image(samples.DEMO_PICTURE)
     with part.register_forward_pre_hook(
         lambda _, *call: calls.append(copy.deepcopy(call)), with_kwargs=True
     ):
-        for pixels in (picture, picture.transpose(1, 0, 2)[:-31]):
+        for pixels in pictures:
             samples.run_network(model, samples.network_input(model, pixels))
     if not calls:
         raise InputError(
@@ -80,12 +110,8 @@ def _calls(model: "nn.Module", part: "nn.Module", path: str) -> list[tuple[Any, 
     return calls
 
 
-def _compare(path: str, eager: "nn.Module", part: "nn.Module", call: tuple[Any, Any]) -> int:
-    import torch
-
-    from d2trace.analysis.samples import tensors_in
-
-    def results(module: "nn.Module") -> list[Any]:
+def _compare(path: str, eager: nn.Module, part: nn.Module, call: tuple[Any, Any]) -> int:
+    def results(module: nn.Module) -> list[Any]:
         args, kwargs = copy.deepcopy(call)  # Heads write into their arguments.
         return tensors_in(module(*args, **kwargs))
 

@@ -9,29 +9,37 @@ import numpy as np
 
 from d2trace.bulk.files import find_images
 from d2trace.errors import InputError
-from d2trace.models.info import ModelInfo
+from d2trace.models.scenes import resized
 from d2trace.publish import sha256
 from d2trace.runtime.images import read_image
 from d2trace.settings import ExportSettings
-from d2trace.verify.scenes import drawn_proposals, resized
+from d2trace.signature import Signature
 
 _MOST_IMAGES = 125
 _HELD_OUT_EVERY = 5
 
 
-def read_samples(sources: Sequence[Any]) -> dict[str, np.ndarray]:
+def check_samples(sources: Sequence[Any]) -> None:
+    """A mistyped path is found before the model is built, which tells how to read the others."""
+    for source in [sources] if isinstance(sources, (str, os.PathLike)) else sources:
+        if isinstance(source, (str, os.PathLike)) and not os.path.isfile(source):
+            read_image(source)
+
+
+def read_samples(sources: Sequence[Any], channels: int) -> dict[str, np.ndarray]:
     if isinstance(sources, (str, os.PathLike, np.ndarray)):
         sources = [sources]
     samples: dict[str, np.ndarray] = {}
     for number, source in enumerate(sources, 1):
         name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
         name = name.encode(errors="replace").decode() if name else None
-        samples[name if name and name not in samples else f"sample {number}"] = read_image(source)
+        name = name if name and name not in samples else f"sample {number}"
+        samples[name] = read_image(source, channels)
     return samples
 
 
 def split_calibration(
-    folder: str | os.PathLike, info: ModelInfo, options: ExportSettings
+    folder: str | os.PathLike, signature: Signature, settings: ExportSettings
 ) -> tuple[Callable[[], Iterator[dict[str, np.ndarray]]], dict[str, np.ndarray]]:
     """A source of graph inputs to calibrate on, and the images kept out of it."""
     paths = list(find_images([os.fspath(folder)]))
@@ -48,9 +56,9 @@ def split_calibration(
         for path in paths:
             if path in held_out:
                 continue
-            image = read_image(path)
-            image = resized(image, options.static) if options.static else image
-            extra = {} if info.proposal_limit is None else {"proposals": drawn_proposals(image)}
-            yield {"image": np.stack([image] * options.batch) if options.batch else image, **extra}
+            image = read_image(path, signature.channels)
+            image = resized(image, settings.static) if settings.static else image
+            stacked = np.stack([image] * settings.batch) if settings.batch else image
+            yield {signature.image.name: stacked, **signature.side_examples(image)}
 
-    return inputs, read_samples(held_out)
+    return inputs, read_samples(held_out, signature.channels)

@@ -6,39 +6,50 @@ import numpy as np
 from torch import nn
 
 from d2trace.capture.capture import capture
-from d2trace.capture.working_copy import working_copy
 from d2trace.errors import VerificationError
 from d2trace.formats import optional_passes
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.torch.session import session_for
+from d2trace.manifest import Manifest
 from d2trace.passes.runner import PassRunner
 from d2trace.runtime.detections import Detections
 from d2trace.settings import ExportSettings
-from d2trace.verify.suite import Case, Suite
+from d2trace.signature import IMAGE
+from d2trace.verify.candidates import Route
+from d2trace.verify.exact import ExactJudge
+from d2trace.verify.reference import Reference
+from d2trace.verify.scenes import companions
+from d2trace.verify.trials import Bench, Case
 
 
-def failing_stage(suite: Suite, case: Case, model: nn.Module, options: ExportSettings) -> str:
-    """Runs the failing image through the graph as captured, before any pass or file."""
-
-    options = replace(options, batch=None, static=None, skip_passes=frozenset(optional_passes()))
-    copy = working_copy(model, options.score_threshold, options.features)
-    captured = capture(copy, suite.reference.info, PassRunner((), options))
+def failing_stage(
+    model: nn.Module, reference: Reference, manifest: Manifest, settings: ExportSettings, case: Case
+) -> str:
+    """Runs the failing images through the graph as captured, before any pass or file."""
+    plain = replace(settings, batch=None, static=None, skip_passes=frozenset(optional_passes()))
+    captured = capture(model, reference.info, PassRunner((), plain))
     session = session_for(captured.graph, LoadOptions(score_threshold=case.threshold))
 
-    def candidate(image: np.ndarray, proposals: np.ndarray | None) -> Detections:
-        extra = {} if proposals is None else {"proposals": proposals}
-        return Detections(image.shape[:2], session({"image": image, **extra}))
+    def candidate(image: np.ndarray, **side_inputs: np.ndarray) -> Detections:
+        return Detections(image.shape[:2], session({IMAGE: image, **side_inputs}))
 
+    bench = Bench(reference, captured.signature, None, [Route("the graph", lambda **_: candidate)])
+    judge = ExactJudge(captured.signature, captured.thresholds)
     try:
-        suite.check(candidate, case)
+        for image in companions(case.image, settings.batch or 1):
+            for trial in bench.trials(replace(case, image=image)):
+                judge.weigh(trial)
     except VerificationError:
+        causes = "a stand-in is at fault, or the model keeps state between calls"
+        if case.threshold is not None:
+            causes += ", or it keeps a copy of `test_score_thresh`"
         return (
-            "stage: capture. The graph differs before any tuning, so a stand-in is at fault, or "
-            f"the model keeps state between calls. Stand-ins used: {', '.join(captured.rewrites)}"
+            f"stage: capture. The graph differs before any tuning, so {causes}. "
+            f"Stand-ins used: {', '.join(captured.rewrites)}"
         )
-    manifest = suite.manifest
+    passes = [n for n in (*manifest.passes, *manifest.load_passes) if n in optional_passes()]
+    padding = "; leave out --batch and --static" if settings.padded else ""
     return (
         f"stage: tuning or the {manifest.format} runtime; the graph as captured is right. Try "
-        f"another --format, or --skip-pass with one of: "
-        + ", ".join(n for n in (*manifest.passes, *manifest.load_passes) if n in optional_passes())
+        f"another --format{padding}, or --skip-pass with one of: {', '.join(passes)}"
     )

@@ -1,207 +1,169 @@
-"""Runs a candidate beside the reference on every verification image, and writes the report."""
+"""Chooses the cases, has a judge weigh each, and writes the report."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from d2trace.capture.working_copy import set_threshold
-from d2trace.errors import D2TraceError, VerificationError
+from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
-from d2trace.runtime.detections import Detections
-from d2trace.verify.agreement import losses
-from d2trace.verify.compare import Verdict, compare
+from d2trace.signature import Signature
+from d2trace.verify.agreement import LossyJudge
+from d2trace.verify.candidates import Route
+from d2trace.verify.exact import ExactJudge
 from d2trace.verify.reference import Expected, Reference
-from d2trace.verify.scenes import drawn_proposals, resized, scenes
+from d2trace.verify.scenes import scenes
+from d2trace.verify.trials import Bench, Case, Refused, Trial
 
-DEFAULT_MAX_LOSS = 0.15
 _MORE_SAMPLES = "Pass --sample-image with a picture in which the model finds something."
 
-Candidate = Callable[[np.ndarray, np.ndarray | None], Detections]
+
+class _Summary(NamedTuple):
+    """Of the reference's result for a case."""
+
+    scores: np.ndarray
+    pixels: int
 
 
-class Mismatch(VerificationError):
-    """Carries the failing case, so that the caller can find out which stage brought it in."""
+class Judge(Protocol):
+    def weigh(self, trial: Trial) -> int:
+        """How many detections were compared. Raises if this trial alone condemns the export."""
 
-    case: "Case"
+    def report(self) -> dict[str, Any]:
+        """The figures over all trials. Raises if they are not good enough."""
 
 
-@dataclass
-class Case:
-    name: str
-    image: np.ndarray
-    threshold: float | None = None  # in place of the model's own, on both sides
+def judge_for(manifest: Manifest, max_loss: float | None = None) -> Judge:
+    signature = Signature.of(manifest)
+    if manifest.precision == "fp32":
+        return ExactJudge(signature, manifest.thresholds)
+    return LossyJudge(signature, manifest.precision, max_loss)
 
 
 class Suite:
-    """`reference.model` must be a working copy: its threshold is moved for some cases."""
+    """One verification of the artifact that `manifest` describes and `routes` open."""
 
     def __init__(
-        self, reference: Reference, manifest: Manifest, progress: Callable[[str], None]
-    ) -> None:
-        self.reference, self.manifest, self.progress = reference, manifest, progress
-        self.row_names = [spec.name for spec in manifest.outputs if spec.per == "detection"]
-        self.notes = list(reference.info.reference_notes)
-
-    def run(
         self,
-        open_candidate: Callable[[float | None], Candidate],
-        samples: dict[str, np.ndarray],
+        reference: Reference,
+        manifest: Manifest,
+        routes: Sequence[Route],
+        progress: Callable[[str], None],
         max_loss: float | None = None,
-    ) -> dict[str, Any]:
-        """`open_candidate(threshold)` loads the file. Raises unless the comparison passes."""
-        if self.manifest.precision == "fp32":
-            report = self._exact(open_candidate, samples)
-        else:
-            limit = DEFAULT_MAX_LOSS if max_loss is None else max_loss
-            report = self._lossy(open_candidate, samples, limit)
-        return {"passed": True, "reference": "eager detectron2", **report, "notes": self.notes}
+    ) -> None:
+        self.manifest, self.progress = manifest, progress
+        self.signature = Signature.of(manifest)
+        self.bench = Bench(reference, self.signature, manifest.batch, routes)
+        self.judge = judge_for(manifest, max_loss)
+        self.notes = list(dict.fromkeys(reference.info.reference_notes))
+        self.not_covered: list[str] = []
+        self.rows: list[dict[str, Any]] = []
+        self.seen: dict[Case, _Summary] = {}
 
-    def check(self, candidate: Candidate, case: Case) -> Verdict | None:
-        """None if detectron2 itself refuses the image."""
-        thresholds = dict(self.manifest.thresholds)
-        if case.threshold is not None:
-            thresholds["score"] = case.threshold
-        try:
-            expected = self._expected(case)
-        except ValueError as error:
-            self.notes.append(f"detectron2 itself refuses the {case.name} image: {error}")
-            return None
-        found = self._found(candidate, case)
-        verdict = compare(
-            expected, found, self.row_names, thresholds, partial(self._expected, case)
-        )
-        if verdict.problem:
-            height, width = case.image.shape[:2]
-            mismatch = Mismatch(
-                "the export does not find what detectron2 finds\n"
-                f"  on {case.name} ({height}x{width}): {verdict.problem}"
-            )
-            mismatch.case = case
-            raise mismatch
-        return verdict
-
-    def _exact(
-        self, open_candidate: Callable[[float | None], Candidate], samples: dict[str, np.ndarray]
-    ) -> dict[str, Any]:
-        images = self._scenes(samples)
-        results: list[tuple[Case, Verdict]] = []
-
-        as_saved = open_candidate(None)
-
-        def check_all(threshold: float | None, named: dict[str, np.ndarray]) -> None:
-            candidate = as_saved if threshold is None else open_candidate(threshold)
-            for name, image in named.items():
-                self.progress(f"verifying on {name} ({image.shape[0]}x{image.shape[1]})")
-                case = Case(name, image, threshold)
-                if verdict := self.check(candidate, case):
-                    results.append((case, verdict))
-
-        def compared() -> int:
-            return sum(len(verdict.matching.pairs) for _, verdict in results)
-
-        check_all(None, images)
-        if not results:
-            raise VerificationError(f"{self.notes[-1]}\n  {_MORE_SAMPLES}")
-        adjustable = "score" in self.manifest.thresholds
-        smallest = min((case.image for case, _ in results), key=np.size)
-        if self.row_names and not compared():
-            if adjustable:
-                self.notes.append(
-                    "the model found nothing in any image, so its best candidates were compared "
-                    "before the score threshold"
-                )
-                check_all(0.0, {f"{name}, no threshold": images[name] for name in list(images)[:2]})
-            if not compared():
+    def run(self, samples: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Raises unless the comparison passes."""
+        trained = not self.manifest.source.get("random_weights")
+        images = scenes(samples, self.manifest.static, self.signature.channels, use_photo=trained)
+        for name, image in images.items():
+            self._check(Case(name, image))
+        if not self.seen:
+            raise VerificationError(f"{self.not_covered[-1]}\n  {_MORE_SAMPLES}")
+        if self.signature.names("detection"):
+            if "score" in self.manifest.thresholds:
+                self._move_the_threshold()
+            if not any(row["detections"] for row in self.rows):
                 raise VerificationError(
                     f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
                 )
-        if self.row_names and all(v.matching.pairs or v.flips for _, v in results):
-            blank = np.zeros_like(smallest)
-            if adjustable:
-                check_all(1.0, {"no detections": smallest})
-            elif not len(self._expected(Case("blank", blank))):
-                check_all(None, {"blank": blank})
-            else:
-                self.notes.append("no case without detections: the model always returns some")
-
-        matchings = [verdict.matching for _, verdict in results]
-        report = {
-            "images": [
-                {
-                    "name": c.name,
-                    "size": list(c.image.shape[:2]),
-                    "detections": len(v.matching.pairs),
-                }
-                for c, v in results
-            ],
-            "detections": compared(),
-            "threshold_flips": sum(verdict.flips for _, verdict in results),
-            "tied_pixels": sum(m.tied_pixels for m in matchings),
+            self._try_for_nothing()
+            self._note_the_limit()
+        figures = self.judge.report()
+        self.not_covered += figures.pop("not_covered", ())
+        return {
+            "passed": True,
+            "reference": "eager detectron2",
+            "routes": [route.name for route in self.bench.routes],
+            "images": self.rows,
+            "detections": sum(row["detections"] for row in self.rows),
+            **figures,
+            "notes": self.notes,
+            "not_covered": self.not_covered,
         }
-        if self.row_names:
-            report["box_error"] = max(m.box_error for m in matchings)
-            report["score_error"] = max(m.score_error for m in matchings)
-        if {"masks", "mask_probs"} & set(self.row_names):
-            report["mask_iou"] = min(m.mask_iou for m in matchings)
-        return report
 
-    def _lossy(
-        self,
-        open_candidate: Callable[[float | None], Candidate],
-        samples: dict[str, np.ndarray],
-        limit: float,
-    ) -> dict[str, Any]:
-        static = self.manifest.static
-        images = {name: resized(one, static) if static else one for name, one in samples.items()}
-        images = images or self._scenes({})
-        candidate = open_candidate(None)
-        self.progress(f"measuring agreement on {len(images)} images")
-        cases = (Case(name, image) for name, image in images.items())
-        loss, count = losses((self._expected(case), self._found(candidate, case)) for case in cases)
-        if not loss:
-            raise VerificationError(
-                f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
-            )
-        worst = max(loss, key=loss.__getitem__)
-        if loss[worst] > limit:
-            raise VerificationError(
-                f"{self.manifest.precision} loses too much in {worst}: {loss[worst]:.3f} "
-                f"(limit {limit})\n  Use fp32, or pass --max-loss {loss[worst] + 0.005:.2f}."
-            )
-        listed = [{"name": name, "size": list(one.shape[:2])} for name, one in images.items()]
-        return {"images": listed, "detections": count, "loss": loss, "max_loss": limit}
-
-    def _scenes(self, samples: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        trained = not self.manifest.source.get("random_weights")
-        return scenes(samples, self.manifest.static, use_photo=trained)
-
-    def _proposals(self, case: Case) -> np.ndarray | None:
-        return None if self.reference.info.proposal_limit is None else drawn_proposals(case.image)
-
-    def _expected(self, case: Case, jitter: tuple[int, float] | None = None) -> Expected:
-        with self._threshold(case.threshold):
-            return self.reference(case.image, self._proposals(case), jitter)
-
-    def _found(self, candidate: Candidate, case: Case) -> Detections:
+    def _check(self, case: Case, known: Expected | None = None) -> None:
+        self.progress(f"verifying on {case}")
+        compared: dict[int, int] = {}
         try:
-            return candidate(case.image, self._proposals(case))
-        except D2TraceError:
-            raise
-        except Exception as error:  # each runtime has its own exception classes
-            mismatch = Mismatch(f"the export fails to run on {case.name}\n  {str(error).strip()}")
-            mismatch.case = case
-            raise mismatch from error
+            for trial in self.bench.trials(case, known):
+                count = self.judge.weigh(trial)
+                compared.setdefault(trial.slot, count)
+                summary = _Summary(trial.expected.scores, trial.expected.network_pixels)
+                self.seen.setdefault(case, summary)
+        except Refused as refusal:
+            self.not_covered.append(str(refusal))
+            return
+        row: dict[str, Any] = {"name": case.name, "size": list(case.image.shape[:2])}
+        row |= {} if case.threshold is None else {"threshold": case.threshold}
+        self.rows.append({**row, "detections": sum(compared.values())})
 
-    @contextmanager
-    def _threshold(self, threshold: float | None) -> Iterator[None]:
-        if threshold is not None:
-            set_threshold(self.reference.model, threshold)
+    def _quickest(self, least: int = 0) -> Case | None:
+        """The quickest case so far that has `least` different scores."""
+        able = [case for case, seen in self.seen.items() if len(set(seen.scores)) >= least]
+        return min(able, key=lambda case: self.seen[case].pixels, default=None)
+
+    def _move_the_threshold(self) -> None:
+        quickest = self._quickest()
+        assert quickest is not None
+        if not self._quickest(1):
+            self.notes.append(
+                "the model found nothing in any image, so its best candidates were compared "
+                "before the score threshold"
+            )
+        if not self._reached_limit():
+            self._check(*self._lowered(quickest.image))
+        if varied := self._quickest(2):
+            # In the widest gap among the middle scores, where rounding decides nothing.
+            scores = np.unique(self.seen[varied].scores)
+            spare = (len(scores) - 2) // 4
+            scores = scores[spare : len(scores) - spare]
+            gap = int(np.diff(scores).argmax())
+            cut = float(np.clip(scores[gap : gap + 2].mean(), 0, 1))
+            self._check(Case("a higher threshold", varied.image, cut))
+        self._check(Case("no detections", quickest.image, 1.0))
+
+    def _lowered(self, image: np.ndarray) -> tuple[Case, Expected | None]:
+        """A threshold that fills the limit, but spares the export a search through every box."""
+        everything = Case("the most detections", image, 0.0)
         try:
-            yield
-        finally:
-            if threshold is not None:
-                set_threshold(self.reference.model, self.manifest.thresholds["score"])
+            expected = self.bench.expected(everything)
+        except Exception:  # `trials` says what that means
+            return everything, None
+        if len(expected) != self.manifest.thresholds.get("max_detections"):
+            return everything, expected
+        return Case(everything.name, image, max(0.0, float(expected.scores.min()) / 2)), None
+
+    def _try_for_nothing(self) -> None:
+        quickest = self._quickest()
+        assert quickest is not None
+        for shade in (0, 255, 128):
+            if any(not len(seen.scores) for seen in self.seen.values()):
+                return
+            blank = Case("blank", np.full_like(quickest.image, shade))
+            try:
+                expected = self.bench.expected(blank)
+            except Exception:
+                self._check(blank)
+                continue
+            if not len(expected):
+                return self._check(blank, expected)
+        self.not_covered.append("an image without detections: the model always returns some")
+
+    def _reached_limit(self) -> bool:
+        limit = self.manifest.thresholds.get("max_detections", -1)
+        return any(len(seen.scores) >= limit > 0 for seen in self.seen.values())
+
+    def _note_the_limit(self) -> None:
+        limit = self.manifest.thresholds.get("max_detections", -1)
+        if limit > 0 and not self._reached_limit():
+            most = max(len(seen.scores) for seen in self.seen.values())
+            self.not_covered.append(f"the limit of {limit} detections: no case gave over {most}")

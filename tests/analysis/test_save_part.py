@@ -12,7 +12,7 @@ def model():
 
 
 def test_saved_part_loads_and_is_never_overwritten(model, tmp_path):
-    assert save_part(model, "backbone", tmp_path) == 0
+    assert save_part(model, "backbone", tmp_path).values > 1000
     x = torch.randn(1, 3, 32, 64)
     part = torch.load(tmp_path / "backbone.pt", weights_only=False)
     torch.testing.assert_close(part(x), model.backbone(x))

@@ -81,8 +81,14 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
         demo, output, format=format, precision=precision, sample_images=[DEMO_IMAGE], **options
     ).verification
     assert 0 < report["loss"]["boxes"] < 0.15 and 0 < report["loss"]["masks"] < 0.15
+    assert {"tall", "tiny", "no detections"} <= {image["name"] for image in report["images"]}
+    assert set(report["class_loss"]) == {"circle", "square", "triangle"}
     if precision == "int8":
-        assert [image["name"] for image in report["images"]] == ["shapes.png", "01.png", "06.png"]
+        assert [image["name"] for image in report["images"][:3]] == [
+            "shapes.png",
+            "01.png",
+            "06.png",
+        ]
     assert d2trace.load(output)(DEMO_IMAGE).boxes.dtype == np.float32
     assert main(["verify", str(output), "--max-loss", "0"]) == 1
 

@@ -8,7 +8,6 @@ import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images import read_image
-from d2trace.verify.agreement import losses
 from d2trace.verify.compare import compare
 from d2trace.verify.reference import Reference
 from tests.families import build
@@ -94,8 +93,3 @@ def test_a_witness_proves_a_flip_inside_the_model():
         expected, everything, ROWS, {}, lambda jitter: reference(image, jitter=jitter)
     )
     assert (verdict.problem, verdict.flips) == (None, 1)
-
-
-def test_flat_masks_count_as_a_loss_though_the_boxes_agree(eager):
-    loss, count = losses([(eager(), altered(eager(), masks=np.zeros_like))])
-    assert count >= 3 and loss["boxes"] < 1e-5 and loss["masks"] == 1

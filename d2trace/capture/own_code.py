@@ -1,0 +1,176 @@
+"""Finds the user's own code in a model, and watches it run."""
+
+import functools
+import inspect
+import linecache
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from d2trace.capture.uses import has_handler
+from d2trace.errors import TraceError
+
+_LIBRARIES = {"d2trace", "detectron2", "fvcore", "iopath", "numpy", "PIL", "torch", "torchao"}
+_LIBRARIES |= {"torchvision", "sympy", "mpmath", "omegaconf", "yacs", "typing_extensions", "optree"}
+
+
+def is_own(namespace: dict[str, Any]) -> bool:
+    """Whether the module with these globals is neither a library that we know, nor generated."""
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    return isinstance(name, str) and _is_own_module(name, file if isinstance(file, str) else None)
+
+
+@functools.cache
+def _is_own_module(name: str, file: str | None) -> bool:
+    package = name.partition(".")[0]
+    standard = package in sys.stdlib_module_names and (
+        file is None or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    )
+    generated = file is None and name != "__main__"
+    return not (standard or generated or package in _LIBRARIES)
+
+
+def own_functions(model: nn.Module) -> list[FunctionType]:
+    """The user's methods and hooks in `model`, and what they have patched into detectron2."""
+    modules = list(model.modules())
+    classes = {cls for module in modules for cls in type(module).__mro__}
+    spaces = [vars(owner) for owner in (*modules, *classes)]
+    spaces += [vars(m) for name, m in list(sys.modules.items()) if name.startswith("detectron2.")]
+    for module in modules:
+        spaces += [module._forward_hooks, module._forward_pre_hooks]
+        if graph := vars(module).get("_graph"):
+            spaces.append({node.name: node.target for node in graph.nodes})
+    found: dict[FunctionType, None] = {}
+    for value in (value for space in spaces for value in list(space.values())):
+        if isinstance(value, functools.partial):
+            value = value.func
+        if type(value) in (staticmethod, classmethod) or inspect.ismethod(value):
+            value = value.__func__
+        elif callable(value) and not isinstance(value, (type, FunctionType, nn.Module)):
+            value = inspect.getattr_static(type(value), "__call__", None)
+        if isinstance(value, FunctionType):
+            found.update((f, None) for f in (value, inspect.unwrap(value)) if _is_own_function(f))
+    return list(found)
+
+
+def _is_own_function(function: Any) -> bool:
+    return isinstance(function, FunctionType) and is_own(function.__globals__)
+
+
+def place(file: str, line: int) -> str:
+    """As every error shows a line of the model."""
+    text = linecache.getline(file, line).strip()
+    return f"  {file}:{line}" + (f"\n    {text}" if text else "")
+
+
+@dataclass
+class Activity:
+    """`functions` has the globals of each own function that ran."""
+
+    functions: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
+    errors: list[BaseException] = field(default_factory=list)
+
+    def swallowed(self) -> dict[tuple[str, int, str], BaseException]:
+        """By file, line and kind: the errors that a handler in the user's code has ended."""
+        caught = {}
+        for error in self.errors:
+            top = error.__traceback__  # a traceback reaches up to the frame that caught it
+            if top is not None and top.tb_frame.f_code in self.functions:
+                kind = f"{type(error).__name__}: {error}"[:60]
+                caught[top.tb_frame.f_code.co_filename, top.tb_lineno, kind] = error
+        return caught
+
+
+@contextmanager
+def watching(
+    known: list[FunctionType], on_entry: Callable[[FrameType], None] | None = None
+) -> Iterator[Activity]:
+    """Notes what the user's own code does on this thread. `on_entry` sees each function once.
+
+    Installed packages count only if they hold one of the `known` functions.
+    """
+    activity, outer = Activity(), sys.gettrace()
+    ours: dict[str, bool] = {}
+    packages = {function.__globals__["__name__"].partition(".")[0] for function in known}
+
+    def counts(frame: FrameType) -> bool:
+        installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
+        return is_own(frame.f_globals) and (
+            not installed or frame.f_globals["__name__"].partition(".")[0] in packages
+        )
+
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
+        theirs = outer and outer(frame, event, argument)  # a debugger, or coverage
+        code = frame.f_code
+        if (own := ours.get(code.co_filename)) is None:
+            own = ours[code.co_filename] = counts(frame)
+        if not own:
+            return theirs
+        if code not in activity.functions:
+            activity.functions[code] = frame.f_globals
+            if on_entry is not None:
+                on_entry(frame)
+
+        def on_event(frame: FrameType, event: Any, argument: Any) -> Any:
+            nonlocal theirs
+            theirs = theirs and theirs(frame, event, argument)
+            if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
+                activity.errors.append(argument[1])
+            return on_event
+
+        return on_event
+
+    sys.settrace(on_call)
+    try:
+        yield activity
+    finally:
+        sys.settrace(outer)
+
+
+@contextmanager
+def nothing_swallowed(known: list[FunctionType], eager: Activity) -> Iterator[None]:
+    """An error that only the trace meets sends the graph down a path that eager does not take."""
+    if not _may_catch(known, eager):  # watching makes a trace several times as slow
+        yield
+        return
+    try:
+        with watching(known) as traced:
+            yield
+    except TraceError:  # torch may not recover from the hidden error, and fail further on
+        _refuse_swallowed(traced, eager)
+        raise
+    _refuse_swallowed(traced, eager)
+
+
+def _may_catch(known: list[FunctionType], eager: Activity) -> bool:
+    """Whether there is a handler in the functions that ran, or in those that they name."""
+    near = [*known, *(v for space in eager.functions.values() for v in space.values())]
+    by_name = defaultdict(list)
+    for function in filter(_is_own_function, near):
+        by_name[function.__name__].append(inspect.unwrap(function).__code__)
+    pending, seen = [*eager.functions] or [f.__code__ for f in known], set()
+    while pending:
+        if (code := pending.pop()) not in seen:
+            seen.add(code)
+            pending += [found for name in code.co_names for found in by_name[name]]
+    return any(map(has_handler, seen))
+
+
+def _refuse_swallowed(traced: Activity, eager: Activity) -> None:
+    usual = eager.swallowed()
+    for (file, line, kind), error in traced.swallowed().items():
+        if (file, line, kind) not in usual:
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise TraceError(
+                "cannot trace the model: its own try/except hides an error that only tracing "
+                f"raises, so the graph would skip that code\n{place(file, line)}\n  {reason}\n"
+                "  Let the error through, or catch a narrower kind, to see what to change there."
+            ) from error

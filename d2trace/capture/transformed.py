@@ -1,0 +1,67 @@
+"""Readies traced parts and pruned layers for capture. What they compute stays as it is."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from detectron2.modeling.poolers import ROIPooler
+from torch import fx, nn
+from torch.nn.utils import prune
+
+from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.trace import symbolic_trace
+from d2trace.tracing import nodes
+from d2trace.tracing.probes import assert_fx_safe
+
+
+def make_traceable(model: nn.Module) -> None:
+    """Changes `model`, which must be a private copy."""
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):  # a stored weight can be tuned
+                prune.remove(module, hook._tensor_name)
+        if _is_unedited_pooler(module):  # the stock one has a stand-in that suits every runtime
+            owner, _, name = path.rpartition(".")
+            setattr(model.get_submodule(owner), name, module._origin.module)
+        elif isinstance(module, fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.op == "call_function":
+                    node.target = _under_capture(node.target)
+            module.recompile()
+
+
+def _is_unedited_pooler(module: nn.Module) -> bool:
+    if not isinstance(module, TracedPart) or type(module._origin.module) is not ROIPooler:
+        return False
+    original = module._origin.module
+    return (
+        not (module._forward_hooks or module._forward_pre_hooks)
+        and list(module.level_poolers.children()) == list(original.level_poolers)
+        and module.code == symbolic_trace(original).code
+    )
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) else value.__len__()
+
+
+def _under_capture(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph holds its functions themselves, and stand-ins are found by name."""
+    if function is nodes.length:
+        return _length
+    if function is torch._assert:
+        return assert_fx_safe
+    home, name = sys.modules.get(function.__module__), function.__name__
+    if not inspect.isfunction(function) or getattr(home, name, None) is not function:
+        return function
+    if function.__module__.partition(".")[0] == "torch":  # its code calls these by name already
+        return function
+
+    @functools.wraps(function)
+    def by_name(*args: Any, **kwargs: Any) -> Any:
+        return getattr(home, name)(*args, **kwargs)
+
+    return by_name

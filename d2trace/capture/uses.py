@@ -1,0 +1,133 @@
+"""Reads the user's source: whether state decides something or is only logged, and who catches."""
+
+import ast
+import dis
+import functools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from types import CodeType
+
+Place = tuple[str, int]
+_LOGGING = re.compile(r"print|(^|[._])(log|logg\w+|warn\w*|write|writer|storage)([._(]|$)")
+_UPDATES = ("append", "appendleft", "extend", "add", "add_", "copy_", "update", "pop", "clear")
+
+
+def deciding_use(name: str, state: set[str], functions: Iterable[CodeType]) -> Place | None:
+    """The first line where the value of `name` may reach the results.
+
+    It does not where it only goes into a log, or into `name` or other `state` again.
+    """
+    for code in functions:
+        if name not in (*code.co_names, *code.co_freevars):
+            continue
+        definition = _definition(code)
+        if definition is None:
+            line = _read_without_source(code, name)
+        else:
+            body = definition.body
+            if not isinstance(body, list):
+                body = [ast.copy_location(ast.Return(body), body)]
+            line = next(_deciding_lines(body, {name}, {name, *state}), None)
+        if line is not None:
+            return code.co_filename, line
+    return None
+
+
+def first_mention(name: str, functions: Iterable[CodeType]) -> Place | None:
+    codes = (code for code in functions if name in (*code.co_names, *code.co_freevars))
+    return next(((code.co_filename, code.co_firstlineno) for code in codes), None)
+
+
+def has_handler(code: CodeType) -> bool:
+    """Whether a function can end an exception, with `except` or `contextlib.suppress`."""
+    if "suppress" in code.co_names:
+        return True
+    if (definition := _definition(code)) is None:
+        return any(step.opname == "POP_EXCEPT" for step in dis.get_instructions(code))
+    return any(isinstance(node, ast.ExceptHandler) for node in ast.walk(definition))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source)
+
+
+def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
+    try:
+        tree = _parsed("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.Lambda)):
+            first = [*getattr(node, "decorator_list", ()), node][0].lineno
+            if (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name):
+                return node
+    return None
+
+
+def _deciding_lines(steps: list[ast.stmt], tainted: set[str], state: set[str]) -> Iterator[int]:
+    """`tainted` grows by the local variables that take a value from it."""
+    for step in steps:
+        inner = [child for child in _children(step) if isinstance(child, ast.stmt)]
+        own = [child for child in _children(step) if not isinstance(child, ast.stmt)]
+        if any(_reads(part, tainted) for part in own) and not _is_harmless(step, tainted, state):
+            yield step.lineno
+        yield from _deciding_lines(inner, tainted, state)
+
+
+def _children(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.ExceptHandler, ast.match_case)):
+            yield from _children(child)
+        else:
+            yield child
+
+
+def _reads(node: ast.AST, names: set[str]) -> bool:
+    return any(
+        _name(part) in names and isinstance(part.ctx, ast.Load)
+        for part in ast.walk(node)
+        if isinstance(part, (ast.Name, ast.Attribute))
+    )
+
+
+def _name(node: ast.AST) -> str | None:
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def _is_harmless(step: ast.stmt, tainted: set[str], state: set[str]) -> bool:
+    match step:
+        case ast.If(body=body, orelse=otherwise):
+            return all(_is_harmless(one, tainted, state) for one in (*body, *otherwise))
+        case ast.Assign(targets=targets):
+            return all(_absorbs(target, tainted, state) for target in targets)
+        case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
+            return _absorbs(target, tainted, state)
+        case ast.Expr(value=ast.Call(func=called)):
+            updates = isinstance(called, ast.Attribute) and called.attr in _UPDATES
+            return bool(updates and _reads(called, state) or _LOGGING.search(ast.unparse(called)))
+    return isinstance(step, ast.Pass)
+
+
+def _absorbs(target: ast.expr, tainted: set[str], state: set[str]) -> bool:
+    """Whether a value that is stored there can still be followed."""
+    if isinstance(target, ast.Name):
+        tainted.add(target.id)
+        return True
+    return any(_name(part) in state for part in ast.walk(target))
+
+
+def _read_without_source(code: CodeType, name: str) -> int | None:
+    """For code that was typed in: a line on which `name` is read and not updated."""
+    lines: dict[int, list[dis.Instruction]] = {}
+    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    for step in dis.get_instructions(code):
+        line = starts.get(step.offset) or line
+        lines.setdefault(line, []).append(step)
+    for line, steps in lines.items():
+        uses = {step.opname.partition("_")[0] for step in steps if step.argval == name}
+        names = [step.argval for step in steps if "LOAD" in step.opname]
+        if uses == {"LOAD"} and not any(n in _UPDATES or _LOGGING.search(str(n)) for n in names):
+            return line
+    return None

@@ -1,0 +1,31 @@
+"""The ways in which an artifact is run for verification."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from d2trace.formats import get_format
+from d2trace.manifest import Manifest
+from d2trace.runtime.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class Route:
+    """`open(score_threshold=...)` gives a predictor: it takes an image, or has `batch`."""
+
+    name: str
+    open: Callable[..., Any]
+
+
+class _StockPredictor(Predictor):
+    _stock = True
+
+
+def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
+    """As `d2trace.load` runs the file, and as its runtime alone does if that differs."""
+    routes = [Route("d2trace.load", partial(Predictor, folder, device=device))]
+    if get_format(manifest.format).has_own_loader:
+        routes.append(Route("the stock runtime", partial(_StockPredictor, folder, device=device)))
+    return routes

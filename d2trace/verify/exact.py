@@ -1,0 +1,42 @@
+"""Judges an fp32 export: every image must agree, within rounding."""
+
+from typing import Any
+
+from d2trace.signature import Signature
+from d2trace.verify.compare import Verdict, compare
+from d2trace.verify.trials import Mismatch, Trial
+
+
+class ExactJudge:
+    def __init__(self, signature: Signature, thresholds: dict[str, float]) -> None:
+        self.signature, self.rows = signature, signature.names("detection")
+        self.thresholds = {name.removeprefix("fixed_"): v for name, v in thresholds.items()}
+        self.verdicts: list[Verdict] = []
+
+    def weigh(self, trial: Trial) -> int:
+        thresholds = dict(self.thresholds)
+        if trial.case.threshold is not None:
+            thresholds["score"] = trial.case.threshold
+        verdict = compare(trial.expected, trial.found, self.rows, thresholds, trial.rerun)
+        if verdict.problem:
+            raise Mismatch(
+                "the export does not find what detectron2 finds\n"
+                f"  on {trial.where}: {verdict.problem}",
+                trial.case,
+            )
+        self.verdicts.append(verdict)
+        return len(verdict.matching.pairs)
+
+    def report(self) -> dict[str, Any]:
+        matchings = [verdict.matching for verdict in self.verdicts]
+        report: dict[str, Any] = {
+            "threshold_flips": sum(verdict.flips for verdict in self.verdicts),
+            "tied_pixels": sum(m.tied_pixels for m in matchings),
+        }
+        if self.rows:
+            report["score_error"] = max(m.score_error for m in matchings)
+            if not any(m.by_mask for m in matchings):
+                report["box_error"] = max(m.box_error for m in matchings)
+        if any(spec.kind == "mask" for spec in self.signature.outputs):
+            report["mask_iou"] = min(m.mask_iou for m in matchings)
+        return report

@@ -1,0 +1,131 @@
+"""Reads an eager result into arrays, named as docs/export.md says.
+
+Capture does the same in tensors. The two share no code, so that a slip in one is not in both.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.structures import Instances
+
+from d2trace.errors import VerificationError
+from d2trace.manifest import Labels
+from d2trace.runtime.detections import Detections
+
+_TAKEN = {"image", "proposals", "num_detections", "semantic", "panoptic", "segments"}
+_TAKEN |= {"boxes", "scores", "classes", "masks", "mask_probs", "keypoints", "features"}
+
+
+class Expected(Detections):
+    """Detections, with the scores behind each choice of a best pixel or a best label."""
+
+    scale = 1.0  # network pixels for each pixel of the image
+    network_pixels = 0
+    outlined = False  # whether the model gave no boxes, so that they outline its masks
+    heatmaps: torch.Tensor | None = None
+    semantic_logits: np.ndarray | None = None
+
+    def peak(self, name: str) -> float:
+        """The largest magnitude in an output."""
+        peaks = vars(self).setdefault("_peaks", {})
+        if name not in peaks:
+            peaks[name] = float(np.abs(self.outputs[name].astype(np.float32)).max(initial=0))
+        return peaks[name]
+
+
+def outline(mask: np.ndarray) -> list[int]:
+    columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
+    return [columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0, 0, 0, 0]
+
+
+def read_result(result: Any, size: tuple[int, int], labels: Labels) -> Expected:
+    rest = {"instances": result} if isinstance(result, Instances) else dict(result)
+    found = rest.pop("instances" if "instances" in rest else "proposals", None)
+    fields = {} if found is None else dict(found.get_fields())
+    heatmaps = fields.pop("pred_keypoint_heatmaps", None)
+    outputs, outlined = _detections(fields) if found is not None else ({}, False)
+
+    logits = None
+    if "sem_seg" in rest:
+        logits = _array(rest.pop("sem_seg"))
+        outputs["semantic"] = logits.argmax(0).astype(np.int32)
+    if "panoptic_seg" in rest:
+        outputs.update(_panoptic(*rest.pop("panoptic_seg")))
+    taken = _TAKEN | {name.split(".")[0] for name in outputs}
+    whole: dict[str, np.ndarray] = {}
+    for key, value in rest.items():
+        _spread(f"image_{key}" if key in taken else f"{key}", value, whole)
+
+    expected = Expected(size, {**outputs, **whole}, labels, per_image=tuple(whole))
+    expected.outlined, expected.semantic_logits = outlined, logits
+    expected.heatmaps = None if heatmaps is None else heatmaps.cpu()
+    return expected
+
+
+def _detections(fields: dict[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
+    outputs: dict[str, np.ndarray] = {}
+    for key, value in fields.items():
+        if key in ("pred_boxes", "pred_classes", "pred_masks", "pred_keypoints"):
+            key = key.removeprefix("pred_")
+        elif key == "proposal_boxes" and "pred_boxes" not in fields:
+            key = "boxes"
+        elif key in _TAKEN - {"scores", "features"}:
+            key = f"field_{key}"
+        _spread(key, value, outputs)
+    if "scores" not in outputs and "objectness_logits" in outputs:
+        outputs["scores"] = _array(fields["objectness_logits"].sigmoid())
+    count = len(next(iter(outputs.values()), ()))
+    if not count:  # a model that finds nothing may leave out any field
+        return outputs, False
+    outputs.setdefault("classes", np.zeros(count, np.int64))
+    if "masks" not in outputs:
+        return outputs, False
+    masks = outputs["masks"]
+    masks = outputs["masks"] = masks if masks.dtype == bool else masks > 0.5
+    boxes = outputs["boxes"] = outputs.get("boxes", np.zeros((count, 4), np.float32)).copy()
+    blank = np.flatnonzero(~boxes.any(1))
+    for row in blank:
+        boxes[row] = outline(masks[row])
+    return outputs, len(blank) == count
+
+
+def _panoptic(ids: torch.Tensor, segments: list[dict[str, Any]] | None) -> dict[str, np.ndarray]:
+    pixels = _array(ids).astype(np.int32)
+    if segments is None:
+        return {"panoptic": pixels}
+    areas = dict(zip(*np.unique(pixels, return_counts=True)))
+    rows = [
+        [s["id"], s["isthing"], s["category_id"], s.get("instance_id", -1), areas.get(s["id"], 0)]
+        for s in segments
+    ]
+    return {"panoptic": pixels, "segments": np.array(rows, np.int64).reshape(-1, 5)}
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+def _spread(name: str, value: Any, into: dict[str, np.ndarray]) -> None:
+    if torch.is_tensor(value) or torch.is_tensor(getattr(value, "tensor", None)):
+        into[name] = _array(value if torch.is_tensor(value) else value.tensor)
+        return
+    if isinstance(value, Instances):
+        value = value.get_fields()
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value):
+        names = [
+            *(entry.name for entry in dataclasses.fields(value)),
+            *getattr(value, "__dict__", ()),
+        ]
+        value = {member: getattr(value, member) for member in names}
+    if hasattr(value, "items") or isinstance(value, (list, tuple)):
+        for member, inner in value.items() if hasattr(value, "items") else enumerate(value):
+            _spread(f"{name}.{member}", inner, into)
+    elif value is not None:
+        raise VerificationError(
+            f"the model's result {name!r} is a {type(value).__name__}, which cannot be compared\n"
+            "  Store it as a tensor, or leave it out."
+        )
