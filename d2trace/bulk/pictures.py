@@ -13,7 +13,8 @@ _JPEG = (".jpg", ".jpeg")
 
 
 class PictureFolder:
-    def __init__(self, folder: Path, inputs: Sequence[str]) -> None:
+    def __init__(self, folder: Path, inputs: Sequence[str], lossless: bool = False) -> None:
+        self._suffixes = (".png",) if lossless else (*_JPEG, ".png")
         homes = [os.path.abspath(p if os.path.isdir(p) else os.path.dirname(p)) for p in inputs]
         self._folder, self._root = folder, os.path.commonpath(homes)
         if folder.exists() and not folder.is_dir():
@@ -24,7 +25,7 @@ class PictureFolder:
     def path(self, file: str) -> Path:
         path = self._folder / os.path.relpath(file, self._root)
         # Added, not swapped in, so that a.tif and a.bmp do not end up as one picture.
-        return path if path.suffix.lower() in (*_JPEG, ".png") else Path(f"{path}.png")
+        return path if path.suffix.lower() in self._suffixes else Path(f"{path}.png")
 
     def save(self, file: str, picture: Image.Image) -> None:
         path = self.path(file)

@@ -3,13 +3,16 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from json import dumps, loads
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from d2trace.bulk.encoders import Encoder, coco_encoder, json_line
@@ -19,11 +22,15 @@ from d2trace.bulk.results import Results, results_file
 from d2trace.bulk.stream import decode_ahead, describe, predict_each
 from d2trace.errors import D2TraceError, InputError
 from d2trace.publish import sha256
+from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
+from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
+from d2trace.runtime.detections import Detections
 from d2trace.runtime.draw import draw as draw_on
 from d2trace.runtime.predictor import Predictor, load
 from d2trace.runtime.records import to_json
 
 PathLike = str | os.PathLike[str]
+Painter = Callable[[np.ndarray, Detections], Image.Image]
 
 
 @dataclass
@@ -48,6 +55,7 @@ def predict(
     *,
     json: PathLike | TextIO | None = None,
     draw: PathLike | None = None,
+    densepose: str | None = None,
     annotations: PathLike | None = None,
     category_ids: Sequence[int] | None = None,
     proposals: PathLike | None = None,
@@ -66,10 +74,11 @@ def predict(
     as_coco = _wants_coco(target, annotations, category_ids)
     folder = None if draw is None else Path(draw)
     outcome = Outcome(total=sum(1 for _ in find_images(paths, folder)))
-    pictures = PictureFolder(folder, paths) if folder else None
+    pictures = PictureFolder(folder, paths, densepose in NUMERIC_STYLES) if folder else None
     predictor = load(artifact, device=device, threads=threads, score_threshold=score_threshold)
     boxes = read_proposals(proposals, predictor.signature)
     encode = coco_encoder(predictor, annotations, category_ids) if as_coco else json_line
+    paint = _painter(predictor, folder, densepose)
 
     kept = io.StringIO()
     opened: AbstractContextManager[Results]
@@ -77,11 +86,12 @@ def predict(
         model = [predictor.manifest.checksums, vars(predictor.manifest.labels)]
         side_files = [file and sha256(Path(file)) for file in (annotations, proposals)]
         settings = [model, side_files, category_ids, score_threshold, str(folder)]
+        settings += [densepose] if densepose else []
         opened = results_file(target, dumps(settings, default=str))
     else:
         opened = nullcontext(Results(target or kept))
     with opened as results:
-        _Run(predictor, boxes, encode, pictures, results, outcome).over(paths, folder)
+        _Run(predictor, boxes, encode, paint, pictures, results, outcome).over(paths, folder)
     outcome.records = [loads(line) for line in kept.getvalue().splitlines()]
     return outcome
 
@@ -100,11 +110,23 @@ def _wants_coco(target: object, annotations: object, category_ids: Sequence[int]
     return suffix == ".json"
 
 
+def _painter(predictor: Predictor, folder: Path | None, style: str | None) -> Painter:
+    if style is None:
+        return partial(draw_on, channels=predictor.signature.channels)
+    check_style(style)
+    if folder is None:
+        raise InputError("--densepose chooses the kind of picture\n  Add: --draw FOLDER")
+    if not set(DENSEPOSE_OUTPUTS) <= set(predictor.signature.names()):
+        raise InputError("this model predicts no DensePose charts\n  Leave out --densepose.")
+    return lambda _pixels, found: DensePose(found.outputs, found.image_size).picture(style)
+
+
 @dataclass
 class _Run:
     predictor: Predictor
     proposals: FileIndex | None
     encode: Encoder
+    paint: Painter
     pictures: PictureFolder | None
     results: Results
     outcome: Outcome
@@ -120,7 +142,7 @@ class _Run:
                 if item.found is not None and item.pixels is not None:
                     text = self.encode(item.found, item.file)
                     if self.pictures:
-                        self.pictures.save(item.file, draw_on(item.pixels, item.found, channels))
+                        self.pictures.save(item.file, self.paint(item.pixels, item.found))
                     self.results.remember(item.file, text)
                 elif (earlier := self.results.recall(item.file)) is not None:
                     text = earlier

@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--draw", type=Path, metavar="FOLDER", help="write pictures here")
     parser.add_argument(
+        "--densepose",
+        metavar="STYLE",
+        help="make the pictures show the body parts alone: parula, viridis, labels or iuv",
+    )
+    parser.add_argument(
         "--annotations", type=Path, metavar="JSON", help="take the ids of COCO results from here"
     )
     add_run_arguments(parser)
@@ -51,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         args.inputs,
         json=args.json or sys.stdout,
         draw=args.draw,
+        densepose=args.densepose,
         annotations=args.annotations,
         category_ids=args.category_ids,
         proposals=args.proposals,

@@ -8,6 +8,8 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
+from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
+from d2trace.runtime.densepose import DensePose
 from d2trace.runtime.paste import paste
 from d2trace.signature import KNOWN_OUTPUTS
 
@@ -82,6 +84,13 @@ class Detections:
         if self.boxes.shape[1] != 4:
             raise InputError("masks cannot be pasted in rotated boxes\n  Use `mask_probs`.")
         return paste(self.mask_probs[index], self.boxes[index], self.image_size)
+
+    @cached_property
+    def densepose(self) -> DensePose | None:
+        """Body parts and UV maps, for DensePose's chart models."""
+        if not self.outputs.keys() >= set(DENSEPOSE_OUTPUTS):
+            return None
+        return DensePose(self.outputs, self.image_size)
 
     @cached_property
     def segments(self) -> list[dict[str, Any]] | None:

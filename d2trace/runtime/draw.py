@@ -14,7 +14,7 @@ Colour = tuple[int, int, int]
 Point = tuple[float, float]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-_OPACITY = 110  # of 255
+_OPACITY, _PARTS_OPACITY = 110, 180  # of 255
 _KEYPOINT_THRESHOLD = 0.05
 _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from the first things'.
 
@@ -31,6 +31,9 @@ def draw(image: ImageSource, found: Detections, channels: int = 3) -> Image.Imag
     if found.has_masks and found.panoptic is None:
         for index in np.argsort(found.scores):
             _tint(picture, *found.mask_patch(index), _colour(found.classes[index]), line)
+    if found.densepose is not None:
+        cover = (found.densepose.labels > 0) * np.uint8(_PARTS_OPACITY)
+        picture.paste(found.densepose.picture(), mask=Image.fromarray(cover))
 
     pen = ImageDraw.Draw(picture)
     for index in np.argsort(found.scores):  # The surest last, so that it is on top.

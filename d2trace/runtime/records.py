@@ -1,12 +1,14 @@
 """Detections as plain JSON: one record for each image."""
 
+import base64
+import io
 import json
 from typing import Any
 
 import numpy as np
 
 from d2trace.errors import D2TraceError
-from d2trace.runtime import rle
+from d2trace.runtime import densepose, rle
 from d2trace.runtime.detections import Detections
 
 
@@ -56,9 +58,22 @@ def _detection(found: Detections, index: int) -> dict[str, Any]:
         entry["keypoints"] = found.keypoints[index].tolist()
     if found.features is not None:
         entry["features"] = found.features[index].tolist()
-    if found.extras:
-        entry["extras"] = {name: rows[index].tolist() for name, rows in found.extras.items()}
+    extras = found.extras
+    if found.densepose is not None:  # its raw maps would be a million numbers for each person
+        entry["densepose"] = _person(found.densepose[index])
+        extras = {name: rows for name, rows in extras.items() if name not in densepose.OUTPUTS}
+    if extras:
+        entry["extras"] = {name: rows[index].tolist() for name, rows in extras.items()}
     return entry
+
+
+def _person(person: densepose.Person) -> dict[str, Any]:
+    densepose.iuv_picture(person.labels, person.uv).save(png := io.BytesIO(), "PNG")
+    return {
+        "top": person.top,
+        "left": person.left,
+        "iuv": base64.b64encode(png.getvalue()).decode(),
+    }
 
 
 def _named(label: int, names: list[str]) -> dict[str, Any]:
