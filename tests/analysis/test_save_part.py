@@ -27,7 +27,7 @@ def test_wrong_path_lists_the_valid_ones(model, tmp_path):
 
 
 def test_wrong_stand_in_is_rejected(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(overrides, "_switches", {})
+    monkeypatch.setattr(overrides, "_overrides", [])
     d2trace.symbolic_override(lambda self, x: self.fc2(self.fc1(x.flatten(1))))(
         type(model.roi_heads.box_head).forward
     )
