@@ -7,7 +7,7 @@ ROOT = Path(__file__).parent
 README = ROOT / "README.md"
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "d2trace" / "__init__.py").read_text())[0]
 
-ONNX = ["onnx", "onnxscript", "onnxruntime"]
+ONNX = ["onnx", "onnx-ir", "onnxscript", "onnxruntime"]
 OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from the ONNX one
 RAY = ["ray[data]"]
 

@@ -17,8 +17,6 @@ from d2trace.torch_export.shapes import upper_bound
 # Any distinct points are exact. These keep the rounding error low.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
-# With a smaller input, the larger filters cost more than they save.
-_LEAST_VALUES = {"onnx": 400_000, "openvino": 500_000, "graphmodule": 500_000}
 _LARGE = 10_000
 _PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
 _MOST_PIECES = 12
@@ -52,9 +50,7 @@ def transforms(tile: int) -> Transforms:
     return Transforms(*(np.ascontiguousarray(matrix, np.float32) for matrix in matrices))
 
 
-def plan_for(pixels: int, channels: int, format: str = "graphmodule") -> Plan | None:
-    if pixels * channels < _LEAST_VALUES[format]:
-        return None
+def _plan_for(pixels: int, channels: int) -> Plan:
     return Plan(6 if pixels >= _LARGE else 4, min(pixels * channels // _PIECE + 1, _MOST_PIECES))
 
 
@@ -72,8 +68,11 @@ def candidates(module: fx.GraphModule) -> list[fx.Node]:
     return found
 
 
-def plans(module: fx.GraphModule, format: str) -> dict[str, Plan]:
-    """By node name, for a typical image: half the pixels, or boxes, that a layer can get."""
+def plans(module: fx.GraphModule, least_values: int) -> dict[str, Plan]:
+    """By node name, for a typical image: half the pixels, or boxes, that a layer can get.
+
+    On an input of fewer than `least_values`, the larger filters cost more than they save.
+    """
 
     def most_pixels(node: fx.Node) -> int:
         count, _, height, width = node.args[0].meta["val"].shape
@@ -86,7 +85,8 @@ def plans(module: fx.GraphModule, format: str) -> dict[str, Plan]:
         if not isinstance(height, int):  # a model that never resizes has a far higher bound
             image = most_pixels(calls(module, aten.conv2d.default)[0])
             pixels = pixels * min(image, _LARGEST_TYPICAL_IMAGE) // image
-        if plan := plan_for(pixels, channels, format):
+        if pixels * channels >= least_values:
+            plan = _plan_for(pixels, channels)
             # Tiles of 6 would mostly cover the padding of a small map for each box.
             small = isinstance(height, int) and height <= 32
             chosen[node.name] = plan._replace(tile=4) if small else plan

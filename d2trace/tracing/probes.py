@@ -75,7 +75,10 @@ def _scripted_truth(condition: Any) -> bool:
 
 def _assert_value(condition: Any, message: str) -> None:
     if isinstance(condition, getattr(torch, "SymBool", ())):
-        torch._check(condition, lambda: message)
+        if not torch.fx.experimental.symbolic_shapes.statically_known_true(condition):
+            # The first stays in every format, with its message. The second tells the tracer a fact.
+            torch._assert_async(torch.scalar_tensor(condition, dtype=torch.bool), message)
+            torch._check(condition, lambda: message)
     elif isinstance(condition, torch.Tensor) and (_is_compiling() or _has_fake_tensors()):
         torch._assert_async(condition, message)
     else:

@@ -19,20 +19,33 @@ def graph_of(module, example, axes):
         return export_graph(module.eval(), {"image": example}, {"image": free})
 
 
-def saved_and_loaded(module, example, axes, format, folder, skip=()):
-    """For a module that returns {"y": ...}: a function to y, and the passes that were used."""
+def saved(module, example, axes, format, folder, **settings):
+    """A function that opens the file with some `LoadOptions`, and the passes that were used."""
     graph, file_format = graph_of(module, example, axes), get_format(format)
     shape = [f"n{axis}" if axis in axes else size for axis, size in enumerate(example.shape)]
-    result = [f"m{axis}" for axis in range(module(example)["y"].ndim)]
-    signature = Signature(
-        (TensorSpec("image", "float32", shape),), (TensorSpec("y", "float32", result),)
-    )
-    passes = passes_for(ExportSettings(format, skip_passes=frozenset(skip)))
+    outputs = [
+        TensorSpec(name, "", [f"{name}{axis}" for axis in range(node.meta["val"].ndim)])
+        for name, node in graph.graph.output_node().args[0].items()
+    ]
+    signature = Signature((TensorSpec("image", "float32", shape),), tuple(outputs))
+    calibration = settings.pop("calibration", None)
+    passes = passes_for(ExportSettings(format, **settings))
     pipeline.run_passes(graph, passes)
-    file_format.save(Draft(graph, signature, Labels(), passes), folder)
-    options = LoadOptions(threads=1, passes=tuple(passes.names("load")), identity=str(folder))
-    run = file_format.open(folder, signature, options)
-    return lambda x: torch.tensor(run({"image": x.numpy()})["y"]), {p.name for p in passes.applied}
+    file_format.save(Draft(graph, signature, Labels(), passes, calibration), folder)
+
+    def load(**options):
+        usual = {"threads": 1, "passes": tuple(passes.names("load")), "identity": str(folder)}
+        run = file_format.open(folder, signature, LoadOptions(**usual | options))
+        return lambda x: {k: torch.tensor(v) for k, v in run({"image": x.numpy()}).items()}
+
+    return load, {one.name for one in passes.applied}
+
+
+def saved_and_loaded(module, example, axes, format, folder, skip=()):
+    """For a module that returns {"y": ...}: a function to y, and the passes that were used."""
+    load, used = saved(module, example, axes, format, folder, skip_passes=frozenset(skip))
+    run = load()
+    return lambda x: run(x)["y"], used
 
 
 def run_passes(graph, names):

@@ -1,11 +1,14 @@
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torchvision.ops import roi_align
 
 from d2trace.formats.onnx import row_pooling as row_pooling_onnx
 from d2trace.formats.torch.cpu import row_pooling as row_pooling_torch
+from d2trace.settings import ExportSettings
 
 CHANNELS, SCALE, BINS = 128, 0.25, (7, 5)
 # No size, reversed, the whole map, past each edge, wholly outside, and on pixel centres.
@@ -41,7 +44,8 @@ def in_onnx(samples, aligned):
     result = [value("y", TensorProto.FLOAT, [None, CHANNELS, *BINS])]
     graph = helper.make_graph([pool], "pool", inputs, result, value_info=result)
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    assert row_pooling_onnx.apply(model)
+    assert row_pooling_onnx.apply(model := ir.from_proto(model), ExportSettings())
+    model = ir.to_proto(RemoveUnusedNodesPass()(model).model)
     assert "RoiAlign" not in {node.op_type for node in model.graph.node}
     session = onnxruntime.InferenceSession(model.SerializeToString())
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
-from d2trace.passes.runner import Pass, lazily
+from d2trace.formats.onnx.failed_checks import naming_failed_checks
+from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
@@ -17,6 +18,14 @@ TO_ONNX = (
     Pass("early_nms_stop", "graph", lazily(_HERE + "early_nms_stop")),
     Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
     Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
+    Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
+    Pass("write_checks", "file", lazily(_HERE + "write_checks"), optional=False),
+    Pass(
+        "accelerator_types",
+        "file",
+        lazily(_HERE + "accelerator_types"),
+        when=lambda settings: settings.static is not None,
+    ),
 )
 
 
@@ -27,19 +36,24 @@ class Onnx(Format):
     libraries = ("onnx", "onnxruntime")
     precisions = ("fp32", "fp16", "int8")
     devices = ("cpu", "cuda")
-    passes = TO_ONNX
+    passes = (
+        *TO_ONNX,
+        Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
+        Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
+    )
 
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:
-        return "onnx", "onnxscript", "onnxruntime"
+        return "onnx", "onnx_ir", "onnxscript", "onnxruntime"
 
     def save(self, draft: Draft, folder: Path) -> None:
         import onnx
 
         from d2trace.formats.onnx.export import to_onnx
+        from d2trace.formats.onnx.files import write_file
 
         model, file = to_onnx(draft), folder / self.files[0]
         if draft.calibration is None:
-            file.write_bytes(model.SerializeToString())
+            write_file(model, file)
         else:
             from d2trace.formats.onnx.int8 import quantise
 
@@ -69,13 +83,15 @@ class Onnx(Format):
             raise InputError(
                 f"ONNX Runtime could not start on {device}\n  Check its CUDA libraries."
             )
-        names = signature.names()
+        names, quietly = signature.names(), onnxruntime.RunOptions()
+        quietly.log_severity_level = 4  # an error is raised, and need not be printed too
 
         # The session only borrows the threshold's memory, so the function keeps it alive.
         def run(
             inputs: dict[str, np.ndarray], _threshold: Any = threshold
         ) -> dict[str, np.ndarray]:
-            return dict(zip(names, session.run(names, inputs)))
+            with naming_failed_checks():
+                return dict(zip(names, session.run(names, inputs, quietly)))
 
         return run
 

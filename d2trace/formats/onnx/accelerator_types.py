@@ -1,38 +1,30 @@
 """Rewrites the ONNX operators that TensorRT only takes in floating point."""
 
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+from d2trace.formats.onnx.writer import attributes_of, each_call
+from d2trace.settings import ExportSettings
+
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def apply(model: onnx.ModelProto) -> bool:
-    """Needs the exporter's `value_info`. Sums of counts stay exact in float32 up to 2^24."""
-    graph, nodes = model.graph, []
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-    for node in graph.node:
-        node = onnx.NodeProto.FromString(node.SerializeToString())
-        kind = types.get(node.input[0]) if node.input else None
-        if not kind or kind in _FLOATS or node.op_type not in ("Clip", "CumSum", "NonZero"):
-            nodes.append(node)
+def apply(model: ir.Model, _settings: ExportSettings) -> bool:
+    """Sums of counts stay exact in float32 up to 2^24."""
+    changed = False
+    for write, node in each_call(model, "typed", "Clip", "CumSum", "NonZero"):
+        (source, *others), (result,) = node.inputs, node.outputs
+        if (kind := source.dtype) is None or kind in _FLOATS:
             continue
-        source, result = node.input[0], node.output[0]
+        changed = True
         if node.op_type == "Clip":
-            for operator, bound in zip(("Max", "Min"), node.input[1:]):
-                if bound:
-                    nodes.append(_node(operator, [source, bound], source := f"{result}_{operator}"))
-            nodes.append(_node("Identity", [source], result))
+            for operator, bound in zip(("Max", "Min"), others):
+                source = source if bound is None else write(operator, source, bound)
+            write.replace(result, "Identity", source)
             continue
-        node.input[0] = f"{result}_input"
-        nodes += [_node("Cast", [source], node.input[0], to=TensorProto.FLOAT), node]
+        (source,) = write.node("Cast", source, to=ir.DataType.FLOAT).outputs
         if node.op_type == "CumSum":
-            node.output[0] = f"{result}_float"
-            nodes.append(_node("Cast", [node.output[0]], result, to=kind))
-    changed = len(nodes) != len(graph.node)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+            sums = write("CumSum", source, *others, **attributes_of(node))
+            write.replace(result, "Cast", sums, to=kind)
+        else:
+            node.replace_input_with(0, source)
     return changed
-
-
-def _node(operator: str, inputs: list[str], output: str, **attributes: int) -> onnx.NodeProto:
-    return helper.make_node(operator, inputs, [output], f"node_{output}_{operator}", **attributes)

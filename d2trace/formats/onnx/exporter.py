@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import onnx_ir as ir
 import torch
-from onnxscript import ir
 from torch.onnx._internal.exporter import _fx_passes
 
 from d2trace.torch_export.exporting import exporting

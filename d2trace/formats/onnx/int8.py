@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from onnxruntime import quantization
 
+from d2trace.formats.onnx.files import needs_external_data, temporary_file
 from d2trace.passes.int8_layers import Operation, hidden_layers
+from d2trace.tracing.patcher import Patcher
 
 _KINDS = {"Relu": "relu", "Add": "between", "MaxPool": "between", "Resize": "between"}
 
@@ -21,20 +23,19 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self.inputs, None)
 
 
-def quantise(model: onnx.ModelProto, inputs: Iterator[dict[str, np.ndarray]], path: Path) -> None:
-    stored = {tensor.name for tensor in model.graph.initializer}
-    producer = {name: node.name for node in model.graph.node for name in node.output}
+def quantise(model: ir.Model, inputs: Iterator[dict[str, np.ndarray]], path: Path) -> None:
     operations = []
-    for node in model.graph.node:
-        is_layer = node.op_type in ("Conv", "Gemm") and node.input[1] in stored
-        data = node.input if node.op_type == "Add" else node.input[:1]
+    for node in model.graph:
+        is_layer = node.op_type in ("Conv", "Gemm") and node.inputs[1].is_initializer()
+        data = node.inputs if node.op_type == "Add" else node.inputs[:1]
         kind = "layer" if is_layer else _KINDS.get(node.op_type, "other")
-        operations.append(Operation(node.name, kind, [producer.get(name, "") for name in data]))
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises a pre-processing step that export has covered
-    try:
+        operations.append(Operation(node.name, kind, [_producer(value) for value in data]))
+    with temporary_file(model, path.parent) as source, Patcher() as patcher:
+        # It logs through the root logger, and advises a pre-processing step that export covers.
+        for level in ("info", "warning"):
+            patcher.patch(logging, level, logging.getLogger("d2trace").debug)
         quantization.quantize_static(
-            model,
+            source,
             path,
             _Reader(inputs),
             nodes_to_quantize=sorted(hidden_layers(operations)),
@@ -42,6 +43,10 @@ def quantise(model: onnx.ModelProto, inputs: Iterator[dict[str, np.ndarray]], pa
             activation_type=quantization.QuantType.QUInt8,
             # CPUs without VNNI add pairs of products in 16 bits, which full weights overflow.
             reduce_range=True,
+            use_external_data_format=needs_external_data(model),
         )
-    finally:
-        logging.disable(before)
+
+
+def _producer(value: ir.Value | None) -> str:
+    node = None if value is None else value.producer()
+    return "" if node is None else node.name

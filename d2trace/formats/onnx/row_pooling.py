@@ -7,48 +7,43 @@ weights, bins by pixels, times the pixels under it. A loop takes a few boxes of 
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx_ir import Value
 
-from d2trace.formats.onnx.writer import Writer, attributes_of, known_shapes
+from d2trace.formats.onnx.writer import Writer, attributes_of, each_call, known_size
+from d2trace.settings import ExportSettings
 
 _LEAST_CHANNELS = 128  # with fewer, the weights cost as much as the stock kernel
 _MOST_VALUES = 256 * 14 * 14  # for each box; the loop holds its whole result twice
 _MOST_BOXES, _MOST_PIXELS = 12, 16384  # at a time
-_FLOAT, _INT = {"to": TensorProto.FLOAT}, {"to": TensorProto.INT64}
+_FLOAT, _INT = {"to": ir.DataType.FLOAT}, {"to": ir.DataType.INT64}
 
 
 class _Axis(NamedTuple):
     """For each box, the pixels `first` up to `first + extent`. `weights` has a row of bins for
     each pixel, and a box's rows begin at `start`."""
 
-    first: str
-    extent: str
-    start: str
-    weights: str
+    first: Value
+    extent: Value
+    start: Value
+    weights: Value
 
 
-def apply(model: onnx.ModelProto) -> bool:
-    shapes = known_shapes(model.graph)
-    write, changed = Writer(model.graph, "pooling"), False
-    for node in model.graph.node:
-        if node.op_type == "RoiAlign":
-            options, channels = attributes_of(node), shapes.get(node.output[0], [0, 0])[1]
-            values = channels * options["output_height"] * options["output_width"]
-            if channels >= _LEAST_CHANNELS and values <= _MOST_VALUES:
-                _pool(write, node, options, channels)
-                changed = True
-                continue
-        write.nodes.append(node)
-    if changed:
-        write.finish()
+def apply(model: ir.Model, _settings: ExportSettings) -> bool:
+    changed = False
+    for write, node in each_call(model, "pooling", "RoiAlign"):
+        options, channels = attributes_of(node), known_size(node.outputs[0], 1)
+        values = channels * options["output_height"] * options["output_width"]
+        if channels >= _LEAST_CHANNELS and values <= _MOST_VALUES:
+            _pool(write, node, options, channels)
+            changed = True
     return changed
 
 
-def _axis(write: Writer, low: str, high: str, length: str, bins: int, options: Any) -> _Axis:
+def _axis(write: Writer, low: Value, high: Value, length: Value, bins: int, options: Any) -> _Axis:
     """`low` and `high` are boxes x 1 x 1."""
     size = write("Sub", high, low)
-    if options["coordinate_transformation_mode"] != b"half_pixel":
+    if options["coordinate_transformation_mode"] != "half_pixel":
         size = write("Max", size, 1.0)
     step = write("Div", size, float(bins))
     samples = write("Ceil", step)
@@ -83,8 +78,8 @@ def _axis(write: Writer, low: str, high: str, length: str, bins: int, options: A
     return _Axis(write("Cast", write("Reshape", first, [-1, 1]), **_INT), count, start, weights)
 
 
-def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> None:
-    features, boxes, images = node.input
+def _pool(write: Writer, node: ir.Node, options: Any, channels: int) -> None:
+    features, boxes, images = node.inputs
     bins = options["output_height"], options["output_width"]
     height, width = (write("Gather", write("Shape", features), axis) for axis in (2, 3))
     pixels = write("Reshape", write("Transpose", features, perm=[0, 2, 3, 1]), [-1, channels])
@@ -93,7 +88,7 @@ def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> N
     boxes = write("Concat", boxes, np.zeros((1, 4)), axis=0)
     images = write("Reshape", write("Concat", images, [0], axis=0), [-1, 1])
     edges = write("Mul", write("Reshape", boxes, [-1, 4, 1, 1]), options["spatial_scale"])
-    if options["coordinate_transformation_mode"] == b"half_pixel":
+    if options["coordinate_transformation_mode"] == "half_pixel":
         edges = write("Sub", edges, 0.5)
     x0, y0, x1, y1 = (write("Gather", edges, side, axis=1) for side in range(4))
     y = _axis(write, y0, y1, height, bins[0], options)
@@ -103,9 +98,7 @@ def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> N
     facts = [area, write("Add", corner, x.first), y.extent, x.extent, y.start, x.start]
 
     total = write("Add", number, 1)
-    order = f"{node.output[0]}_order"
-    sort = [write("Reshape", area, [-1]), total]
-    write.nodes.append(helper.make_node("TopK", sort, [f"{order}_area", order], largest=0))
+    order = write.node("TopK", write("Reshape", area, [-1]), total, results=2, largest=0).outputs[1]
     each = write("Clip", write("Div", _MOST_PIXELS, write("ReduceMax", area, keepdims=0)), 1)
     each = write("Min", each, _MOST_BOXES, write("Squeeze", total))
     rounds = write("Add", write("Div", write("Squeeze", number), each), 1)
@@ -113,20 +106,28 @@ def _pool(write: Writer, node: onnx.NodeProto, options: Any, channels: int) -> N
     turn = write("Reshape", turn, write("Concat", [-1], write("Unsqueeze", each, [0]), axis=0))
     facts_in_turn = write("Gather", write("Concat", *facts, axis=1), write("Gather", order, turn))
 
-    body = _loop_body(node.output[0], facts_in_turn, pixels, width, y.weights, x.weights, bins)
-    pooled = write("Reshape", write("Loop", rounds, True, body=body), [-1, channels, *bins])
+    (result,) = node.outputs
+    name = f"{order.name}_loop"
+    body = _loop_body(name, facts_in_turn, pixels, width, y.weights, x.weights, bins)
+    (pooled,) = write.node("Loop", rounds, write.constant(True), body=body).outputs
+    pooled = write("Reshape", pooled, [-1, channels, *bins])
     places = write("Range", 0, write("Squeeze", total), 1)
     places = write("Slice", write("ScatterElements", places, order, places), [0], number)
-    write.named(node.output[0], "Gather", pooled, places)
+    write.replace(result, "Gather", pooled, places)
 
 
 def _loop_body(
-    name: str, facts: str, pixels: str, width: str, down: str, across: str, bins: tuple[int, int]
-) -> onnx.GraphProto:
-    value = helper.make_tensor_value_info
-    turn, going = f"{name}_turn", f"{name}_going"
-    inputs = [value(turn, TensorProto.INT64, []), value(going, TensorProto.BOOL, [])]
-    write = Writer(body := helper.make_graph([], name, inputs, []), name + "_loop")
+    name: str,
+    facts: Value,
+    pixels: Value,
+    width: Value,
+    down: Value,
+    across: Value,
+    bins: tuple[int, int],
+) -> ir.Graph:
+    turn = ir.val(f"{name}_turn", ir.DataType.INT64, [])
+    going = ir.val(f"{name}_going", ir.DataType.BOOL, [])
+    write = Writer(body := ir.Graph([turn, going], [], nodes=[], name=name), name)
     facts = write("Gather", facts, turn)
     area, corner, tall, wide, y_start, x_start = (
         write("Gather", facts, [column], axis=1) for column in range(6)
@@ -144,7 +145,8 @@ def _loop_body(
     weights = write("Reshape", weights, [0, bins[0] * bins[1], -1])
     # The runtime folds these into the product, which then comes out channels first.
     pooled = write("MatMul", *(write("Transpose", one, perm=[0, 2, 1]) for one in (under, weights)))
-    body.output.append(value(write("Identity", going), TensorProto.BOOL, []))
-    body.output.append(value(pooled, TensorProto.FLOAT, [None] * 3))
-    write.finish()
+    again = write("Identity", going)
+    again.type, again.shape = going.type, going.shape
+    pooled.dtype, pooled.shape = ir.DataType.FLOAT, ir.Shape([None] * 3)
+    body.outputs.extend([again, pooled])
     return body

@@ -1,105 +1,119 @@
 """Rewrites an ONNX graph's large 3x3 convolutions as Winograd tiles, in standard operators."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
+from onnx_ir import Value
 
-from d2trace.formats.onnx.writer import Writer, attributes_of, known_shapes
+from d2trace.formats.onnx.export import source_of
+from d2trace.formats.onnx.writer import Writer, attributes_of
 from d2trace.passes import winograd
 from d2trace.passes.winograd import Plan
+from d2trace.settings import ExportSettings
 
+TILED = "d2trace.winograd"  # in the `meta` of each layer's result that was rewritten
 _MOST_AT_ONCE = 36 * 64  # entries of a transform over both axes; beyond, two passes are faster
+
+
+class Tuning(NamedTuple):
+    """What differs between runtimes.
+
+    With an input of fewer than `least_values`, the larger filters cost more than they save.
+    `channels_last` takes a map, its N, H and W, and its channel count, and puts its values in that
+    order. `filters` takes the matrix G, the weight and a 1, and gives points x channels x made.
+    """
+
+    least_values: int
+    channels_last: Callable[[Writer, Value, Value, int], Value]
+    filters: Callable[[Writer, np.ndarray, Value, Value], Value]
 
 
 class _Rows(NamedTuple):
     """A map of `sizes` (N, H, W) as one row for each pixel, in pieces. `order` gives each pixel's
     row, unless they are in order already. A chain of layers only sorts its last result."""
 
-    pieces: list[str]
-    order: str | None
-    sizes: str
+    pieces: list[Value]
+    order: Value | None
+    sizes: Value
     channels: int
 
-    def table(self, write: Writer) -> str:
+    def table(self, write: Writer) -> Value:
         """Ends in a row of zeros, which stands for all of the padding."""
         return write("Concat", *self.pieces, np.zeros((1, self.channels)), axis=0)
 
 
-def apply(model: onnx.ModelProto, plans: dict[str, Plan], format: str) -> dict[str, int]:
-    """`plans` names the Conv nodes to rewrite, by their output. Gives each result's width."""
-    graph, write = model.graph, Writer(model.graph, "winograd")
-    stored, shapes = {tensor.name: tensor for tensor in graph.initializer}, known_shapes(graph)
-    readers: dict[str, list[onnx.NodeProto]] = {}
-    for node in graph.node:
-        for name in node.input:
-            readers.setdefault(name, []).append(node)
-    tiled: dict[str, _Rows] = {}
-    for node in graph.node:
-        if (result := node.output[0]) in tiled:
+def apply(model: ir.Model, _settings: ExportSettings) -> bool:
+    return rewrite(model, Tuning(400_000, _channels_last, _filters))
+
+
+def _channels_last(write: Writer, source: Value, _sizes: Value, _channels: int) -> Value:
+    return write("Transpose", source, perm=[0, 2, 3, 1])
+
+
+def _filters(write: Writer, matrix: np.ndarray, weight: Value, one: Value) -> Value:
+    made, channels = weight.shape[:2]
+    taps = write("Reshape", write("Transpose", weight, perm=[2, 3, 1, 0]), [9, -1])
+    return write("Reshape", write("MatMul", write("Mul", matrix, one), taps), [-1, channels, made])
+
+
+def rewrite(model: ir.Model, tuning: Tuning) -> bool:
+    plans = winograd.plans(source_of(model), tuning.least_values)
+    write = Writer(model.graph, "winograd")
+    tiled: dict[Value, _Rows] = {}
+    for node in [node for node in model.graph if node.op_type == "Conv"]:
+        source, weight, *bias = (value for value in node.inputs if value is not None)
+        (result,), write.before = node.outputs, node
+        plan = plans.get(result.name)
+        if not weight.is_initializer() or not (plan or source in tiled and _is_predictor(node)):
             continue
-        is_layer = node.op_type == "Conv" and node.input[1] in stored
-        plan = plans.get(result)
-        if not is_layer or not (plan or node.input[0] in tiled and _is_predictor(node, stored)):
-            write.nodes.append(node)
-            continue
-        source, weight, *bias = (name for name in node.input if name)
-        made, channels = stored[weight].dims[:2]
-        single = shapes.get(source, [0])[0] == 1
-        rows = tiled.get(source) or _as_rows(write, source, channels, format, single)
+        made, channels = weight.shape[:2]
+        rows = tiled.get(source) or _as_rows(write, source, channels, tuning)
         if plan is None:
             taps = write("Reshape", write("Transpose", weight, perm=[2, 3, 1, 0]), [channels, made])
             pieces = [write("Gemm", piece, taps, *bias) for piece in rows.pieces]
             rows = rows._replace(pieces=pieces, channels=made)
         else:
-            followers = readers.get(result, [])
-            relu = [n.op_type for n in followers] == ["Relu"]
-            if relu := relu and all(o.name != result for o in graph.output):
-                result = followers[0].output[0]
-            filters = _filters(write, stored[weight], rows.table(write), plan.tile, format)
-            rows = tiled[result] = _convolve(write, rows, filters, made, bias, relu, plan)
+            readers = result.consumers()
+            relu = [one.op_type for one in readers] == ["Relu"] and readers[0].graph is node.graph
+            if relu := relu and not result.is_graph_output():
+                (result,) = readers[0].outputs
+            matrix = winograd.transforms(plan.tile).filters
+            filters = tuning.filters(write, matrix, weight, _late_one(write, rows.table(write)))
+            rows = _convolve(write, rows, filters, made, bias, relu, plan)
         last = write("Gather", rows.table(write), rows.order)
         last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
-        write.named(result, "Transpose", last, perm=[0, 3, 1, 2])
-    write.finish()
-    return {name: rows.channels for name, rows in tiled.items()}
+        result = write.replace(result, "Transpose", last, perm=[0, 3, 1, 2])
+        if plan is not None:
+            tiled[result], result.meta[TILED] = rows, made
+    return bool(tiled)
 
 
-def _is_predictor(conv: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
+def _is_predictor(conv: ir.Node) -> bool:
     """A 1x1 layer that narrows its input: cheaper to run on rows than to transpose for."""
-    (made, channels, *kernel), given = stored[conv.input[1]].dims, attributes_of(conv)
+    (made, channels, *kernel), given = conv.inputs[1].shape, attributes_of(conv)
     plain = {given.get("group", 1), *given.get("strides", []), *kernel} == {1}
     return plain and not any(given.get("pads", [])) and made * 2 <= channels
 
 
-def _as_rows(write: Writer, source: str, channels: int, format: str, single: bool) -> _Rows:
+def _as_rows(write: Writer, source: Value, channels: int, tuning: Tuning) -> _Rows:
     sizes = write("Gather", write("Shape", source), [0, 2, 3])
-    if format != "openvino":
-        last = write("Transpose", source, perm=[0, 2, 3, 1])
-    elif single:  # with the 1 in the channels' place, its channels-last memory is merely copied
-        last = write("Transpose", source, perm=[2, 0, 3, 1])
-    else:  # it transposes three axes several times faster than four
-        area = write("ReduceProd", write("Gather", sizes, [1, 2]))
-        shape = write("Concat", write("Gather", sizes, [0]), [channels], area, axis=0)
-        last = write("Transpose", write("Reshape", source, shape, allowzero=1), perm=[0, 2, 1])
+    last = tuning.channels_last(write, source, sizes, channels)
     return _Rows([write("Reshape", last, [-1, channels])], None, sizes, channels)
 
 
-def _filters(write: Writer, weight: onnx.TensorProto, table: str, tile: int, format: str) -> str:
-    """Made on each run, just before their use: that takes next to no time, and stored they would
-    be up to seven times the weights. A 1 that depends on `table` stops runtimes folding them."""
+def _late_one(write: Writer, table: Value) -> Value:
+    """A 1 that depends on `table`, which stops runtimes from folding the filters.
+
+    They are made on each run, just before their use: that takes next to no time, and stored they
+    would be up to seven times the weights.
+    """
     one = write("Min", write("ReduceMax", write("Shape", table), keepdims=0), 1)
-    one = write("Cast", one, to=onnx.TensorProto.FLOAT)
-    (made, channels, *_), matrix = weight.dims, winograd.transforms(tile).filters
-    if format == "openvino":  # it would keep two more copies of a constant operand
-        taps = write("Transpose", write("Mul", write("Reshape", weight.name, [-1, 9]), one))
-        filters = write("Reshape", write("MatMul", matrix, taps), [-1, made, channels])
-        return write("Transpose", filters, perm=[0, 2, 1])
-    taps = write("Reshape", write("Transpose", weight.name, perm=[2, 3, 1, 0]), [9, -1])
-    return write("Reshape", write("MatMul", write("Mul", matrix, one), taps), [-1, channels, made])
+    return write("Cast", one, to=ir.DataType.FLOAT)
 
 
-def _transform(write: Writer, matrix: np.ndarray, tiles: str) -> str:
+def _transform(write: Writer, matrix: np.ndarray, tiles: Value) -> Value:
     """Applies `matrix` down the tiles and across them."""
     made, span = matrix.shape
     if matrix.size**2 <= _MOST_AT_ONCE:
@@ -108,7 +122,7 @@ def _transform(write: Writer, matrix: np.ndarray, tiles: str) -> str:
     return write("MatMul", matrix, write("Reshape", tiles, [made, span, -1]))
 
 
-def _indices(write: Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
+def _indices(write: Writer, sizes: Value, tile: int) -> tuple[Value, Value, Value, Value]:
     """For N x H x W pixels in rows: what each tile reads, whether that is inside the image, and
     for each pixel its tile and its place in that tile."""
     span = tile + 2
@@ -135,13 +149,13 @@ def _indices(write: Writer, sizes: str, tile: int) -> tuple[str, str, str, str]:
 
 
 def _convolve(
-    write: Writer, rows: _Rows, filters: str, made: int, bias: list[str], relu: bool, plan: Plan
+    write: Writer, rows: _Rows, filters: Value, made: int, bias: list[Value], relu: bool, plan: Plan
 ) -> _Rows:
     points, outputs = (plan.tile + 2) ** 2, plan.tile**2
     read, inside, owner, place = _indices(write, rows.sizes, plan.tile)
     table = rows.table(write)
     zero_row = write("Sub", write("Gather", write("Shape", table), 0), 1)
-    read = write("Gather", rows.order, read) if rows.order else read
+    read = write("Gather", rows.order, read) if rows.order is not None else read
     read = write("Reshape", write("Where", inside, read, zero_row), [points, -1])
     # Filled up to equal pieces, none of them empty.
     tiles = write("Gather", write("Shape", read), 1)

@@ -1,66 +1,79 @@
 """Writes ONNX nodes, for the passes that work on an exported graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 
 class Writer:
-    """Appends nodes, named after `prefix`; equal constants and equal calls are written once."""
+    """Puts nodes in front of `before`, or at the end of the graph, and names them after `prefix`.
 
-    def __init__(self, graph: onnx.GraphProto, prefix: str) -> None:
+    Equal constants and equal calls are written once, so `before` may only move forward.
+    """
+
+    def __init__(self, graph: ir.Graph, prefix: str) -> None:
         self.graph, self.prefix = graph, prefix
-        self.nodes: list[onnx.NodeProto] = []
-        self._known: dict[Any, str] = {}
+        self.before: ir.Node | None = None
+        self._known: dict[Any, ir.Value] = {}
+        self._count = 0
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: Any) -> ir.Value:
         array = np.asarray(value)
         array = array.astype(np.float32) if array.dtype == np.float64 else array
         key: Any = (array.dtype.str, array.shape, array.tobytes())
         if key not in self._known:
-            self._known[key] = f"{self.prefix}_{len(self._known)}"
-            self.graph.initializer.append(numpy_helper.from_array(array, self._known[key]))
+            self._known[key] = ir.Value(name=self._name(), const_value=ir.tensor(array))
+            self.graph.register_initializer(self._known[key])
         return self._known[key]
 
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        key = (operator, *names, repr(attributes))
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        values = [
+            given if isinstance(given, ir.Value) else self.constant(given) for given in inputs
+        ]
+        key = (operator, *values, repr(attributes))
         if key not in self._known:
-            name = self._known[key] = f"{self.prefix}_{len(self._known)}"
-            self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+            (self._known[key],) = self.node(operator, *values, **attributes).outputs
         return self._known[key]
 
-    def named(self, result: str, operator: str, *inputs: str, **attributes: Any) -> None:
-        """Writes the node that takes over an existing result."""
-        self.nodes.append(helper.make_node(operator, inputs, [result], result, **attributes))
+    def node(self, operator: str, *inputs: ir.Value, results: int = 1, **given: Any) -> ir.Node:
+        """A node that is shared with no other call."""
+        outputs = [ir.Value(name=self._name()) for _ in range(results)]
+        node = ir.node(operator, inputs, given, outputs=outputs, name=outputs[0].name)
+        if self.before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.before, node)
+        return node
 
-    def finish(self) -> None:
-        """Makes the graph consist of the written nodes and the constants that its outputs need."""
-        graph = self.graph
-        needed, kept = {value.name for value in graph.output}, []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                kept.append(onnx.NodeProto.FromString(node.SerializeToString()))
-                needed.update(_reads(node))
-        graph.ClearField("node")
-        graph.node.extend(reversed(kept))
-        for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name not in needed:
-                del graph.initializer[index]
+    def replace(self, old: ir.Value, operator: str, *inputs: ir.Value, **given: Any) -> ir.Value:
+        """Writes the node that takes over the name and the readers of `old`."""
+        (new,) = self.node(operator, *inputs, **given).outputs
+        new.name, old.name = old.name, new.name
+        new.type, new.shape = old.type, old.shape
+        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+        return new
 
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def known_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
-    """As the exporter noted them, with 0 for a size that varies."""
-    noted = (value for value in graph.value_info if value.type.tensor_type.shape.dim)
-    return {v.name: [size.dim_value for size in v.type.tensor_type.shape.dim] for v in noted}
+    def _name(self) -> str:
+        self._count += 1
+        return f"{self.prefix}_{self._count}"
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
-    inner = [inner for attribute in node.attribute for inner in attribute.g.node]
-    return [*node.input, *(name for one in inner for name in _reads(one))]
+def each_call(model: ir.Model, prefix: str, *operators: str) -> Iterator[tuple[Writer, ir.Node]]:
+    """The calls to `operators`, in subgraphs too, each with a writer that stands in front of it."""
+    for index, graph in enumerate(list(model.graphs())):
+        write = Writer(graph, f"{prefix}{index or ''}")
+        for node in [node for node in graph if node.op_type in operators]:
+            write.before = node
+            yield write, node
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def known_size(value: ir.Value, axis: int) -> int:
+    """As the exporter noted it, or 0 for a size that varies."""
+    size = value.shape[axis] if value.shape else None
+    return size if isinstance(size, int) else 0

@@ -1,6 +1,5 @@
 """`model.xml` with `model.bin`, run by OpenVINO."""
 
-import io
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,12 @@ import numpy as np
 from d2trace.errors import InputError, TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.onnx import TO_ONNX
+from d2trace.formats.onnx.failed_checks import naming_failed_checks
+from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
+
+_HERE = "d2trace.formats.openvino."
 
 
 class OpenVino(Format):
@@ -21,25 +24,33 @@ class OpenVino(Format):
     libraries = ("openvino",)
     precisions = ("fp32", "fp16", "int8")
     devices = ("cpu", "gpu", "npu")
-    passes = TO_ONNX
+    # No row_pooling: OpenVINO's own RoiAlign is fast.
+    passes = (
+        *TO_ONNX,
+        Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
+        Pass("pool_channels_last", "file", lazily(_HERE + "pool_channels_last"), for_cpu),
+    )
 
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:
-        quantiser = ["nncf"] if settings.precision == "int8" else []
-        return "openvino", "onnx", "onnxscript", *quantiser
+        quantiser = [] if settings.calibrate is None else ["nncf"]
+        return "openvino", "onnx", "onnx_ir", "onnxscript", *quantiser
 
     def save(self, draft: Draft, folder: Path) -> None:
         import openvino
 
         from d2trace.formats.onnx.export import to_onnx
+        from d2trace.formats.onnx.files import temporary_file
 
-        exchange = to_onnx(draft)
-        try:
-            model = openvino.Core().read_model(io.BytesIO(exchange.SerializeToString()))
-        except RuntimeError as error:
-            raise TraceError(
-                f"OpenVINO cannot read this graph: {str(error).strip().splitlines()[-1]}\n"
-                "  Use --format onnx."
-            ) from error
+        core = openvino.Core()
+        core.set_property({"ENABLE_MMAP": False})  # the file is gone before the model is saved
+        with temporary_file(to_onnx(draft), folder) as exchange:
+            try:
+                model = core.read_model(exchange)
+            except RuntimeError as error:
+                raise TraceError(
+                    f"OpenVINO cannot read this graph: {str(error).strip().splitlines()[-1]}\n"
+                    "  Use --format onnx."
+                ) from error
         if draft.calibration is not None:
             from d2trace.formats.openvino.int8 import quantise
 
@@ -71,11 +82,20 @@ class OpenVino(Format):
         }
         if threads and target == "CPU":
             settings["INFERENCE_NUM_THREADS"] = threads
-        request = core.compile_model(model, target, settings).create_infer_request()
-        names, in_use = signature.names(), threading.Lock()
+
+        def new_request() -> Any:
+            return core.compile_model(model, target, settings).create_infer_request()
+
+        sound, names, in_use = [new_request()], signature.names(), threading.Lock()
 
         def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            with in_use:  # one request already uses every core
-                return dict(zip(names, request.infer(inputs).to_tuple()))
+            with in_use, naming_failed_checks():  # one request already uses every core
+                # A call that fails leaves wrong sizes in the compiled model, so that is let go.
+                request = sound.pop() if sound else new_request()
+                # On one thread, `infer` hides any error and gives the results of the call before.
+                request.start_async(inputs)
+                request.wait()
+                sound.append(request)
+                return dict(zip(names, request.results.to_tuple()))
 
         return run

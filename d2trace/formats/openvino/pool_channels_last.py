@@ -5,18 +5,20 @@ layer does not, so such a layer is followed by a convolution that changes nothin
 """
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+
+from d2trace.formats.onnx.winograd import TILED
+from d2trace.formats.onnx.writer import Writer
+from d2trace.settings import ExportSettings
 
 
-def apply(model: onnx.ModelProto, channels: dict[str, int]) -> None:
-    """`channels` gives the width of each Winograd layer, by the name of its result."""
-    graph = model.graph
-    pooled = {node.input[0] for node in graph.node if node.op_type == "RoiAlign"}
-    for index, node in reversed(list(enumerate(graph.node))):
-        if (result := node.output[0]) in pooled and result in channels:
-            node.output[0], ones = f"{result}_planar", f"{result}_ones"
-            weight = np.ones((channels[result], 1, 1, 1), np.float32)
-            graph.initializer.append(numpy_helper.from_array(weight, ones))
-            copy = helper.make_node("Conv", [node.output[0], ones], [result], group=len(weight))
-            graph.node.insert(index + 1, copy)
+def apply(model: ir.Model, _settings: ExportSettings) -> bool:
+    pools = (node for node in model.graph.all_nodes() if node.op_type == "RoiAlign")
+    maps = dict.fromkeys(node.inputs[0] for node in pools if TILED in node.inputs[0].meta)
+    for index, planar in enumerate(maps):
+        write = Writer(model.graph, f"channels_last{index}")
+        ones = write.constant(np.ones((channels := planar.meta[TILED], 1, 1, 1)))
+        copy = write.replace(planar, "Conv", planar, ones, group=channels).producer()
+        copy.replace_input_with(0, planar)  # it was among the readers that were moved
+        planar.producer().append(copy)
+    return bool(maps)

@@ -44,15 +44,11 @@ class GraphModule(Format):
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, *self.libraries)
-        from d2trace.formats.torch.cpu import at_load
-        from d2trace.formats.torch.loading import load_module, load_stock
+        from d2trace.formats.torch.loading import load_stock, load_tuned
 
         path = folder / self.files[0]
         if options.stock:
-            return session_for(load_stock(path, options.identity), options)
+            return session_for(load_stock(path, options.identity), options, signature)
         names = options.passes if options.device == "cpu" else ()
         chosen = [one for one in self.passes if one.stage == "load" and one.name in names]
-        module = load_module(
-            path, (options.identity, names), lambda graph: at_load.apply(graph, chosen)
-        )
-        return session_for(module, options)
+        return session_for(load_tuned(path, options.identity, chosen), options, signature)

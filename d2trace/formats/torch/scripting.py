@@ -15,6 +15,7 @@ _SIZE_FUNCTIONS = {
     aten.sym_size.int: aten.size,
     aten.sym_numel.default: aten.numel,
     aten._assert_scalar.default: torch._assert,
+    aten._assert_async.msg: torch._assert,  # TorchScript would drop it as having no effect
     torch.sym_max: torch.ops.prim.max,
     torch.sym_min: torch.ops.prim.min,
     torch.sym_float: aten.Float,

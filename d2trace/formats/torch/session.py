@@ -8,13 +8,16 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.formats.base import THRESHOLD_NAME, LoadOptions, Session
+from d2trace.signature import Signature
 
 
 def session_for(
     module: Any,
     options: LoadOptions,
+    signature: Signature | None = None,
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Session:
+    """Without a `signature`, inputs are passed in the order that they are given."""
     import torch
 
     device, threads, score_threshold = options.device, options.threads, options.score_threshold
@@ -32,7 +35,8 @@ def session_for(
             torch.set_num_threads(threads)
         try:
             with torch.no_grad(), scope():
-                arrays = (np.require(array, requirements=["C", "W"]) for array in inputs.values())
+                names = [spec.name for spec in signature.inputs] if signature else inputs
+                arrays = (np.require(inputs[name], None, ["C", "W"]) for name in names)
                 outputs = module(*(torch.from_numpy(array).to(device) for array in arrays))
         finally:
             if changed:

@@ -32,4 +32,4 @@ class TorchScript(Format):
             warnings.simplefilter("ignore")
             module = torch.jit.load(file, map_location="cpu")
         # The optimising executor spends seconds compiling anew for each new image size.
-        return session_for(module, options, lambda: torch.jit.optimized_execution(False))
+        return session_for(module, options, signature, lambda: torch.jit.optimized_execution(False))

@@ -1,24 +1,28 @@
 """The passes that `d2trace.load` applies to a GraphModule on a CPU. The file stays portable."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from torch import fx
 
-from d2trace.formats.torch.cpu import row_pooling
+from d2trace.formats.torch.cpu import onednn, row_pooling
 from d2trace.passes import winograd
 from d2trace.passes.runner import Pass, PassRunner
 from d2trace.settings import ExportSettings
 
+_LEAST_VALUES = 500_000  # in the input of a layer that Winograd tiles speed up
+
 
 def useful_passes(graph: fx.GraphModule, applied: Collection[str]) -> list[str]:
     useful = {
-        "winograd": winograd.plans(graph, "graphmodule"),
+        "winograd": winograd.plans(graph, _LEAST_VALUES),
         "row_pooling": row_pooling.candidates(graph),
         "fused_layers": "channels_last" in applied,
     }
     return [name for name in useful if useful[name]]
 
 
-def apply(graph: fx.GraphModule, passes: Iterable[Pass]) -> None:
+def apply(graph: fx.GraphModule, passes: Collection[Pass]) -> None:
+    if onednn.has_onednn() and any(one.name in ("winograd", "fused_layers") for one in passes):
+        onednn.check_operators()
     if PassRunner(passes, ExportSettings()).run("load", graph):
         graph.recompile()

@@ -1,6 +1,8 @@
 """oneDNN's layers, with a sum and a ReLU fused in. torch keeps them private, for its compiler."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,3 +57,23 @@ def pack_pointwise(weight: Tensor, groups: int, input_shape: Sequence[int]) -> T
     return torch.ops.mkldnn._reorder_convolution_weight(
         weight, [0, 0], [1, 1], [1, 1], groups, input_shape
     )
+
+
+def check_operators() -> None:
+    """Raises if one of the private operators is gone, or no longer means what it did."""
+    x, plus, weight, bias = (
+        torch.arange(math.prod(shape), dtype=torch.float32, device="cpu").sin().view(shape)
+        for shape in ((2, 4, 5, 6), (2, 4, 3, 4), (4, 2, 1, 1), (4,))
+    )
+    layer: Any = weight, bias, (2, 3), (0, 2), (1, 1), 2
+    plain, packed = torch.conv2d(x, *layer), pack_pointwise(weight, 2, x.shape)
+    pairs = [
+        (convolution(x, *layer, relu=True), plain.relu()),
+        (convolution(x, *layer, relu=True, plus=plus), (plain + plus).relu()),
+        (convolution(x, *layer, plus=plus.clone(), overwrite=True), plain + plus),
+        (convolution(x, packed, groups=2), torch.conv2d(x, weight, groups=2)),
+        (linear(plus, plus[0, :, 0], bias, relu=True), (plus @ plus[0, :, 0].T + bias).relu()),
+    ]
+    # Loosely, since the caller may have allowed oneDNN a lower precision.
+    if not all(a.shape == b.shape and torch.allclose(a, b, atol=0.05) for a, b in pairs):
+        raise RuntimeError("oneDNN's fused layers give other results than torch's plain ones")

@@ -1,0 +1,27 @@
+"""A model's own check is a node named after its message, which runtimes quote on failing."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from d2trace.errors import InputError
+
+_NAME = re.compile(r'model check [\d.]+: ("(?:[^"\\]|\\.)*")')
+
+
+def node_name(number: str, message: str) -> str:
+    return f"model check {number}: {json.dumps(message)}"
+
+
+@contextmanager
+def naming_failed_checks() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (found := _NAME.search(str(error))) is None:
+            raise
+        raise InputError(
+            f"the model's own check failed: {json.loads(found[1])}\n"
+            "  The original model refuses this input too."
+        ) from error

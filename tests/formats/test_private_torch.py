@@ -1,0 +1,127 @@
+"""A `.pt2` opens and finds the same whichever private part of torch is gone or has changed."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch._export.serde.serialize import GraphModuleDeserializer
+
+import d2trace
+from d2trace.formats.torch.cpu import onednn
+from tests.passes.graphs import saved
+
+# The modules on the way to a tuned graph, which each case imports afresh.
+OURS = ("formats.torch.cpu", "formats.torch.quick_reader", "torch_export", "passes.editing")
+PRIVATE_IMPORTS = [
+    ("torch._export.serde.serialize", "GraphModuleDeserializer"),
+    ("torch._subclasses.fake_tensor", "FakeTensorMode"),
+    ("torch._dispatch.python", "enable_python_dispatcher"),
+    ("torch._export.verifier", "TrainingIRVerifier"),
+    ("torch.fx.experimental", "symbolic_shapes"),
+    ("torch.utils", "_pytree"),
+    ("torch", "_prims_common"),
+]
+OPERATORS = [
+    "_convolution_pointwise",
+    "_convolution_pointwise_",
+    "_linear_pointwise",
+    "_reorder_convolution_weight",
+]
+needs_onednn = pytest.mark.skipif(not onednn.has_onednn(), reason="this torch has no oneDNN")
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(128, 128, 3, padding=1)
+
+    def forward(self, image):
+        return {"y": self.conv(image).relu()}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    torch.manual_seed(0)
+    module, x, folder = Wide(), torch.randn(1, 128, 50, 50), tmp_path_factory.mktemp("wide")
+    load, used = saved(module, torch.zeros(1, 128, 9, 9), [2, 3], "graphmodule", folder)
+    assert {"winograd", "fused_layers"} <= used
+    stock = load(stock=True)(x)["y"]
+    torch.testing.assert_close(stock, module(x)["y"], atol=1e-4, rtol=0)
+    return SimpleNamespace(load=load, x=x, stock=stock)
+
+
+@pytest.fixture
+def runs_stock(wide, caplog, request):
+    def check():
+        assert torch.equal(wide.load(identity=request.node.name)(wide.x)["y"], wide.stock)
+        (note,) = (one.getMessage() for one in caplog.records if one.name == "d2trace")
+        assert note.startswith("note: ") and "the stock graph runs" in note
+
+    return check
+
+
+@needs_onednn
+def test_with_nothing_hidden_the_graph_is_tuned(wide, caplog):
+    found = wide.load()(wide.x)["y"]
+    torch.testing.assert_close(found, wide.stock, atol=1e-4, rtol=0)
+    assert not torch.equal(found, wide.stock) and "note:" not in caplog.text
+
+
+@pytest.mark.parametrize("module, name", PRIVATE_IMPORTS)
+def test_a_missing_import(module, name, runs_stock, monkeypatch):
+    """It is hidden from d2trace alone, since torch's own code would have moved with it."""
+    stock = __import__
+
+    def hiding(wanted, globals=None, locals=None, fromlist=(), level=0):
+        ours = (globals or {}).get("__name__", "").startswith("d2trace")
+        if ours and wanted == module and name in (fromlist or ()):
+            raise ImportError(f"cannot import name {name!r} from {module!r}")
+        return stock(wanted, globals, locals, fromlist, level)
+
+    for loaded in [one for one in sys.modules if one.removeprefix("d2trace.").startswith(OURS)]:
+        parent, _, child = loaded.rpartition(".")
+        if parent in sys.modules:
+            monkeypatch.delattr(sys.modules[parent], child, raising=False)
+        monkeypatch.delitem(sys.modules, loaded)
+    monkeypatch.setattr("builtins.__import__", hiding)
+    runs_stock()
+
+
+@pytest.mark.parametrize(
+    "owner",
+    [
+        "formats.torch.quick_reader.GraphModuleDeserializer",
+        "torch_export.fake_kernels.FakeTensorMode",
+    ],
+)
+def test_a_missing_patch_target(owner, runs_stock, monkeypatch):
+    monkeypatch.setattr(f"{d2trace.__name__}.{owner}", type("Changed", (), {}))
+    runs_stock()
+
+
+def test_a_patch_target_that_takes_other_arguments(runs_stock, monkeypatch):
+    stock = GraphModuleDeserializer.deserialize_tensor_meta
+
+    def changed(reader, meta, added=False):
+        return stock(reader, meta) if added else reader.deserialize_tensor_meta(meta, True)
+
+    monkeypatch.setattr(GraphModuleDeserializer, "deserialize_tensor_meta", changed)
+    runs_stock()
+
+
+@needs_onednn
+@pytest.mark.parametrize("change", ["missing", "other results"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_private_operator(name, change, runs_stock, monkeypatch):
+    operators = {one: getattr(torch.ops.mkldnn, one) for one in OPERATORS}
+    stock = operators.pop(name)
+
+    def changed(first, *others):
+        return stock(first * 2, *others)
+
+    changed.binary = changed
+    operators |= {} if change == "missing" else {name: changed}
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**operators))
+    runs_stock()
