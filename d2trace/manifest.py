@@ -30,13 +30,18 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Labels:
-    """Names and data set ids by class index. A list is empty where they are not known."""
+    """Names and data set ids by class index. A list is empty where they are not known.
+
+    In a panoptic map that has no list of segments, an id is `label_divisor` times the class, plus
+    a number from 1 for a thing.
+    """
 
     class_names: list[str] = field(default_factory=list)
     class_ids: list[int] = field(default_factory=list)
     semantic_names: list[str] = field(default_factory=list)
     keypoint_names: list[str] = field(default_factory=list)
     skeleton: list[list[int]] = field(default_factory=list)
+    label_divisor: int | None = None
 
 
 @dataclass

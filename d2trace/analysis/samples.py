@@ -1,6 +1,5 @@
 """Running an eager detector on a picture, to watch what its layers do."""
 
-import copy
 import inspect
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,8 @@ from torch import nn
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.preprocess import eager_inputs
 from d2trace.runtime.images import read_image
-from d2trace.symbolic.swap import restore_parts
 
 DEMO_PICTURE = Path(__file__).parents[1] / "demo" / "shapes.png"
-
-
-def eager_copy(model: nn.Module) -> nn.Module:
-    model = copy.deepcopy(model)
-    restore_parts(model)
-    return model.eval()
 
 
 def _info(model: nn.Module) -> ModelInfo:

@@ -108,15 +108,15 @@ class Adapter(nn.Module):
                 outputs = {name: pad_rows(rows, limit) for name, rows in outputs.items()}
                 outputs[COUNT] = size_tensor(count, torch.int64)[None]
         outputs.update(image_outputs(result, outputs))
-        if "panoptic" in outputs:
-            segments = result["panoptic_seg"][1]
+        if "panoptic" in outputs and (segments := result["panoptic_seg"][1]) is not None:
             if not isinstance(segments, Tensor):
                 raise TraceError(
                     "this model lists its panoptic segments in Python, which a graph cannot do\n"
                     "  Return them as rows of (id, is thing, category, detection, area)."
                 )
             if self.settings.padded:
-                segments = pad_rows(segments, limit + result["sem_seg"].shape[0])
+                most = upper_bound(segments.shape[0]) or limit + result["sem_seg"].shape[0]
+                segments = pad_rows(segments, most)
             outputs["segments"] = segments
             self.findings().per["segments"] = "segment"
         return outputs

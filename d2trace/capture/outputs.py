@@ -9,6 +9,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from d2trace.errors import TraceError
+from d2trace.rewrites.bit_masks import outlines
 from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS
 
 _RENAMED = {
@@ -54,10 +55,10 @@ def detection_outputs(found: Instances, boxes_follow_masks: bool) -> dict[str, T
     if "masks" in outputs:
         outputs["masks"] = _binary(outputs["masks"])
         if (boxes := outputs.get("boxes")) is None:
-            outputs["boxes"] = _outlines(outputs["masks"])
+            outputs["boxes"] = outlines(outputs["masks"])
         elif boxes_follow_masks and boxes.shape[1] == 4:
             blank = (boxes.abs() @ boxes.new_ones(4, 1)) == 0
-            outputs["boxes"] = torch.where(blank, _outlines(outputs["masks"]), boxes)
+            outputs["boxes"] = torch.where(blank, outlines(outputs["masks"]), boxes)
     elif "boxes" not in outputs:
         raise TraceError("the detections have neither `pred_boxes` nor `pred_masks`")
     return in_order(outputs)
@@ -118,17 +119,3 @@ def _binary(masks: Tensor) -> Tensor:
     if masks.dtype == torch.bool:
         return masks
     return masks.float() > 0.5
-
-
-def _outlines(masks: Tensor) -> Tensor:
-    # One spare mask, dropped at the end, since several runtimes cannot reduce an empty tensor.
-    count = masks.shape[0]
-    masks = torch.cat([masks, masks.new_zeros(1, *masks.shape[1:])]).float()
-    edges = []
-    for axis in (1, 2):
-        covered = masks.amax(axis)
-        place = torch.arange(covered.shape[1]).float()
-        high = (covered * (place + 1)).amax(1)
-        edges.append((torch.where(covered > 0, place, high[:, None]).amin(1), high))
-    (left, right), (top, bottom) = edges
-    return torch.stack([left, top, right, bottom], 1).index_select(0, torch.arange(count))

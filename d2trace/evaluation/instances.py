@@ -51,7 +51,8 @@ def to_outputs(found: Detections) -> dict[str, Any]:
         outputs["sem_seg"] = one_hot.scatter_(0, labels[None], 1)
     if found.panoptic is not None:
         segments = [dict(segment) for segment in found.segments or ()]
-        outputs["panoptic_seg"] = (torch.tensor(found.panoptic), segments)
+        listed = segments if "segments" in found.outputs else None
+        outputs["panoptic_seg"] = (torch.tensor(found.panoptic), listed)
     return outputs
 
 

@@ -25,6 +25,11 @@ class HeadSizes:
     keypoints: int | None = None
     guessed: bool = False
 
+    @property
+    def shared(self) -> bool:
+        """Whether objects and regions are numbered together, as in Mask2Former."""
+        return self.guessed and self.things == self.stuff
+
 
 def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
     if name is None or name not in MetadataCatalog:  # `get` would register the name
@@ -32,6 +37,10 @@ def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
     metadata = MetadataCatalog.get(name).as_dict()
     names, ids = _things(metadata)
     stuff = list(metadata.get("stuff_classes", []))
+    if sizes.shared and len(stuff) == sizes.stuff:
+        kinds = (metadata.get(f"{k}_dataset_id_to_contiguous_id", {}) for k in ("thing", "stuff"))
+        index_of = {int(id_): index for ids in kinds for id_, index in ids.items()}
+        names, ids = stuff, sorted(index_of, key=index_of.__getitem__)
     points = list(metadata.get("keypoint_names", []))
     if len(points) != sizes.keypoints:
         points = []
@@ -42,6 +51,7 @@ def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
         semantic_names=stuff if len(stuff) == sizes.stuff else [],
         keypoint_names=points,
         skeleton=[[points.index(a), points.index(b)] for a, b, *_ in limbs if {a, b} <= {*points}],
+        label_divisor=metadata.get("label_divisor"),
     )
 
 
@@ -50,8 +60,9 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
     try:
         given = json.loads(file.read_bytes())
         labels = Labels(**given)
-        if not all(isinstance(value, list) for value in given.values()):
-            raise ValueError("each value must be a list")
+        for key, value in given.items():
+            if not isinstance(value, kind := int if key == "label_divisor" else list):
+                raise ValueError(f"{key} must be of type {kind.__name__}")
     except (ValueError, TypeError) as error:
         keys = ", ".join(field.name for field in fields(Labels))
         raise InputError(f"cannot read {file}: {error}\n  Its keys may be: {keys}") from error
@@ -74,6 +85,7 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
         [str(name) for name in fitting("semantic_names", sizes.stuff)],
         points,
         labels.skeleton if points else [],
+        labels.label_divisor,
     ), notes
 
 
@@ -110,6 +122,8 @@ def with_class_names(labels: Labels, names: list[str], sizes: HeadSizes) -> Labe
         )
     if semantic:
         return replace(labels, semantic_names=names)
+    if sizes.shared and count == len(names):
+        labels = replace(labels, semantic_names=names)
     ids = labels.class_ids if len(labels.class_ids) == len(names) else []
     return replace(labels, class_names=names, class_ids=ids)
 

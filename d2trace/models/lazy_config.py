@@ -100,7 +100,10 @@ class PythonConfig:
         )
 
     def instantiate(self) -> nn.Module:
-        return instantiate(self.cfg.model)
+        cfg = copy.deepcopy(self.cfg)
+        if str(self._get("model.device")).startswith("cuda"):
+            cfg.model.device = "cpu"
+        return instantiate(cfg.model)
 
     def _get(self, key: str, default: Any = None) -> Any:
         return OmegaConf.select(self.cfg, key, default=default, throw_on_resolution_failure=False)

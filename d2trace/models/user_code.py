@@ -12,6 +12,7 @@ from typing import Any
 from d2trace.errors import InputError
 from d2trace.models.placeholders import advice_for, missing_module
 
+_IMPORT_MACHINERY = r"importlib|^<|detectron2.config.lazy\.py"
 _MARKS_OF_A_PROJECT = (".git", "setup.py", "pyproject.toml", "requirements.txt")
 
 
@@ -95,7 +96,7 @@ def next_step(error: BaseException, otherwise: str) -> str:
 def describe_failure(error: BaseException) -> str:
     """An exception from other people's code on one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    frames = [frame for frame in frames if not re.search("importlib|^<", frame.filename)]
+    frames = [frame for frame in frames if not re.search(_IMPORT_MACHINERY, frame.filename)]
     where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"
 

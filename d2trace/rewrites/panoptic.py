@@ -1,5 +1,7 @@
 """Merging instances and the semantic map into one panoptic map, with tensors only."""
 
+from collections.abc import Collection
+
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
@@ -26,8 +28,12 @@ def _accept_in_turn(masks: Tensor, limit: int, overlap_threshold: float) -> Tens
     return torch.stack(accepted).long()
 
 
-def _histogram(values: Tensor, weights: Tensor, size: int) -> Tensor:
+def histogram(values: Tensor, weights: Tensor, size: int) -> Tensor:
     return weights.new_zeros(size).scatter_add(0, values, weights)
+
+
+def is_among(labels: Tensor, chosen: Collection[int]) -> Tensor:
+    return (labels[:, None] == torch.tensor([*chosen, -2])).long().sum(1) > 0
 
 
 @rewrite("detectron2.modeling.meta_arch.panoptic_fpn:combine_semantic_and_instance_outputs")
@@ -65,13 +71,13 @@ def merge(
 
     label_count = fresh_size(labels.amax(0) + 1, low=1)
     categories = torch.arange(label_count)
-    stuff_area = _histogram(labels, free.long(), label_count)
-    present = _histogram(labels, torch.ones_like(labels), label_count) > 0
+    stuff_area = histogram(labels, free.long(), label_count)
+    present = histogram(labels, torch.ones_like(labels), label_count) > 0
     is_stuff = (present & (categories > 0) & (stuff_area >= stuff_area_thresh)).long()
     stuff_ids = (is_stuff.cumsum(0) + accepted.sum()) * is_stuff
     panoptic = torch.where(free, stuff_ids[labels], limit + 1 - strongest)
 
-    thing_area = _histogram(panoptic * ~free, torch.ones_like(labels), limit + 1)[thing_ids]
+    thing_area = histogram(panoptic * ~free, torch.ones_like(labels), limit + 1)[thing_ids]
     classes = pad_rows(found.pred_classes, limit)[order]
     things = torch.stack([thing_ids * accepted, accepted, classes, order, thing_area], 1)
     nothing = torch.zeros_like(categories)

@@ -48,6 +48,7 @@ class Rewrite:
 
 
 _built_in: list[Rewrite] = []
+_finders: list[Callable[[nn.Module], Iterator[Rewrite]]] = []
 _registered: list[Rewrite] = []
 
 
@@ -59,6 +60,12 @@ def rewrite(*targets: str, tuning: str | None = None) -> Callable[[Function], Fu
         return stand_in
 
     return declare
+
+
+def finds_rewrites(finder: Function) -> Function:
+    """Declare a function that gives stand-ins for a model, where their targets have no one name."""
+    _finders.append(finder)
+    return finder
 
 
 def register_rewrite(target: str | Callable[..., Any], stand_in: Callable[..., Any]) -> Rewrite:
@@ -106,7 +113,8 @@ def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[l
     A method is replaced on the class that defines it, so a subclass's override stays as written.
     """
     entries = {}
-    for entry in [*built_in_rewrites(), *_registered]:
+    built_in = [*built_in_rewrites(), *(entry for find in _finders for entry in find(model))]
+    for entry in [*built_in, *_registered]:
         if entry.tuning not in skip and (place := entry.locate()) is not None:
             home = place if isinstance(place[0], type) else None
             entries[StandIn(entry.name, original(*place), entry.stand_in, home)] = entry

@@ -14,6 +14,7 @@ from d2trace.runtime.paste import paste
 from d2trace.signature import KNOWN_OUTPUTS
 
 _NO_LABELS = Labels()
+_USUAL_DIVISOR = 1000  # that of all the data sets that detectron2 registers
 
 
 class Detections:
@@ -96,7 +97,7 @@ class Detections:
     def segments(self) -> list[dict[str, Any]] | None:
         """One dict for each id in `panoptic`, as in detectron2's `segments_info`."""
         if "segments" not in self.outputs:
-            return None
+            return None if self.panoptic is None else self._segments_in(self.panoptic)
         segments = []
         for number, is_thing, category, index, area in self.outputs["segments"].tolist():
             if number == 0:
@@ -106,3 +107,12 @@ class Detections:
                 segment.update(instance_id=index, score=float(self.scores[index]))
             segments.append({**segment, "area": area})
         return segments
+
+    def _segments_in(self, panoptic: np.ndarray) -> list[dict[str, Any]]:
+        """For a model that lists none, and whose ids tell the class. There, -1 is no segment."""
+        divisor = self.labels.label_divisor or _USUAL_DIVISOR
+        ids, areas = np.unique(panoptic[panoptic >= 0], return_counts=True)
+        return [
+            {"id": n, "isthing": n % divisor > 0, "category_id": n // divisor, "area": area}
+            for n, area in zip(ids.tolist(), areas.tolist())
+        ]

@@ -67,7 +67,7 @@ def _draw_regions(
         mask = label_map == value
         colour = _colour(label if is_thing else label + _STUFF_COLOURS)
         _tint(picture, 0, 0, mask, colour, line)
-        if not is_thing and mask.any():
+        if not (is_thing and len(found)) and mask.any():
             # A pixel of the region itself: the centre of a ring would be outside it.
             row = int(np.searchsorted(mask.sum(1).cumsum(), mask.sum() / 2))
             columns = np.flatnonzero(mask[row])

@@ -34,23 +34,32 @@ def map_problem(expected: Expected, found: Detections, matching: Matching) -> st
 def _panoptic_problem(
     expected: Expected, found: Detections, matching: Matching, tied: np.ndarray
 ) -> str | None:
-    def key(segment: dict, index: int | None) -> tuple:
-        return segment["isthing"], segment["category_id"], index
-
-    wanted = {
-        key(s, matching.pairs.get(s["instance_id"], -1) if s["isthing"] else None): s
-        for s in expected.segments or ()
-    }
-    got = {key(s, s.get("instance_id")): s for s in found.segments or ()}
-    if wanted.keys() != got.keys() or len(got) != len(found.segments or ()):
+    """Ids are arbitrary, so a segment's partner is the one that covers most of it."""
+    theirs, ours = expected.outputs["panoptic"], found.outputs["panoptic"]
+    wanted = {segment["id"]: segment for segment in expected.segments or ()}
+    got = found.segments or []
+    if len(got) != len(wanted) or len({segment["id"] for segment in got}) != len(got):
         return f"panoptic: {len(got)} segments that are not detectron2's {len(wanted)}"
-    for name, segment in got.items():
-        region = found.outputs["panoptic"] == segment["id"]
+    for segment in got:
+        region = ours == segment["id"]
         if segment["area"] != np.count_nonzero(region):
             return f"panoptic: segment {segment['id']} has another area than its list entry"
-        iou = mask_iou((expected.panoptic == wanted[name]["id"]) & ~tied, region & ~tied)
+        alike = [n for n, other in wanted.items() if _same_kind(other, segment, matching)]
+        if not alike:
+            return f"panoptic: segment {segment['id']} is not among detectron2's {len(got)}"
+        below = theirs[region]
+        partner = max(alike, key=lambda n: np.count_nonzero(below == n))
+        del wanted[partner]
+        iou = mask_iou((theirs == partner) & ~tied, region & ~tied)
         if iou < MASK_IOU_LIMIT:
             return f"panoptic: segment {segment['id']} has IoU {iou:.3f} (limit {MASK_IOU_LIMIT})"
-    if not np.isin(found.outputs["panoptic"], [0, *(s["id"] for s in got.values())]).all():
+    void = 0 if "segments" in found.outputs else -1
+    if not np.isin(ours, [void, *(segment["id"] for segment in got)]).all():
         return "panoptic: the map has an id that the segment list lacks"
     return None
+
+
+def _same_kind(wanted: dict, got: dict, matching: Matching) -> bool:
+    detection = matching.pairs.get(wanted["instance_id"], -1) if "instance_id" in wanted else None
+    same = all(wanted[key] == got[key] for key in ("isthing", "category_id"))
+    return same and detection == got.get("instance_id")

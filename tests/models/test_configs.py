@@ -17,6 +17,7 @@ from d2trace.models import arithmetic, zoo
 from d2trace.models.build import build_model, describe
 from d2trace.models.config import load_config
 from d2trace.models.info import InputRule
+from d2trace.models.labels import HeadSizes, labels_of_data_set, with_class_names
 
 DEMO = (zoo.PRESETS / "demo.yaml").read_text()
 LAZY = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py"
@@ -163,6 +164,14 @@ def test_labels_of_built_in_data_sets():
     lvis = describe("LVISv1-InstanceSegmentation/mask_rcnn_R_50_FPN_1x").labels
     assert len(lvis.class_names) == lvis.class_ids[-1] == 1203
     assert describe("COCO-Detection/fast_rcnn_R_50_FPN_1x").proposal_limit == 1000
+
+
+def test_labels_of_a_model_that_numbers_things_and_stuff_together():
+    sizes = HeadSizes(133, 133, guessed=True)
+    labels = labels_of_data_set("coco_2017_val_panoptic", sizes)
+    assert labels.class_names == labels.semantic_names and labels.label_divisor == 1000
+    assert (labels.class_names[79], labels.class_ids[79]) == ("toothbrush", 90)
+    assert with_class_names(labels, ["a"] * 133, sizes).semantic_names == ["a"] * 133
 
 
 def test_labels_that_do_not_fit_are_left_out():

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import detectron2
 import pytest
+from omegaconf import OmegaConf
 
 from d2trace.errors import InputError
 from d2trace.models import placeholders, zoo
 from d2trace.models.build import build_model, describe
+from d2trace.models.lazy_config import PythonConfig
 
 DEMO = zoo.PRESETS / "demo.yaml"
 
@@ -72,6 +74,12 @@ def test_code_imports_from_the_top_of_its_project(write):
     write("top_level_helpers.py", "LEVEL = 7")
     code = "from top_level_helpers import LEVEL\ndef add_config(cfg): cfg.LEVEL = LEVEL"
     describe("demo", ["LEVEL", 2], [write("wrappers/inner_wrapper.py", code)])
+
+
+def test_a_python_config_is_built_on_the_cpu_whatever_device_it_names():
+    cfg = OmegaConf.create({"model": {"_target_": "torch.nn.LayerNorm", "device": "cuda:7"}})
+    cfg.model.normalized_shape = 2
+    assert PythonConfig(cfg).instantiate().weight.is_cpu
 
 
 def test_a_missing_extension_names_the_option_that_goes_on(write):
