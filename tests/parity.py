@@ -18,7 +18,7 @@ def assert_same(model, image, found):
     """Returns how many detections agreed, for the caller to assert on."""
     reference = Reference(model)
     expected = reference(image)
-    whole = ("semantic", "panoptic", "segments", *expected.image_extras)
+    whole = ("semantic", "panoptic", "segments", "mask_steps", *expected.image_extras)
     rows = [name for name in found.outputs if name not in whole]
     verdict = compare(expected, found, rows, {}, lambda j: reference(image, jitter=j))
     assert verdict.problem is None

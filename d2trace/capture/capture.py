@@ -128,7 +128,7 @@ def _examples(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, 
 
 
 def _describe(name: str, value: torch.Tensor, per: str) -> TensorSpec:
-    kind = KNOWN_OUTPUTS.get(name, (per, "plain"))[1]
+    per, kind = KNOWN_OUTPUTS.get(name, (per, "plain"))
     free = [f"{name}_{axis}" for axis in range(value.ndim)]
     if name == "masks" or kind == "label map":
         free[-2:] = "height", "width"

@@ -8,6 +8,12 @@ PORTABLE = (
     Pass("fold_batch_norm", "graph", lazily("d2trace.passes.fold_batch_norm")),
     Pass("own_class_masks", "graph", lazily("d2trace.passes.own_class_masks")),
     Pass(
+        "small_masks",
+        "graph",
+        lazily("d2trace.passes.small_masks"),
+        when=lambda settings: not (settings.paste_masks or settings.padded),
+    ),
+    Pass(
         "half_precision",
         "graph",
         lazily("d2trace.passes.half_precision"),

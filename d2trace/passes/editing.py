@@ -106,7 +106,7 @@ def leave_region(
 def can_copy_at_exits(region: dict[fx.Node, None]) -> bool:
     """False where users inside and outside share a tensor that one of them writes to."""
     return not any(
-        _is_written_to(node)
+        is_written_to(node)
         for node in region
         if _outside_users(node, region) and any(user in region for user in node.users)
     )
@@ -116,9 +116,9 @@ def _outside_users(node: fx.Node, region: Iterable[fx.Node]) -> list[fx.Node]:
     return [u for u in node.users if u not in region and u.target is not aten.sym_size.int]
 
 
-def _is_written_to(node: fx.Node) -> bool:
+def is_written_to(node: fx.Node) -> bool:
     return any(
-        writes_in_place(user) or (returns_view(user) and _is_written_to(user))
+        writes_in_place(user) or (returns_view(user) and is_written_to(user))
         for user in node.users
         if user.args and user.args[0] is node
     )

@@ -11,6 +11,7 @@ from d2trace.manifest import Labels
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.densepose import DensePose
 from d2trace.runtime.paste import paste
+from d2trace.runtime.small_masks import SmallMasks
 from d2trace.signature import KNOWN_OUTPUTS
 
 _NO_LABELS = Labels()
@@ -58,12 +59,12 @@ class Detections:
     @property
     def has_masks(self) -> bool:
         """Whether the model predicts masks. Unlike `masks is not None`, this pastes nothing."""
-        return "masks" in self.outputs or self.mask_probs is not None
+        return not self.outputs.keys().isdisjoint(("masks", "mask_probs", "small_masks"))
 
     @cached_property
     def masks(self) -> np.ndarray | None:
         """NxHxW bool, pasted when first asked for."""
-        if "masks" in self.outputs or self.mask_probs is None:
+        if "masks" in self.outputs or not self.has_masks:
             return self.outputs.get("masks")
         masks = np.zeros((len(self), *self.image_size), bool)
         for index, mask in enumerate(masks):
@@ -71,8 +72,13 @@ class Detections:
             mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
         return masks
 
-    def mask_patch(self, index: int) -> tuple[int, int, np.ndarray]:
-        """(top, left, bool array): one mask, without the empty image around it."""
+    def mask_patch(self, index: int, shift: float = 0.0) -> tuple[int, int, np.ndarray]:
+        """(top, left, bool array): one mask, without the empty image around it.
+
+        `shift` is added to its values before the threshold, unless the graph has applied that.
+        """
+        if "small_masks" in self.outputs:
+            return self._small_masks.patch(index, shift)
         if "masks" in self.outputs:
             mask = self.outputs["masks"][index]
             rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
@@ -84,7 +90,11 @@ class Detections:
             raise InputError("this model predicts no masks\n  Check `has_masks` first.")
         if self.boxes.shape[1] != 4:
             raise InputError("masks cannot be pasted in rotated boxes\n  Use `mask_probs`.")
-        return paste(self.mask_probs[index], self.boxes[index], self.image_size)
+        return paste(self.mask_probs[index] + shift, self.boxes[index], self.image_size)
+
+    @cached_property
+    def _small_masks(self) -> SmallMasks:
+        return SmallMasks(self.outputs["small_masks"], self.outputs["mask_steps"])
 
     @cached_property
     def densepose(self) -> DensePose | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from d2trace.runtime.detections import Detections
 from d2trace.verify.maps import map_problem
-from d2trace.verify.matching import SCORE_LIMIT, Matching, box_iou, match
+from d2trace.verify.matching import MASK_OUTPUTS, SCORE_LIMIT, Matching, box_iou, match
 from d2trace.verify.reference import Expected
 
 # In opposite pairs: whatever sits on a threshold is pushed over it by one of the two.
@@ -74,7 +74,7 @@ def compare(
 
 def output_problem(expected: Expected, found: Detections) -> str | None:
     """Whether the two sides have other outputs. A model that finds nothing may leave some out."""
-    names = {"masks" if name == "mask_probs" else name for name in found.outputs}
+    names = {"masks" if name in MASK_OUTPUTS else name for name in found.outputs}
     if names != set(expected.outputs) and (len(expected) or not names >= set(expected.outputs)):
         return f"outputs: {sorted(names)}, not {sorted(expected.outputs)}"
     return None

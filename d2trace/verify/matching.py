@@ -8,14 +8,14 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn import functional as F
 
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.paste import paste
 from d2trace.verify.reading import Expected, outline
 
 BOX_LIMIT = 0.1  # pixels at the network's resolution
 SCORE_LIMIT = 1e-3
 MASK_IOU_LIMIT = 0.99
 _PAIRING_GRID = 160
-_ROW_OUTPUTS = ("boxes", "scores", "classes", "masks", "mask_probs", "keypoints")
+MASK_OUTPUTS = ("masks", "mask_probs", "small_masks", "mask_steps")
+_ROW_OUTPUTS = ("boxes", "scores", "classes", *MASK_OUTPUTS, "keypoints")
 
 
 @dataclass
@@ -49,9 +49,9 @@ def mask_iou(one: np.ndarray, other: np.ndarray) -> float:
 
 def whole_mask(found: Detections, index: int, shift: float = 0.0) -> np.ndarray:
     """One mask at a time, so that a large image with many masks is never in memory twice."""
-    if found.mask_probs is None:
+    if "masks" in found.outputs:
         return found.outputs["masks"][index]
-    top, left, patch = paste(found.mask_probs[index] + shift, found.boxes[index], found.image_size)
+    top, left, patch = found.mask_patch(index, shift)
     mask = np.zeros(found.image_size, bool)
     mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
     return mask
@@ -76,8 +76,7 @@ def match(expected: Expected, found: Detections, row_names: list[str]) -> Matchi
         distance = _box_distance(expected.boxes[:, None], found.boxes[None], expected.scale)
         apart = distance / BOX_LIMIT
         if expected.outlined:  # one tied pixel moves an outline, so each is held to its own mask
-            outlines = np.array([outline(whole_mask(found, j)) for j in range(len(found))])
-            distance[:] = np.abs(found.boxes - outlines).max(1)
+            distance[:] = [_off_outline(found, j) for j in range(len(found))]
             apart = (1 - mask_overlaps(expected, found)) / (1 - MASK_IOU_LIMIT)
         gap = np.abs(expected.scores[:, None] - found.scores)
         # Capped, so that one stray detection cannot pull a chain of good pairs apart.
@@ -105,6 +104,18 @@ def match(expected: Expected, found: Detections, row_names: list[str]) -> Matchi
     matching.missing = [i for i in range(len(expected)) if i not in matching.pairs]
     matching.extra = sorted(set(range(len(found))) - set(matching.pairs.values()))
     return matching
+
+
+def _off_outline(found: Detections, index: int) -> float:
+    """How far a box is from its mask's outline, with pixels on the threshold taken either way."""
+    box = found.boxes[index]
+    if not (distance := np.abs(box - outline(whole_mask(found, index))).max()):
+        return 0.0
+    least, most = (whole_mask(found, index, shift) for shift in (-SCORE_LIMIT, SCORE_LIMIT))
+    inner, outer, outward = np.array(outline(least)), np.array(outline(most)), [-1, -1, 1, 1]
+    holds_inner = not least.any() or ((box - inner) * outward >= 0).all()
+    within_outer = not box.any() and not least.any() or ((outer - box) * outward >= 0).all()
+    return 0.0 if holds_inner and within_outer else float(distance)
 
 
 def _box_distance(these: np.ndarray, those: np.ndarray, scale: float) -> np.ndarray:

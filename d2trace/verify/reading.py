@@ -15,6 +15,7 @@ from d2trace.manifest import Labels
 from d2trace.runtime.detections import Detections
 
 _TAKEN = {"image", "proposals", "num_detections", "semantic", "panoptic", "segments"}
+_TAKEN |= {"small_masks", "mask_steps"}
 _TAKEN |= {"boxes", "scores", "classes", "masks", "mask_probs", "keypoints", "features"}
 
 
