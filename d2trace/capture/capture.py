@@ -76,7 +76,7 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
     passes.run("capture", traced.tunings)
     run_passes(graph, passes)
 
-    findings, notes = adapter.findings(), []
+    findings, notes = adapter.findings(), list(traced.notes)
     if findings.threshold_is_fixed:
         notes.append(
             "the model's own code computes with `test_score_thresh`, so the threshold is fixed in "

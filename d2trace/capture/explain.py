@@ -1,65 +1,98 @@
-"""Turns a failure inside torch.export into the place, the reason and the override to write."""
+"""Turns what stopped a trace into a list of places, each with its reason and the change to make."""
 
-import inspect
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import FrameType
 
 from torch import nn
 
-from d2trace.errors import D2TraceError, TraceError
+from d2trace.errors import TraceError
+from d2trace.torch_export.findings import Obstacle
 from d2trace.tracing.source import own_place
 
-_REASONS = {
-    ("numpy()", "__array__"): "it hands a tensor to NumPy, where a graph cannot follow",
-    ("data pointer", "data_ptr", "no fake impl", "Meta", "not allocated"): (
-        "it calls compiled code that is not a standard torch operator"
+_VARIES = "that differs from image to image"
+# By an obstacle's kind: the reason, and the smallest change that helps.
+_KINDS = {
+    "numpy": (
+        "it hands a tensor to NumPy, where a graph cannot follow",
+        "Use torch's function of the same name, on the tensor.",
     ),
-    ("data-dependent", "GuardOnDataDependent", "specialize"): (
-        "Python needs a size or a value here (for an if, a loop, int() or a list), and that "
-        "differs from image to image"
+    "compiled": (
+        "it calls compiled code that is not a standard torch operator",
+        "Call the extension's pure-torch form, if the project has one.",
     ),
+    "count": (
+        f"Python needs a count here (for a loop, a list or an index) {_VARIES}",
+        "Work on all rows at once, or loop a fixed number of times and mask the rest.",
+    ),
+    "number": (
+        f"Python needs a number here {_VARIES}",
+        "Keep it in a tensor, and use torch's function for it.",
+    ),
+    "truth": (
+        f"Python needs a truth value here {_VARIES}",
+        "Test it in an `if` statement, or select with a mask or torch.where.",
+    ),
+    "branch": (
+        "the sides of this branch on data cannot be joined: {}",
+        "Let both sides run to their end, and leave tensors of one kind under the same names.",
+    ),
+    "operator": (
+        f"torch needs the value of a size {_VARIES}, in {{}}",
+        "Spell out the sizes in place of -1, or state what holds with torch._check.",
+    ),
+    "random": (
+        "it draws random numbers whose amount or order differs from image to image",
+        "Draw a fixed amount with torch.rand or torch.randn, before any branch, and slice it.",
+    ),
+    "unknown": ("{}", ""),
 }
+_COMPILED = ("data pointer", "data_ptr", "no fake impl", "is not allocated")
 
 
-@contextmanager
-def explained(model: nn.Module) -> Iterator[None]:
-    try:
-        yield
-    except D2TraceError:
-        raise
-    except Exception as error:
-        raise TraceError(_explain(model, error)) from error
-
-
-def _explain(model: nn.Module, error: Exception) -> str:
-    text = f"{type(error).__name__}: {error}"
-    reason = next(
-        (plain for signs, plain in _REASONS.items() if any(sign in text for sign in signs)),
-        text.splitlines()[0],
-    )
-    frames = list(traceback.walk_tb(error.__traceback__))
+def refusal(model: nn.Module, obstacles: Sequence[Obstacle], error: Exception | None) -> TraceError:
+    """`error` ended the trace. After an obstacle, it may only be due to the guess made there."""
+    found = list(obstacles)
+    if error is not None and ((last := _from_error(error)).kind != "unknown" or not found):
+        found.append(last)
+    by_line = {one.place and (one.place.file, one.place.line): one for one in found[::-1]}
+    found = [one for one in found if any(one is first for first in by_line.values())]
     paths = {id(module): name for name, module in model.named_modules()}
-    inside = [paths[key] for frame, _ in frames if (key := id(frame.f_locals.get("self"))) in paths]
-    where = f"model.{inside[-1]}" if inside and inside[-1] else "the model"
-    lines = [f"cannot trace {where}: {reason}"]
+    lines = [f"{len(found)} places stand in the way"] if len(found) > 1 else []
+    for obstacle in found:
+        inside = [paths[id(owner)] for owner in obstacle.owners if id(owner) in paths]
+        where = f"model.{inside[-1]}" if inside and inside[-1] else "the model"
+        reason, change = _KINDS[obstacle.kind]
+        lines.append(f"cannot trace {where}: {reason.format(obstacle.detail)}")
+        lines += [str(obstacle.place)] if obstacle.place else []
+        lines += [f"  {change}"] if change else []
+    if error is not None and obstacles:
+        lines.append("  The trace ended early, so there may be more.")
+    if frames := [one.place.frame for one in found if one.place]:
+        lines.append("  To leave the source as it is, make the change in a file for --import:")
+        lines += dict.fromkeys(map(_override_for, frames))
+    if error is not None:
+        lines.append("  --traceback shows torch's own report.")
+    return TraceError("\n".join(lines))
 
-    if place := own_place(error):
-        lines += [str(place), *_override_for(place.frame)]
-    return "\n".join([*lines, "  --traceback shows torch's own report."])
+
+def _from_error(error: Exception) -> Obstacle:
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    kind = "compiled" if any(sign in text for sign in _COMPILED) else "unknown"
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    owners = tuple(frame.f_locals.get("self") for frame in frames)
+    return Obstacle(kind, own_place(error), text.splitlines()[0], owners)
 
 
-def _override_for(frame: FrameType) -> list[str]:
+def _override_for(frame: FrameType) -> str:
     code = frame.f_code
     name = getattr(code, "co_qualname", code.co_name).partition(".<locals>")[0]
-    arguments = inspect.getargs(code).args
+    arguments = list(code.co_varnames[: code.co_argcount])
     owner = frame.f_globals.get(name.partition(".")[0])
     if code.co_name == "forward" and hasattr(owner, "backward"):  # an autograd.Function
         name = name.removesuffix("forward") + "apply"
         arguments = arguments if arguments[:1] != ["ctx"] else arguments[1:]
-    return [
-        "  Write the same computation in tensor operations, in a file that you pass to --import:",
-        f"    def stand_in({', '.join(arguments)}): ...",
-        f'    d2trace.register_rewrite("{frame.f_globals["__name__"]}:{name}", stand_in)',
-    ]
+    return (
+        f"    def stand_in({', '.join(arguments)}): ...\n"
+        f'    d2trace.register_rewrite("{frame.f_globals["__name__"]}:{name}", stand_in)'
+    )

@@ -1,7 +1,6 @@
 """Which functions are replaced while a whole model is captured, and the scope that does it."""
 
-import builtins
-import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -16,6 +15,7 @@ from torch import nn
 
 from d2trace.errors import InputError
 from d2trace.torch_export.exporting import python_source
+from d2trace.torch_export.numbers import BUILTINS
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.stand_ins import StandIn, stand_ins_applied
 
@@ -95,6 +95,10 @@ def register_rewrite(target: str | Callable[..., Any], stand_in: Callable[..., A
     return entry
 
 
+def registered_stand_ins() -> list[Any]:
+    return [entry.stand_in for entry in _registered if inspect.isfunction(entry.stand_in)]
+
+
 def original(owner: Any, name: str) -> Callable[..., Any]:
     """What a patched name holds outside the capture."""
     return unpatched(getattr(owner, name))
@@ -122,9 +126,9 @@ def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[l
     with Patcher() as patcher:
         compiled = {}
         for module in _source_modules(model):
-            for name, stand_in in _BUILTINS.items():
-                if unpatched(vars(module).get(name, getattr(builtins, name))) is _ORIGINALS[name]:
-                    patcher.patch(module, name, stand_in, default=_ORIGINALS[name])
+            for plain, stand_in in BUILTINS.items():
+                if unpatched(vars(module).get(plain.__name__, plain)) is plain:
+                    patcher.patch(module, plain.__name__, stand_in, default=plain)
             for value in list(vars(module).values()):
                 # Compiled functions fix their sizes; their Python source does not.
                 if type(value) is torch.jit.ScriptFunction and (source := python_source(value)):
@@ -145,28 +149,3 @@ def _source_modules(model: nn.Module) -> list[ModuleType]:
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] in packages and type(module) is ModuleType
     ]
-
-
-def _symbolic_len(value: Any) -> Any:
-    # The built-in insists on a plain int, which would fix the number of boxes.
-    if isinstance(value, torch.Tensor) and value.ndim:
-        return value.shape[0]
-    return value.__len__() if hasattr(type(value), "__len__") else len(value)
-
-
-def _symbolic_choice(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        values = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
-        if not kwargs and any(isinstance(v, (torch.SymInt, torch.SymFloat)) for v in values):
-            return functools.reduce(symbolic, values)
-        return plain(*args, **kwargs)
-
-    return choose
-
-
-_ORIGINALS: dict[str, Any] = {"len": len, "min": min, "max": max}
-_BUILTINS = {
-    "len": _symbolic_len,
-    "min": _symbolic_choice(min, torch.sym_min),
-    "max": _symbolic_choice(max, torch.sym_max),
-}

@@ -14,6 +14,7 @@ from torch import Tensor, _prims_common
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 
+from d2trace.torch_export.branches.markers import join_rule, side_rule
 from d2trace.torch_export.shapes import upper_bound
 from d2trace.tracing.patcher import Patcher, unpatched
 
@@ -45,6 +46,19 @@ def _deform_conv(x: Tensor, weight: Tensor, offset: Tensor, *_rest: Any) -> Tens
     return x.new_empty(x.shape[0], weight.shape[0], *offset.shape[2:])
 
 
+def _pooled(
+    x: Tensor, kernel: Any, stride: Any, padding: Any, gaps: Any, ceil_mode: bool
+) -> Tensor:
+    sides = []
+    for side, axis in zip(x.shape[-2:], (0, -1)):
+        step, pad = (stride or kernel)[axis], padding[axis]
+        reach = gaps[axis] * (kernel[axis] - 1) + 1 - 2 * pad
+        # Rounding up adds a window only if that starts before the padding on the far side.
+        reach = max(reach - step + 1, 1 - pad) if ceil_mode else reach
+        sides.append((side - reach) // step + 1)
+    return x.new_empty(*x.shape[:-2], *sides)
+
+
 def _max_pool(
     x: Tensor,
     kernel: Any,
@@ -53,11 +67,14 @@ def _max_pool(
     dilation: Any = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    if ceil_mode or x.ndim != 4:
-        return NotImplemented
-    weight = x.new_empty(x.shape[1], 1, kernel[0], kernel[-1])
-    pooled = _convolution(x, weight, None, stride or kernel, padding, dilation, False, (0,), 1)
+    pooled = _pooled(x, kernel, stride, padding, dilation, ceil_mode)
     return pooled, pooled.new_empty(pooled.shape, dtype=torch.int64)
+
+
+def _average_pool(
+    x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), ceil_mode: bool = False, *_: Any
+) -> Tensor:
+    return _pooled(x, kernel, stride, padding, (1,), ceil_mode)
 
 
 def _resized(x: Tensor, size: Any, *_rest: Any) -> Tensor:
@@ -86,6 +103,7 @@ def _in_place(x: Tensor, *others: Any, **_options: Any) -> Any:
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::convolution": _convolution,
     "aten::max_pool2d_with_indices": _max_pool,
+    "aten::avg_pool2d": _average_pool,
     "aten::upsample_nearest2d": _resized,
     "aten::upsample_bilinear2d": _resized,
     "aten::upsample_bicubic2d": _resized,
@@ -95,6 +113,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::add_.Tensor": _in_place,
     "torchvision::nms": _nms,
     "d2trace::nms": _nms,
+    "d2trace::side": side_rule,
+    "d2trace::join": join_rule,
     "torchvision::deform_conv2d": _deform_conv,
 }
 

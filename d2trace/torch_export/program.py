@@ -75,10 +75,7 @@ def to_program(module: fx.GraphModule, as_inputs: tuple[str, ...] = ()) -> Expor
     for node in module.graph.nodes:
         if node not in copies and node.op != "output":
             new = copies[node] = graph.node_copy(node, copies.__getitem__)
-            # Source lines would put the paths of the exporting machine into the file.
-            new.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
-            if node.op == "call_function":
-                new.meta.update(nn_module_stack={}, torch_fn=(node.name, "d2trace"))
+            new.meta = portable_meta(node, node.meta)
     named = {name: copies[node] for name, node in module.graph.output_node().args[0].items()}
     results, out_spec = pytree.tree_flatten(named)
     graph.output(tuple(results)).meta["val"] = tuple(node.meta["val"] for node in results)
@@ -102,6 +99,14 @@ def to_program(module: fx.GraphModule, as_inputs: tuple[str, ...] = ()) -> Expor
     )
 
 
+def portable_meta(node: fx.Node, meta: dict[str, Any]) -> dict[str, Any]:
+    """What `node` keeps of `meta`. Source lines would put this machine's paths into the file."""
+    kept = {key: meta[key] for key in _KEPT_META if key in meta}
+    if node.op == "call_function":
+        kept.update(nn_module_stack={}, torch_fn=(node.name, "d2trace"))
+    return kept
+
+
 def fake_mode_of(module: fx.GraphModule) -> Any:
     return module.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
 
@@ -121,6 +126,25 @@ def returns_view(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return getattr(node.target, "__name__", "") == "getitem"
     return any(result.alias_info is not None for result in node.target._schema.returns)
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory `node` does share, by the strides that the tracer saw."""
+    if "viewed" not in node.meta:  # kept, as copies of the node get other values
+        source = node.args[0] if returns_view(node) else None
+        values = [getattr(one, "meta", {}).get("val") for one in (node, source)]
+        if all(isinstance(value, torch.Tensor) for value in values):
+            node.meta["viewed"] = writes_in_place(node) or torch._C._is_alias_of(*values)
+        else:  # one of several results, or all of them
+            is_part = isinstance(values[1], (list, tuple))
+            node.meta["viewed"] = source is not None and (not is_part or bool(viewed(source)))
+    return node.args[0] if node.meta["viewed"] else None
+
+
+def owner_of(node: fx.Node) -> fx.Node:
+    while (source := viewed(node)) is not None:
+        node = source
+    return node
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:

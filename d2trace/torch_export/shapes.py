@@ -15,7 +15,7 @@ def fresh_size(value: Any, low: int = 0, high: int | None = None) -> Any:
         return value
     if not isinstance(value, torch.Tensor):
         value = torch.full((), value, dtype=torch.int64)
-    size = value.item()
+    size = torch.ops.aten.item.default(value)  # the method would give back a known size
     torch._check(size >= low)
     if high is not None:
         torch._check(size <= high)

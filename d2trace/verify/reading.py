@@ -25,6 +25,7 @@ class Expected(Detections):
     scale = 1.0  # network pixels for each pixel of the image
     network_pixels = 0
     outlined = False  # whether the model gave no boxes, so that they outline its masks
+    sides: frozenset[tuple[int, bool]] = frozenset()  # of the branches on data, those it took
     heatmaps: torch.Tensor | None = None
     semantic_logits: np.ndarray | None = None
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.preprocess import eager_inputs
+from d2trace.torch_export.noise import SEED
 from d2trace.verify.reading import Expected, read_result
 
 __all__ = ["Expected", "Reference"]
@@ -33,7 +34,8 @@ class Reference:
             )
             inputs["image"] = inputs["image"] + (2 * noise - 1) * jitter[1]
         network_size = inputs["image"].shape[1:]
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed
             (result,) = self.model([inputs])
         expected = read_result(result, image.shape[:2], self.info.labels)
         expected.scale = network_size[0] / image.shape[0]

@@ -8,7 +8,9 @@ import numpy as np
 from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
+from d2trace.tracing.watch import Side
 from d2trace.verify.agreement import LossyJudge
+from d2trace.verify.branches import gaps, untaken, unusual_images
 from d2trace.verify.candidates import Route
 from d2trace.verify.exact import ExactJudge
 from d2trace.verify.reference import Expected, Reference
@@ -54,6 +56,7 @@ class Suite:
         self.manifest, self.progress = manifest, progress
         self.signature = Signature.of(manifest)
         self.bench = Bench(reference, self.signature, manifest.batch, routes)
+        self.bench.branches, self.taken = manifest.branches, set[Side]()
         self.judge = judge_for(manifest, max_loss)
         self.notes = list(dict.fromkeys(reference.info.reference_notes))
         self.not_covered: list[str] = []
@@ -77,6 +80,7 @@ class Suite:
                 )
             self._try_for_nothing()
             self._note_the_limit()
+        self._try_both_sides()
         figures = self.judge.report()
         self.not_covered += figures.pop("not_covered", ())
         return {
@@ -96,6 +100,7 @@ class Suite:
         try:
             for trial in self.bench.trials(case, known):
                 count = self.judge.weigh(trial)
+                self.taken |= trial.expected.sides
                 compared.setdefault(trial.slot, count)
                 summary = _Summary(trial.expected.scores, trial.expected.network_pixels)
                 self.seen.setdefault(case, summary)
@@ -157,6 +162,23 @@ class Suite:
             if not len(expected):
                 return self._check(blank, expected)
         self.not_covered.append("an image without detections: the model always returns some")
+
+    def _try_both_sides(self) -> None:
+        branches, quickest = self.manifest.branches, self._quickest()
+        assert quickest is not None
+        fullest = max(self.seen, key=lambda case: len(self.seen[case].scores))
+        for name, image in unusual_images(quickest.image, fullest.image):
+            if not (wanted := untaken(branches, self.taken)):
+                return
+            case = Case(name, image)
+            try:
+                expected = self.bench.expected(case)
+            except Exception:  # `trials` says what that means
+                self._check(case)
+                continue
+            if expected.sides & wanted:
+                self._check(case, expected)
+        self.not_covered += gaps(branches, self.taken)
 
     def _reached_limit(self) -> bool:
         limit = self.manifest.thresholds.get("max_detections", -1)

@@ -13,6 +13,7 @@ from d2trace.errors import InputError, VerificationError
 from d2trace.runtime.detections import Detections
 from d2trace.signature import Signature
 from d2trace.tracing.source import own_place
+from d2trace.tracing.watch import sides_taken
 from d2trace.verify.candidates import Route
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import companions
@@ -64,12 +65,18 @@ class Bench:
     ) -> None:
         self.reference, self.signature = reference, signature
         self.batch, self.routes = batch, routes
+        self.branches: Sequence[dict[str, Any]] = ()  # to watch in the reference
         self._as_saved: dict[str, Any] = {}
 
     def expected(self, case: Case, jitter: tuple[int, float] | None = None) -> Expected:
         side_inputs = self.signature.side_examples(case.image)
-        with threshold_moved(self.reference.model, case.threshold):
-            return self.reference(case.image, jitter=jitter, **side_inputs)
+        with (
+            threshold_moved(self.reference.model, case.threshold),
+            sides_taken(self.branches) as taken,
+        ):
+            expected = self.reference(case.image, jitter=jitter, **side_inputs)
+        expected.sides = frozenset(taken)
+        return expected
 
     def trials(self, case: Case, known: Expected | None = None) -> Iterator[Trial]:
         """`known` is the reference's result for the case's own image, if it has been run."""

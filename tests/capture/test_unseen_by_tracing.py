@@ -78,7 +78,7 @@ class SmoothsOverFrames(Toy):
 class Swallows(Toy):
     def finish(self, found):
         try:
-            if (found.scores.numpy() > 0.5).sum() >= 2000:  # here
+            if found.scores.untyped_storage().data_ptr() % 2:  # here
                 found = found[:1]
         except Exception:
             pass
@@ -102,7 +102,7 @@ class Suppresses(Toy):
         (KeepsAHistory, "`model.history`"),
         (SmoothsOverFrames, "`model.last`"),
         (Swallows, "try/except"),
-        (Suppresses, "try/except"),
+        (Suppresses, "NumPy"),
     ],
 )
 def test_refused_with_its_line(cls, named):

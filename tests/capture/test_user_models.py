@@ -105,8 +105,9 @@ def test_a_failed_trace_says_what_to_write_and_changes_nothing(model):
 
 def test_a_branch_on_the_image_size_is_never_baked_in(model):
     model.__class__ = BranchesOnSize
-    with pytest.raises(d2trace.TraceError, match=r"(?s)differs from image to image.*> 128"):
-        d2trace.trace(model)
+    predictor = as_predictor(d2trace.trace(model))
+    for image in (drawn_scene(96, 110), drawn_scene(96, 150)):
+        assert assert_same(model, image, predictor(image))
 
 
 def test_trace_gives_a_plain_graph_with_features_in_the_order_of_the_boxes(model):

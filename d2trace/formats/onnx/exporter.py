@@ -20,7 +20,7 @@ def exporting_to_onnx() -> Iterator[None]:
     stock = unpatched(getattr(_fx_passes, "decompose_with_registry", None))
 
     def decompose_if_needed(program: Any, registry: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(_needs_decomposing(node, registry) for node in program.graph.nodes):
+        if any(needs_decomposing(node, registry) for node in program.graph.nodes):
             return stock(program, registry, *args, **kwargs)
         return program
 
@@ -30,7 +30,7 @@ def exporting_to_onnx() -> Iterator[None]:
         yield
 
 
-def _needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
+def needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
     operator = node.target
     if not isinstance(operator, torch._ops.OpOverload):
         return False

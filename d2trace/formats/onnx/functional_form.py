@@ -6,14 +6,15 @@ A graph with none left can go to ONNX as it is, which saves tracing it a second 
 import torch
 from torch import fx
 
+from d2trace.formats.onnx.view_writes import remove_writes
 from d2trace.passes.editing import aten, calls
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import returns_view, writes_in_place
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
+    changed = module.meta.get("helped", False) and remove_writes(module)
     position = {node: index for index, node in enumerate(module.graph.nodes)}
-    changed = False
     for node in filter(writes_in_place, list(position)):
         packet, overload = node.target.__name__.split(".")
         plain = getattr(getattr(aten, packet.rstrip("_"), None), overload, None)
@@ -24,7 +25,9 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
             owner = owner.args[0]
         if owner.op == "call_function" and not _read_later(owner, node, position):
             node.target, changed = plain, True
-    if not any(map(writes_in_place, position)):  # now a copy and a view cannot be told apart
+    if not any(
+        map(writes_in_place, module.graph.nodes)
+    ):  # now a copy and a view cannot be told apart
         for node in calls(module, aten.to.dtype):
             node.target, node.args = aten._to_copy.default, node.args[:1]
             node.kwargs = {"dtype": node.meta["val"].dtype}

@@ -14,6 +14,7 @@ from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
 
 from d2trace.passes.editing import aten, calls, is_call
 from d2trace.settings import ExportSettings
+from d2trace.torch_export.finishing import finish
 
 DOMAIN = "d2trace"
 
@@ -62,6 +63,7 @@ TRANSLATIONS = {
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     """Branches and loop bodies hold their own checks."""
+    finish(module)
     graphs = [one for one in module.modules() if isinstance(one, fx.GraphModule)]
     return sum(map(_keep, graphs)) > 0
 

@@ -19,7 +19,11 @@ def _constant(values: Any, dtype: Any = np.int64) -> Any:
     return op.Constant(value=numpy_helper.from_array(np.asarray(values, dtype)))
 
 
-def _nms(boxes: Any, scores: Any, threshold: float, limit: int = _INT32_MAX) -> Any:
+def _nms(dets: Any, scores: Any, iou_threshold: float) -> Any:
+    return _limited_nms(dets, scores, iou_threshold, _INT32_MAX)
+
+
+def _limited_nms(boxes: Any, scores: Any, threshold: float, limit: int) -> Any:
     kept = op.NonMaxSuppression(
         op.Unsqueeze(boxes, _constant([0])),
         op.Unsqueeze(scores, _constant([0, 1])),
@@ -132,7 +136,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
     vision = torch.ops.torchvision
     return {
         vision.nms.default: _nms,
-        torch.ops.d2trace.nms.default: _nms,
+        torch.ops.d2trace.nms.default: _limited_nms,
         vision.roi_align.default: _roi_align,
         vision.deform_conv2d.default: _deform_conv,
         torch.ops.higher_order.while_loop: while_loop,

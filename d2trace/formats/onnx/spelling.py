@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from d2trace.formats.onnx.lowering import lower
 from d2trace.passes.editing import aten, calls, emit
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
@@ -42,6 +43,8 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         node.args = tuple(call[name] for name in _CONVOLUTION_ARGUMENTS.split())
     for node in calls(module, aten.flatten.using_ints):
         _spell_out_sizes(module, node)
+    if module.meta.get("helped"):
+        lower(module)
     return True
 
 

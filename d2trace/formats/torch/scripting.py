@@ -36,6 +36,15 @@ class _Loop(nn.Module):
         return state
 
 
+class _Choice(nn.Module):
+    def __init__(self, then: nn.Module, otherwise: nn.Module) -> None:
+        super().__init__()
+        self.then, self.otherwise = then, otherwise
+
+    def forward(self, test: Tensor, operands: list[Tensor]) -> list[Tensor]:
+        return self.then(operands) if bool(test) else self.otherwise(operands)
+
+
 def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
     with quiet():
         try:
@@ -48,7 +57,7 @@ def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
 
 
 def _scriptable(module: fx.GraphModule, as_list: bool) -> fx.GraphModule:
-    """`as_list` makes a loop's function take and return one list of tensors."""
+    """`as_list` makes the function of a loop or a branch take and return one list of tensors."""
     root, graph = nn.Module(), fx.Graph()
     copies: dict[fx.Node, Any] = {}
     inputs = module.graph.find_nodes(op="placeholder")
@@ -74,6 +83,9 @@ def _scriptable(module: fx.GraphModule, as_list: bool) -> fx.GraphModule:
         elif node.target is torch.ops.higher_order.while_loop:
             root.add_module(node.name, _Loop(*args[:2]))
             copies[node] = graph.call_module(node.name, (list(args[2]), list(args[3])))
+        elif node.target is torch.ops.higher_order.cond:
+            root.add_module(node.name, _Choice(*args[1:3]))
+            copies[node] = graph.call_module(node.name, (args[0], list(args[3])))
         elif node.op == "call_function":
             copies[node] = _call(graph, node, args, kwargs)
         else:

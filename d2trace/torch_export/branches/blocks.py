@@ -1,0 +1,177 @@
+"""Which statements make up each side of an `if`, and how to run them as a function."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
+_LOOPS = (ast.For, ast.While)
+
+
+@dataclass
+class Blocks:
+    """If a side returns or continues, both take in the rest of the function or loop."""
+
+    sides: dict[bool, list[ast.stmt]]
+    class_name: str | None
+    results: list[str] = field(default_factory=list)  # assigned on a side, and read afterwards
+    returns: bool = False
+    continues: bool = False
+    raises: bool | None = None  # the side that does nothing else
+    problem: str | None = None  # why the sides cannot be run one after the other
+
+
+def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
+    """`ast.walk` that does not enter nested functions."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, stop):
+            yield from own_nodes(ast.iter_child_nodes(node), stop)
+
+
+def blocks_of(function: ast.FunctionDef, class_name: str | None) -> dict[ast.If, Blocks]:
+    found: dict[ast.If, Blocks] = {}
+    facts = _Function(function)
+
+    def visit(block: list[ast.stmt], after: list[ast.stmt] | None, loop: Any) -> None:
+        """`after` follows `block` in its loop or function; None if a `with` or `try` ends first."""
+        for position, node in enumerate(block):
+            rest = None if after is None else [*block[position + 1 :], *after]
+            if isinstance(node, ast.If):
+                found[node] = facts.blocks(node, rest, loop, class_name)
+                visit(node.body, rest, loop)
+                visit(node.orelse, rest, loop)
+            elif isinstance(node, _LOOPS):
+                visit(node.body, [], loop or node)
+                visit(node.orelse, None, loop)
+            elif isinstance(node, ast.With):
+                visit(node.body, None if rest else rest, loop)
+            elif not isinstance(node, _SCOPES):
+                for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                    for name in ("body", "orelse", "finalbody"):
+                        visit(getattr(part, name, []), None, loop)
+
+    visit(function.body, [], None)
+    return found
+
+
+class _Function:
+    def __init__(self, function: ast.FunctionDef) -> None:
+        nodes = list(own_nodes(function.body))
+        self.reads: list[Any] = [
+            n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is not ast.Store
+        ]
+        self.reads += [n.target for n in nodes if isinstance(n, ast.AugAssign)]
+        self.closures = [n for n in nodes if isinstance(n, _SCOPES)]
+        self.shared = {
+            name for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names
+        }
+
+    def blocks(self, node: ast.If, rest: Any, loop: Any, class_name: str | None) -> Blocks:
+        blocks = Blocks({True: list(node.body), False: list(node.orelse)}, class_name)
+        for outcome, side in blocks.sides.items():
+            if side and isinstance(side[-1], ast.Raise) and not _jumps(side):
+                blocks.raises = outcome
+        statements = [*node.body, *node.orelse]
+        if _jumps(statements):
+            statements += rest or []
+            blocks.sides = {key: [*side, *(rest or [])] for key, side in blocks.sides.items()}
+            if rest is None:
+                blocks.problem = "it jumps out of a `try` or `with`"
+            elif loop and _jumps(statements) != {ast.Continue}:
+                blocks.problem = "it decides when a loop ends"
+            else:
+                blocks.returns, blocks.continues = not loop, bool(loop)
+        assigned = _assigned(statements)
+        if any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in own_nodes(statements)):
+            blocks.problem = "it decides what a generator yields"
+        earlier = [closure for closure in self.closures if closure.lineno < node.lineno]
+        if names := assigned & (self.shared | _free_names(earlier)):
+            blocks.problem = f"it assigns `{min(names)}`, which other functions see"
+        if not blocks.returns and not blocks.problem:
+            since = loop.lineno if loop else (node.end_lineno or node.lineno) + 1
+            read = {getattr(name, "id", "") for name in self.reads if name.lineno >= since}
+            blocks.results = sorted(assigned & (read | _free_names(self.closures)))
+        return blocks
+
+
+def _jumps(statements: list[ast.stmt]) -> set[type]:
+    outside_loops = {type(node) for node in own_nodes(statements, (*_SCOPES, *_LOOPS))}
+    anywhere = {type(node) for node in own_nodes(statements)}
+    return (outside_loops & {ast.Break, ast.Continue}) | (anywhere & {ast.Return})
+
+
+def _assigned(statements: list[ast.stmt]) -> set[str]:
+    names = set()
+    for node in own_nodes(statements, (*_SCOPES, ast.comprehension)):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+    return names
+
+
+def _free_names(closures: list[Any]) -> set[str]:
+    free = set()
+    for closure in closures:
+        nodes = list(ast.walk(closure))
+        own = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        own |= _assigned(closure.body) if isinstance(closure.body, list) else set()
+        free |= {node.id for node in nodes if isinstance(node, ast.Name)} - own
+    return free
+
+
+class Compiler:
+    """Compiles trees in which string constants stand for objects, so that no global is needed."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.objects: dict[str, Any] = {}
+
+    def constant(self, value: Any) -> str:
+        """Source text for `value`."""
+        key = f"<d2trace {len(self.objects)}>"
+        self.objects[key] = value
+        return repr(key)
+
+    def compile(self, tree: ast.Module) -> CodeType:
+        ast.fix_missing_locations(tree)
+        return self._filled(compile(tree, self.file, "exec", dont_inherit=True))
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return value.replace(co_consts=tuple(map(self._filled, value.co_consts)))
+        return self.objects.get(value, value) if isinstance(value, str) else value
+
+    def run(self, blocks: Blocks, outcome: bool, frame: FrameType, given: dict[str, Any]) -> Any:
+        """Run one side with the variables `given`. Returns its results by name, "" for `return`."""
+        code = frame.f_code
+        arguments = [name for name in code.co_varnames[: code.co_argcount] if name in given]
+        others = "".join(f"{name}, " for name in given if name not in arguments)
+        unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in given]
+        tree: Any = ast.parse(
+            f"class {blocks.class_name or '_'}:\n"  # for the spelling of private names
+            f" def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
+            f"  if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"
+            "  for _d2trace_once in (0,): pass\n"
+            f"  return {'None' if blocks.returns else '_d2trace_locals()'}"
+        )
+        loop = tree.body[0].body[0].body[1]
+        loop.body = blocks.sides[outcome] or loop.body
+        side = _inner(_inner(self.compile(tree)))
+        names = {
+            key: getattr(code, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
+        }
+        left = FunctionType(side.replace(**names), frame.f_globals)(**given, _d2trace_locals=locals)
+        if blocks.returns:
+            return {"": left}
+        return {name: left[name] for name in blocks.results if name in left}
+
+
+def _inner(code: CodeType) -> CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))

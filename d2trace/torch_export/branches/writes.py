@@ -1,0 +1,89 @@
+"""In-place operators near a branch, in a form that survives being made functional."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from d2trace.errors import TraceError
+from d2trace.torch_export.branches.facts import expression
+from d2trace.torch_export.branches.markers import JOIN, branches_of
+from d2trace.torch_export.branches.outline import Span, joins
+from d2trace.torch_export.program import fake_mode_of, owner_of, writes_in_place
+
+aten = torch.ops.aten
+
+
+def isolate_writes(module: fx.GraphModule) -> None:
+    """A side that writes to an older tensor writes to a copy, which is copied back afterwards."""
+    graph, branches = module.graph, branches_of(fake_mode_of(module).shape_env)
+    for join in joins(graph):
+        span = Span(join)
+        written = {owner_of(node): None for node in span.side_of if writes_in_place(node)}
+        for owner in [node for node in written if node not in span.side_of]:
+            _work_on_copies(graph, Span(join), owner)
+            branches[join.args[2]].shapes.append(list(map(expression, owner.meta["val"].shape)))
+    _refuse_lost_aliases(graph, branches)
+
+
+def _work_on_copies(graph: fx.Graph, span: Span, owner: fx.Node) -> None:
+    join, inside = span.markers[-1], {*span.side_of, *span.markers}
+
+    def call(target: Any, *args: Any) -> fx.Node:
+        node = graph.call_function(target, args)
+        node.meta.update(val=owner.meta["val"], viewed=target is aten.copy_.default)
+        return node
+
+    # The tracer names a tensor after the last operator that wrote to it.
+    for node in list(span.side_of)[::-1]:
+        if writes_in_place(node) and owner_of(node) is owner:
+            node.replace_all_uses_with(node.args[0])
+    for outcome, start, end in zip((True, False), span.markers, span.markers[-2:]):
+        with graph.inserting_before(start.next):
+            copies = {owner: call(aten.clone.default, owner)}
+
+        def on_copy(node: fx.Node, copies: dict[fx.Node, fx.Node] = copies) -> fx.Node:
+            if node not in copies and node not in inside and owner_of(node) is owner:
+                with graph.inserting_before(list(copies.values())[-1].next):
+                    if writes_in_place(node):
+                        return on_copy(node.args[0])
+                    copies[node] = graph.node_copy(node, on_copy)
+            return copies.get(node, node)
+
+        for node in [*(n for n, side in span.side_of.items() if side == outcome), end]:
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), on_copy)
+        end.update_arg(1, [*end.args[1], copies[owner]])
+    join.meta["val"] = [*join.meta["val"], owner.meta["val"]]
+    with graph.inserting_before(join.next):
+        call(aten.copy_.default, owner, call(operator.getitem, join, len(join.args[1]) - 1))
+
+
+def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any]) -> None:
+    """A branch's result may be an older tensor. In the graph it is a new one, which writes show."""
+    shared: dict[fx.Node, set[fx.Node]] = {}
+    for join in joins(graph):
+        results = Span(join).results.values()
+        for result in join.users:
+            owners = {owner_of(side[result.args[1]]) for side in results}
+            shared[result] = owners.union(*(shared.get(owner, ()) for owner in owners))
+    if not shared:
+        return
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_read: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        if node.target is not aten.sym_size.int:
+            last_read.update(dict.fromkeys(map(owner_of, node.all_input_nodes), position[node]))
+    for write in filter(writes_in_place, position):
+        owner = owner_of(write)
+        memory = {owner, *shared.get(owner, ())}
+        for other in {*shared, *memory} - {owner}:
+            is_read = position[other] < position[write] < last_read.get(other, 0)
+            if is_read and memory & {other, *shared.get(other, ())}:
+                join = next(n.args[0] for n in (owner, other) if n in shared)
+                assert join.target is JOIN
+                raise TraceError(
+                    "cannot trace the model: two names share a tensor on only one side of this "
+                    f"branch, and it is then changed in place\n{branches[join.args[2]].where}\n"
+                    "  Make that change out of place (x = x * 2), or clone the tensor first."
+                )

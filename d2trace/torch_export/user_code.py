@@ -1,0 +1,118 @@
+"""Stands between the model's code and torch while it is traced."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from d2trace.torch_export import guesses, known_values, noise, numbers
+from d2trace.torch_export.branches.facts import forget_sizes_of_ended_sides
+from d2trace.torch_export.findings import Findings, collecting
+from d2trace.torch_export.free_sizes import FORMS
+from d2trace.tracing.patcher import Patcher
+
+# Functions that read an integer tensor among their arguments as a size.
+_MAKERS = {"zeros", "ones", "empty", "full", "arange", "linspace", "eye"}
+_METHODS = {
+    *("view", "reshape", "expand", "repeat", "unflatten", "split", "split_with_sizes", "narrow"),
+    *("topk", "kthvalue", "interpolate", "pad", "adaptive_avg_pool2d", "adaptive_max_pool2d"),
+    *("new_zeros", "new_ones", "new_empty", "new_full"),
+}
+_MOST_GUESSES = 8
+
+
+@contextmanager
+def running_user_code(model: nn.Module, findings: Findings) -> Iterator[None]:
+    """Enter this inside torch.export, so that it sees each call first."""
+    with Patcher() as patcher, collecting(findings), _Mode(findings):
+        numbers.keep_ratios_exact(patcher)
+        guesses.guess_at_conversions(patcher, findings)
+        forget_sizes_of_ended_sides(patcher)
+        patcher.enter_context(model.register_forward_pre_hook(lambda *_: findings.noise.restart()))
+        yield
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__()
+        self.findings = findings
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            return func(*args, **kwargs)
+        is_fake = args and isinstance(args[0], FakeTensor)
+        if is_fake and (value := self._to_python(name, args[0])) is not None:
+            return value
+        if (
+            name in noise.DRAWS
+            and (drawn := self.findings.noise.draw(func, args, kwargs)) is not None
+        ):
+            return drawn
+        if name in _MAKERS or name in _METHODS:
+            own = int(name in _METHODS)
+            args = (*args[:own], *map(_as_sizes, args[own:]))
+            kwargs = {key: v if key == "input" else _as_sizes(v) for key, v in kwargs.items()}
+        elif name in ("__getitem__", "__setitem__"):
+            args = (args[0], _with_sizes_in_slices(args[1]), *args[2:])
+        elif name == "new_tensor":  # unlike the method, the function records symbolic sizes
+            func, name, kwargs = torch.tensor, "tensor", {"dtype": args[0].dtype, **kwargs}
+            args = args[1:]
+        result = self._call(func, name, args, kwargs)
+        known_values.follow(name, args, kwargs, result)
+        return result
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if func in FORMS and (result := FORMS[func](*args, **kwargs)) is not NotImplemented:
+            return result
+        for _ in range(_MOST_GUESSES):
+            try:
+                return func(*args, **kwargs)
+            except GuardOnDataDependentSymNode as error:
+                if name in ("unbind", "tolist"):
+                    self.findings.add("count")
+                else:
+                    self.findings.add("operator", f"{name}: {str(error).splitlines()[0]}")
+                guesses.settle(torch._guards.detect_fake_mode().shape_env, error.cond)
+        return func(*args, **kwargs)
+
+    def _to_python(self, name: str, tensor: Tensor) -> Any:
+        """None for a call that does not leave torch."""
+        if name in ("item", "tolist"):
+            values = known_values.known(tensor)
+            return None if values is None else getattr(values, name)()
+        if name in ("numpy", "__array__"):
+            self.findings.add("numpy")
+            return guesses.array_like(tensor)
+        if name in guesses.CONVERSIONS:
+            value = known_values.known_number(tensor)
+            if value is None and tensor.constant is not None:
+                return None
+            if isinstance(value, int):
+                return float(value) if name == "__float__" else getattr(value, name)()
+            return guesses.guess(self.findings, name, tensor if value is None else value)
+        return None
+
+
+def _as_sizes(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_sizes, value))
+    if not isinstance(value, FakeTensor) or value.dtype not in (torch.int64, torch.int32):
+        return value
+    if (values := known_values.known(value)) is not None and values.ndim <= 1:
+        return values.tolist()
+    return value if value.ndim else value.item()
+
+
+def _with_sizes_in_slices(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_with_sizes_in_slices, index))
+    if isinstance(index, slice):
+        return slice(*_as_sizes((index.start, index.stop, index.step)))
+    known = known_values.known_number(index) if getattr(index, "ndim", None) == 0 else None
+    return known if type(known) is int else index

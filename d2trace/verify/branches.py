@@ -1,0 +1,51 @@
+"""Gets the model to take both sides of each branch on data, and says where it could not."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import VerificationError
+from d2trace.tracing.watch import Side
+from d2trace.verify.scenes import resized
+
+
+def unusual_images(sample: np.ndarray, largest: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Images that are likely to hold nothing, or a great deal."""
+    for shade in (0, 255, 128):
+        yield "blank", np.full_like(sample, shade)
+    height, width = largest.shape[:2]
+    for count in (3, 6):
+        tile = resized(largest, (-(-height // count), -(-width // count)))
+        tiles = np.tile(tile, (count, count, 1))[:height, :width]
+        # Equal tiles would give equal scores.
+        fade = np.linspace(1, 0.85, height)[:, None, None] * np.linspace(1, 0.93, width)[:, None]
+        yield "mosaic", (tiles * fade).astype(np.uint8)
+    yield "noise", np.random.default_rng(0).integers(0, 256, sample.shape, np.uint8)
+
+
+def untaken(branches: Sequence[dict[str, Any]], taken: set[Side]) -> set[Side]:
+    sides = {
+        (number, outcome)
+        for number, branch in enumerate(branches)
+        for outcome in (True, False)
+        if branch["handling"] != "checked"  # the other side raises
+    }
+    return sides - taken
+
+
+def gaps(branches: Sequence[dict[str, Any]], taken: set[Side]) -> list[str]:
+    """For the report. Raises if the graph holds only one side, and the other was never tried."""
+    lines = []
+    for number, outcome in sorted(untaken(branches, taken)):
+        branch, word = branches[number], str(outcome).lower()
+        place = f"{branch['file']}:{branch['line']}"
+        if branch.get("must_take") == word:
+            raise VerificationError(
+                "the export is right only if the code after this branch does the same for no rows "
+                f"as for an empty result, and no image made its test {word}\n"
+                f"  {place}\n    {branch['code']}\n"
+                "  Pass --sample-image with a picture in which the model finds nothing."
+            )
+        lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there")
+    return lines

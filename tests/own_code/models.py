@@ -1,0 +1,166 @@
+"""A small detector for each kind of inference code that users write.
+
+They live outside the test files, whose code pytest rewrites.
+"""
+
+import copy
+import math
+
+import numpy as np
+import torch
+from detectron2.layers import batched_nms
+from detectron2.structures import Boxes, Instances
+from torch import nn
+from torch.nn import functional as F
+
+from d2trace.manifest import Labels
+from d2trace.models.info import InputRule, ModelInfo
+
+
+class Spots(nn.Module):
+    """Finds each bright cell of 8 x 8 pixels near the corner, so a test decides how many."""
+
+    def forward(self, inputs):
+        return [{"instances": self.finish(self.detect(one), one)} for one in inputs]
+
+    def detect(self, one):
+        cells = F.avg_pool2d(one["image"].float().mean(0)[None, None], 8)[0, 0, :8, :8] / 255
+        rows, columns = torch.arange(cells.shape[0])[:, None], torch.arange(cells.shape[1])
+        cells = cells * (0.9 + 0.1 * torch.sin(rows * 1.7 + columns * 0.61))  # no ties
+        place = (cells > 0.5).nonzero()
+        corner = place.flip(1) * 8.0
+        found = Instances((one["height"], one["width"]))
+        found.pred_boxes = Boxes(torch.cat([corner, corner + 12], 1))
+        found.scores = cells[place[:, 0], place[:, 1]]
+        found.pred_classes = place[:, 1] % 3
+        return found
+
+    def finish(self, found, one):
+        return found
+
+
+def built(cls):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = cls().eval()
+    model.d2trace_info = ModelInfo(InputRule("RGB"), Labels(["a", "b", "c"]))
+    return model
+
+
+def spots(count, height=48, width=64):
+    """An image in which `Spots` finds `count` things."""
+    cells = np.zeros((height // 8) * (width // 8), np.uint8)
+    cells[np.random.default_rng(count).permutation(len(cells))[:count]] = 255
+    image = np.kron(cells.reshape(height // 8, -1), np.ones((8, 8), np.uint8))
+    return image[..., None].repeat(3, 2)
+
+
+class SizesInTensors(Spots):
+    def finish(self, found, one):
+        image = one["image"].float()[None]
+        levels = [image, F.avg_pool2d(image, 2)]
+        shapes = torch.as_tensor([level.shape[-2:] for level in levels], dtype=torch.long)
+        starts = torch.cat((shapes.new_zeros((1,)), shapes.prod(1).cumsum(0)[:-1]))
+        flat = torch.cat([level.flatten(2) for level in levels], 2)
+        total = flat[..., starts[1] :].amax()
+        for part, (height, width) in zip(flat.split([h * w for h, w in shapes], 2), shapes):
+            rows = torch.linspace(0.5, height - 0.5, height)
+            total = total + (part.reshape(3, height, width).amax((0, 2)) * rows).amax() / int(width)
+        found.extra = found.scores * total
+        return found
+
+
+class SizesAsNumbers(Spots):
+    def finish(self, found, one):
+        height, width = one["height"], one["width"]
+        cells = math.ceil(height / 32) + int(width * 0.7) + float(height) / width
+        found = copy.deepcopy(found)
+        found.extra = found.scores * cells * torch.linspace(-1, 1, width).abs().mean()
+        return found
+
+
+class Pooled(Spots):
+    def finish(self, found, one):
+        image = one["image"].float()[None] / 255
+        pooled = [F.adaptive_avg_pool2d(image, 5), F.adaptive_max_pool2d(image, (3, 7))]
+        found.extra = found.scores[:, None] * torch.cat([part.flatten() for part in pooled])
+        return found
+
+
+class CountFromData(Spots):
+    def finish(self, found, one):
+        found = found[batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, 0.1)]
+        count = (found.scores > 0.85).sum().clamp(max=7)
+        return found[found.scores.topk(count)[1]]
+
+
+class KernelEach(Spots):
+    def finish(self, found, one):
+        count, image = len(found), one["image"].float()[None] / 255
+        kernels = (found.pred_boxes.tensor[:, :3] / 50 - 0.5).reshape(count, 3, 1, 1)
+        if count > 0:
+            maps = F.conv2d(image, kernels)
+            maps = F.conv2d(maps, found.scores.reshape(-1, 1, 1, 1), groups=count)
+            found.extra = maps[0].amax((1, 2))
+        return found
+
+
+class Noisy(Spots):
+    def finish(self, found, one):
+        found.extra = found.scores[:, None] * torch.randn(5) + torch.rand((5,))
+        torch.randn(len(found), 4)  # as a sampler draws for a step that it does not take
+        return found
+
+
+class Crowded(Spots):
+    """The sides differ only where there are more than 30."""
+
+    def finish(self, found, one):
+        if len(found) > 30:
+            found = found[found.pred_classes != 1]
+            found.scores = found.scores * 0.5
+        return found
+
+
+class Guarded(Spots):
+    """An early return with careless empty tensors, a cap, and a filter behind a test."""
+
+    def finish(self, found, one):
+        if len(found) == 0:
+            nothing = Instances(found.image_size)
+            nothing.scores = nothing.pred_classes = torch.tensor([])
+            nothing.pred_boxes = Boxes(torch.tensor([]))
+            return nothing
+        found.scores = found.scores / found.scores.max()
+        count = len(found)
+        if count > 10 > 0:
+            least, _ = torch.kthvalue(found.scores, count - 10 + 1)
+            found = found[torch.nonzero(found.scores >= least.item()).squeeze(1)]
+        wide = found.pred_boxes.tensor[:, 0] > 0
+        if not wide.all():
+            found = found[wide]
+        return found
+
+
+class WritesOnOneSide(Spots):
+    def finish(self, found, one):
+        boxes = found.pred_boxes.tensor
+        if found.scores.sum() > 4 and one["width"] > 10:
+            boxes[:, 2] += 3
+            found.scores[found.pred_classes == 0] = 0.25
+        elif len(found):
+            boxes[0, 3] = boxes[0, 3] + 5
+        found.extra = found.scores * (2 if len(found) > 3 else 3)
+        return found
+
+
+class EmptySideInPython(Spots):
+    """The sides cannot be joined, but one is only for no rows."""
+
+    def finish(self, found, one):
+        steps = []
+        if len(found):
+            steps.append(0.5)
+        for step in steps:
+            found.scores = found.scores * step
+        return found
