@@ -20,6 +20,7 @@ from d2trace.errors import TraceError
 
 _LIBRARIES = {"d2trace", "detectron2", "fvcore", "iopath", "numpy", "PIL", "torch", "torchao"}
 _LIBRARIES |= {"torchvision", "sympy", "mpmath", "omegaconf", "yacs", "typing_extensions", "optree"}
+_LIBRARIES |= {"tabulate", "termcolor"}  # detectron2 imports their functions by name
 
 
 def is_own(namespace: dict[str, Any]) -> bool:
