@@ -26,7 +26,8 @@ class Queries(nn.Module):
     def forward(self, inputs):
         (one,) = inputs
         images = ImageList.from_tensors([one["image"] / 32 - 4], 8)
-        logits = self.masks(images.tensor) * 3 - 2
+        with torch.autocast("cpu", enabled=False):
+            logits = self.masks(images.tensor.float()) * 3 - 2
         classes = self.classes(logits.tanh().mean((2, 3))).view(8, 5) * 4
         logits = F.interpolate(logits, images.tensor.shape[-2:], mode="bilinear")[0]
         logits = sem_seg_postprocess(logits, images.image_sizes[0], one["height"], one["width"])
