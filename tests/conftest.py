@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Set before any of these libraries is imported, and inherited by every subprocess.
@@ -9,3 +10,6 @@ os.environ.update(
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# pytest would listen to this logger, and torch then records a stack for every step of a trace.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
