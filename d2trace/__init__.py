@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from d2trace.errors import VerificationError as VerificationError
     from d2trace.evaluation.instances import to_instances as to_instances
     from d2trace.models.build import build_model as build_model
+    from d2trace.recheck import verify_artifact as verify_artifact
     from d2trace.rewrites.registry import register_rewrite as register_rewrite
     from d2trace.runtime.detections import Detections as Detections
     from d2trace.runtime.predictor import Predictor as Predictor
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from d2trace.tracing.probes import assert_fx_safe as assert_fx_safe
     from d2trace.tracing.probes import is_fx_tracing as is_fx_tracing
     from d2trace.training.hook import ExportHook as ExportHook
-    from d2trace.verify.original import verify_artifact as verify_artifact
     from d2trace.verify.part import save_part as save_part
 
 __version__ = "0.1.0"
@@ -63,7 +63,7 @@ _HOMES = {
     "predict": "bulk.run",
     "evaluate": "accuracy",
     "inspect_model": "analysis.inspection",
-    "verify_artifact": "verify.original",
+    "verify_artifact": "recheck",
     "benchmark": "bench.compare",
     "save_part": "verify.part",
     "replace_part": "symbolic.replace",

@@ -6,7 +6,7 @@ from typing import Any
 
 from d2trace.errors import InputError
 from d2trace.evaluation import coco_ap
-from d2trace.runtime.predictor import load
+from d2trace.runtime.predictor import Predictor
 
 
 def evaluate(
@@ -34,7 +34,7 @@ def evaluate(
             f"options for the eager model ({', '.join(given)}) need its config\n"
             "  Add: --config CONFIG"
         )
-    predictor = load(artifact, device=device, threads=threads)
+    predictor = Predictor(artifact, device=device, threads=threads)
     reference, notes = None, list(predictor.manifest.notes)
     if config is not None:
         from d2trace.models.build import build_model

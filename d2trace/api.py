@@ -1,8 +1,9 @@
 """`trace` and `export`: config, model, graph, passes, file, report."""
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from torch import fx, nn
 
 from d2trace.capture.capture import capture, inputs_of
-from d2trace.capture.working_copy import NOTES_ATTRIBUTE, working_copy
-from d2trace.errors import VerificationError, tell
+from d2trace.capture.working_copy import with_repairs, working_copy
+from d2trace.errors import InputError, VerificationError, tell
 from d2trace.formats import check_pass_names, format_for, passes_for
 from d2trace.formats.base import Draft
 from d2trace.manifest import Manifest
+from d2trace.models.build import build_model
 from d2trace.models.handed_over import resolve
+from d2trace.parts import export as parts
 from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
 from d2trace.passes.runner import PassRunner
 from d2trace.provenance import new_manifest
@@ -29,6 +32,8 @@ from d2trace.verify.samples import check_samples, read_samples, split_calibratio
 from d2trace.verify.stages import failing_stage
 from d2trace.verify.suite import Suite
 from d2trace.verify.trials import Mismatch
+
+_OF_THE_MODEL = inspect.signature(build_model).parameters
 
 
 def trace(
@@ -101,11 +106,14 @@ def export(
     target: str = "cpu",
     skip_passes: Collection[str] = (),
     progress: Callable[[str], None] | None = None,
+    part: str | None = None,
+    example_inputs: Any = None,
 ) -> Manifest:
     """Trace, tune, save, reload and verify `model`, then publish it in the folder `output`.
 
     On any error nothing is published, and an earlier artifact in `output` stays whole.
-    docs/export.md describes the options.
+    With `part`, only the module at that path is exported. With `example_inputs`, a tuple of
+    arguments, `model` is any module and needs no config. docs/export.md describes the options.
     """
     say = progress or (lambda _message: None)
     require_capture_support()
@@ -127,14 +135,25 @@ def export(
     options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
     options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
 
+    options["class_names"] = class_names
+    if part is not None or example_inputs is not None:
+        parts.check_settings(settings)
+    if example_inputs is not None:
+        _refuse_given({**options, "config": config, "part": part, "sample_images": sample_images})
+
     with staged(output, files) as folder, random_state_kept():
+        if example_inputs is not None:
+            subject = parts.standalone_part(model, example_inputs, score_threshold)
+            return parts.export_part(subject, settings, folder, verify, say)
         if not isinstance(model, nn.Module):
             say("building the model")
-        model, info = resolve(model, config, {**options, "class_names": class_names})
+        model, info = resolve(model, config, options)
+        if part is not None:
+            subject = parts.part_of(model, info, part, score_threshold, sample_images)
+            return parts.export_part(subject, settings, folder, verify, say)
         copy = working_copy(model, score_threshold, features)
-        repairs = dict.fromkeys([*info.reference_notes, *getattr(copy, NOTES_ATTRIBUTE)])
-        reference = Reference(copy, replace(info, reference_notes=tuple(repairs)))
-        tell(*info.notes, *repairs)
+        reference = Reference(copy, with_repairs(info, copy))
+        tell(*info.notes, *reference.info.reference_notes)
         samples = read_samples(sample_images, info.rule.channels)
         manifest = _write(model, reference, settings, folder, samples, say)
         if verify:
@@ -142,6 +161,29 @@ def export(
             manifest = replace(manifest, verification=report)
             manifest.write(folder)
     return manifest
+
+
+def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> None:
+    """Raises what `export(model, output, config=config, **options)` would raise for any model."""
+    try:
+        inspect.signature(export).bind(None, output, config=config, **options)
+    except TypeError as error:
+        raise InputError(f"d2trace.export {error}") from error
+    chosen = {one.name: options[one.name] for one in fields(ExportSettings) if one.name in options}
+    settings = ExportSettings(**{**chosen, "skip_passes": frozenset(chosen.get("skip_passes", ()))})
+    format_for(settings)
+    if options.get("part") is not None:
+        parts.check_settings(settings)
+    _, info = resolve(nn.Module(), config, {k: v for k, v in options.items() if k in _OF_THE_MODEL})
+    read_samples(options.get("sample_images", ()), info.rule.channels)
+    if settings.calibrate is not None:
+        split_calibration(settings.calibrate, inputs_of(info, settings), settings)
+
+
+def _refuse_given(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, np.ndarray) or value:
+            raise InputError(f"{name} has no effect with example_inputs\n  Leave one of them out.")
 
 
 def _write(

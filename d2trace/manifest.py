@@ -65,6 +65,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     notes: list[str] = field(default_factory=list)
     branches: list[dict[str, Any]] = field(default_factory=list)
+    part: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> None:
         text = json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"

@@ -10,6 +10,9 @@ from d2trace.manifest import Manifest, TensorSpec
 
 IMAGE, PROPOSALS, COUNT = "image", "proposals", "num_detections"
 THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
+# A part that loops over images is captured as one step, with these further inputs.
+POSITION, GATHERED = "loop_position", "loop_gathered_"
+WHOLE_AXIS = "whole_axis_"  # names the nodes that give the axes of a part's inputs their symbols
 # The outputs that d2trace knows the meaning of, in the order a graph gives them: per, kind.
 KNOWN_OUTPUTS = {
     "boxes": ("detection", "box"),

@@ -32,16 +32,18 @@ def network_input(model: nn.Module, picture: np.ndarray) -> torch.Tensor:
     return eager_inputs(_info(model), picture)["image"]
 
 
-def run_network(model: nn.Module, image: torch.Tensor) -> Any:
-    """Run a detector on one image, without pasting masks or rescaling where it can leave it out."""
-    height, width = map(int, image.shape[1:])
-    sample = {"image": image, "height": height, "width": width}
-    if limit := _info(model).proposal_limit:
-        sample["proposals"] = _proposals(height, width, limit)
+def run_network(model: nn.Module, *images: torch.Tensor) -> Any:
+    """Run a detector on a batch, without pasting masks or rescaling where it can leave it out."""
+    batch = []
+    for image in images:
+        height, width = map(int, image.shape[1:])
+        batch.append({"image": image, "height": height, "width": width})
+        if limit := _info(model).proposal_limit:
+            batch[-1]["proposals"] = _proposals(height, width, limit)
     inference = getattr(model, "inference", None)
     if inference and "do_postprocess" in inspect.signature(inference).parameters:
-        return inference([sample], do_postprocess=False)
-    return model([sample])
+        return inference(batch, do_postprocess=False)
+    return model(batch)
 
 
 def _proposals(height: int, width: int, count: int) -> Any:

@@ -10,7 +10,7 @@ from d2trace.bench.race import Contender, Result, race
 from d2trace.errors import InputError
 from d2trace.models.scenes import drawn_scene
 from d2trace.runtime.images import ImageSource, read_image
-from d2trace.runtime.predictor import load
+from d2trace.runtime.predictor import Predictor
 from d2trace.verify.original import reference_for
 
 
@@ -33,7 +33,7 @@ def benchmark(
     threads = (os.cpu_count() or 1) if threads is None else threads
     if threads < 1 or rounds < 1:
         raise InputError("--threads and --rounds must be 1 or more")
-    predictor = load(artifact, device=device)
+    predictor = Predictor(artifact, device=device)
     manifest, channels = predictor.manifest, predictor.signature.channels
     height, width = manifest.static or (480, 640)
     pixels = (

@@ -7,9 +7,9 @@ import numpy as np
 
 
 def artifact(path: str, threads: int, device: str = "cpu") -> Callable[[np.ndarray], int]:
-    from d2trace.runtime.predictor import load
+    from d2trace.runtime.predictor import Predictor
 
-    predictor = load(path, threads=threads, device=device)
+    predictor = Predictor(path, threads=threads, device=device)
 
     def detect(image: np.ndarray) -> int:
         found = predictor(image, **predictor.signature.side_examples(image))

@@ -7,7 +7,7 @@ from typing import Any
 from d2trace.bulk.files import find_images
 from d2trace.bulk.stream import decode_ahead, describe, predict_each
 from d2trace.errors import D2TraceError, InputError
-from d2trace.runtime.predictor import load
+from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.records import to_json, to_record
 
 _FILES_PER_TASK = 64
@@ -34,7 +34,7 @@ def predict_on_ray(
     if workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
     # Loaded here as well, so that a mistake is one clear error and not one from each worker.
-    predictor = load(artifact, threads=threads, score_threshold=score_threshold)
+    predictor = Predictor(artifact, threads=threads, score_threshold=score_threshold)
     if predictor.signature.side_inputs:
         raise InputError(f"{artifact} needs proposals\n  Use `d2trace predict --proposals FILE`.")
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
@@ -55,7 +55,7 @@ def predict_on_ray(
 
 class _Worker:
     def __init__(self, artifact: str, options: dict[str, Any], checksums: dict[str, str]) -> None:
-        self._predictor = load(artifact, **options)
+        self._predictor = Predictor(artifact, **options)
         if self._predictor.manifest.checksums != checksums:
             raise InputError(f"{artifact} holds another model on this node\n  Copy it there again.")
 

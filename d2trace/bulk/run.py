@@ -26,7 +26,7 @@ from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.draw import draw as draw_on
-from d2trace.runtime.predictor import Predictor, load
+from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.records import to_json
 
 PathLike = str | os.PathLike[str]
@@ -75,7 +75,7 @@ def predict(
     folder = None if draw is None else Path(draw)
     outcome = Outcome(total=sum(1 for _ in find_images(paths, folder)))
     pictures = PictureFolder(folder, paths, densepose in NUMERIC_STYLES) if folder else None
-    predictor = load(artifact, device=device, threads=threads, score_threshold=score_threshold)
+    predictor = Predictor(artifact, device=device, threads=threads, score_threshold=score_threshold)
     boxes = read_proposals(proposals, predictor.signature)
     encode = coco_encoder(predictor, annotations, category_ids) if as_coco else json_line
     paint = _painter(predictor, folder, densepose)

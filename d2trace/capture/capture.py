@@ -109,7 +109,7 @@ def _probe(
         return eager_inputs(info, image, **inputs_of(info, settings).side_examples(image))
 
     copy = working_copy(model, settings.score_threshold, settings.features)
-    return check_forgetful(copy, own_code, make_inputs)
+    return check_forgetful(copy, own_code, lambda seed: copy([make_inputs(seed)]))
 
 
 def _examples(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

@@ -19,9 +19,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from d2trace.capture.own_code import Activity, is_own, place, watching
+from d2trace.capture.own_code import Activity, is_own, watching
 from d2trace.capture.uses import deciding_use, first_mention
 from d2trace.errors import TraceError
+from d2trace.tracing.source import shown
 from d2trace.tracing.state import random_state_kept
 
 _DEEPEST = 6
@@ -31,9 +32,9 @@ State = dict[tuple[str, str], Any]  # by owner and name
 
 
 def check_forgetful(
-    model: nn.Module, functions: list[FunctionType], make_inputs: Callable[[int], Any]
+    model: nn.Module, functions: list[FunctionType], call: Callable[[int], Any]
 ) -> Activity:
-    """Runs `model`, a private copy, on `make_inputs(seed)`. Gives what its own code did."""
+    """`call(seed)` runs `model`, a private copy. Gives what its own code did."""
     spaces = dict(_namespaces(model, functions))
     start = _snapshot(spaces)
 
@@ -44,7 +45,7 @@ def check_forgetful(
 
     def run(seed: int) -> tuple[Any, State]:
         with random_state_kept(), torch.no_grad():
-            return _value(model([make_inputs(seed)]), into_all=True), _snapshot(spaces)
+            return _value(call(seed), into_all=True), _snapshot(spaces)
 
     with watching(functions, add_globals) as activity:
         try:
@@ -74,7 +75,7 @@ def _refuse(owner: str, name: str, where: tuple[str, int] | None) -> NoReturn:
     lines = [
         f"cannot trace the model: its forward changes `{owner}.{name}` and later reads it, and a "
         "graph would keep today's value for good",
-        *([place(*where)] if where else []),
+        *([shown(*where)] if where else []),
         "  Make inference independent of earlier calls, or keep that state in the calling code.",
     ]
     raise TraceError("\n".join(lines))

@@ -44,7 +44,7 @@ def detection_outputs(found: Instances, boxes_follow_masks: bool) -> dict[str, T
     for name, value in found.get_fields().items():
         if name not in _INTERMEDIATE:
             own = f"field_{name}" if name in _RESERVED else name
-            outputs.update(_tensors(_RENAMED.get(name, own), value))
+            outputs.update(named_tensors(_RENAMED.get(name, own), value))
     if "boxes" not in outputs and isinstance(found.get_fields().get("proposal_boxes"), Boxes):
         outputs["boxes"] = outputs.pop("proposal_boxes")
     if "scores" not in outputs and "objectness_logits" in outputs:
@@ -80,11 +80,11 @@ def image_outputs(result: Any, taken: Mapping[str, Tensor]) -> dict[str, Tensor]
         elif name == "panoptic_seg":
             outputs["panoptic"] = value[0].int()
         elif value is not instances_in(result):
-            outputs.update(_tensors(f"image_{name}" if name in used else str(name), value))
+            outputs.update(named_tensors(f"image_{name}" if name in used else str(name), value))
     return outputs
 
 
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     """A dataclass, dict or tuple gives an output for each tensor in it, named `name.member`."""
     members: Mapping[Any, Any]
     if isinstance(tensor := getattr(value, "tensor", value), Tensor):
@@ -107,7 +107,7 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             "\n  Store it as a tensor, or a dataclass, dict or tuple of tensors, or leave it out."
         )
     for member, inner in members.items():
-        yield from _tensors(f"{name}.{member}", inner)
+        yield from named_tensors(f"{name}.{member}", inner)
 
 
 def _binary(masks: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import linecache
 import sys
 import sysconfig
 from collections import defaultdict
@@ -10,17 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from d2trace.capture.uses import has_handler
 from d2trace.errors import TraceError
+from d2trace.tracing.source import shown
 
 _LIBRARIES = {"d2trace", "detectron2", "fvcore", "iopath", "numpy", "PIL", "torch", "torchao"}
 _LIBRARIES |= {"torchvision", "sympy", "mpmath", "omegaconf", "yacs", "typing_extensions", "optree"}
-_LIBRARIES |= {"tabulate", "termcolor"}  # detectron2 imports their functions by name
 
 
 def is_own(namespace: dict[str, Any]) -> bool:
@@ -44,7 +43,9 @@ def own_functions(model: nn.Module) -> list[FunctionType]:
     modules = list(model.modules())
     classes = {cls for module in modules for cls in type(module).__mro__}
     spaces = [vars(owner) for owner in (*modules, *classes)]
-    spaces += [vars(m) for name, m in list(sys.modules.items()) if name.startswith("detectron2.")]
+    spaces += [
+        _patches(m) for name, m in list(sys.modules.items()) if name.startswith("detectron2.")
+    ]
     for module in modules:
         spaces += [module._forward_hooks, module._forward_pre_hooks]
         if graph := vars(module).get("_graph"):
@@ -62,14 +63,24 @@ def own_functions(model: nn.Module) -> list[FunctionType]:
     return list(found)
 
 
+def _patches(module: ModuleType) -> dict[str, Any]:
+    """Its functions, but for those that it imports from installed libraries."""
+    return {
+        name: value
+        for name, value in list(vars(module).items())
+        if isinstance(value, FunctionType) and not _is_installed(inspect.unwrap(value))
+    }
+
+
+def _is_installed(owner: Any) -> bool:
+    code = getattr(owner, "__code__", owner)
+    return bool(
+        {"site-packages", "dist-packages"} & set(Path(getattr(code, "co_filename", "")).parts)
+    )
+
+
 def _is_own_function(function: Any) -> bool:
     return isinstance(function, FunctionType) and is_own(function.__globals__)
-
-
-def place(file: str, line: int) -> str:
-    """As every error shows a line of the model."""
-    text = linecache.getline(file, line).strip()
-    return f"  {file}:{line}" + (f"\n    {text}" if text else "")
 
 
 @dataclass
@@ -103,7 +114,7 @@ def watching(
     packages = {function.__globals__["__name__"].partition(".")[0] for function in known}
 
     def counts(frame: FrameType) -> bool:
-        installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
+        installed = _is_installed(frame.f_code)
         return is_own(frame.f_globals) and (
             not installed or frame.f_globals["__name__"].partition(".")[0] in packages
         )
@@ -172,6 +183,6 @@ def _refuse_swallowed(traced: Activity, eager: Activity) -> None:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise TraceError(
                 "cannot trace the model: its own try/except hides an error that only tracing "
-                f"raises, so the graph would skip that code\n{place(file, line)}\n  {reason}\n"
+                f"raises, so the graph would skip that code\n{shown(file, line)}\n  {reason}\n"
                 "  Let the error through, or catch a narrower kind, to see what to change there."
             ) from error

@@ -1,5 +1,6 @@
 """The private copies of a model that capture and verification work on."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from d2trace.capture.threshold import threshold_holders
 from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
+from d2trace.models.info import ModelInfo
 
 NOTES_ATTRIBUTE = "d2trace_repairs"
 _LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -47,6 +49,12 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
             )
         model.roi_heads.register_forward_hook(_describe_detections)
     return model
+
+
+def with_repairs(info: ModelInfo, copy: nn.Module) -> ModelInfo:
+    """With the notes of a working copy."""
+    repairs = dict.fromkeys([*info.reference_notes, *getattr(copy, NOTES_ATTRIBUTE)])
+    return replace(info, reference_notes=tuple(repairs))
 
 
 def _describe_detections(heads: Any, args: Any, output: Any) -> None:

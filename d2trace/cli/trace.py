@@ -10,8 +10,9 @@ from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS, get_format, optional_passes
 
-_NOT_FOR_PARTS = """format precision paste_masks features batch static score_threshold calibrate
-target skip_pass no_verify max_loss run_eval class_names"""
+_FOR_ARTIFACTS = "score_threshold target skip_pass no_verify"
+_FOR_WHOLE_MODELS = """precision paste_masks features batch static calibrate max_loss run_eval
+class_names"""
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -25,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument_group("artifact").add_argument
     add("--output", default="out", metavar="DIR", help="where to publish it (default: out)")
-    add("--format", default="graphmodule", metavar="FORMAT", help=" | ".join(FORMATS))
+    add("--format", metavar="FORMAT", help=" | ".join(FORMATS) + " (default: graphmodule)")
     add("--paste-masks", action="store_true", help="give full-size masks from the graph")
     add("--features", action="store_true", help="add a feature vector for each detection")
     add("--batch", type=int, metavar="N", help="take N images of one size at a time")
     add("--static", type=_size, metavar="HxW", help="fix all input and output shapes")
     add("--score-threshold", type=float, metavar="S", help="in place of the config's")
-    add("--part", metavar="PATH", help="save one part, such as backbone, as a trainable graph")
+    add("--part", metavar="PATH", help="one module, such as backbone, as a trainable pickle")
+    add("--standalone", action="store_true", help="the part as an artifact, as with --format")
 
     add = parser.add_argument_group("speed").add_argument
     add("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
@@ -49,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     started, progress = time.monotonic(), Progress()
-    if "caffe2" in args.format or "caffe2" in (args.export_method or ""):
+    if "caffe2" in (args.format or "") or "caffe2" in (args.export_method or ""):
         raise InputError(
             "Caffe2 was removed from torch, and d2trace does not export to it\n"
             "  Use --format onnx without --export-method: the file needs no Caffe2 operators."
@@ -57,7 +59,12 @@ def run(args: argparse.Namespace) -> int:
     if args.export_method not in (None, "tracing", "scripting"):
         raise InputError(f"unknown export method {args.export_method!r}\n  Leave the option out.")
     if args.part is not None:
-        return _save_part(args, progress)
+        if not (args.format or args.standalone):
+            return _save_part(args, progress)
+        _refuse_flags(args, "run_eval class_names", "Leave it out.")
+    elif args.standalone:
+        raise InputError("--standalone is for a part\n  Add --part PATH, or leave it out.")
+    args.format = args.format or "graphmodule"
 
     from d2trace.api import export
     from d2trace.verify.report import describe
@@ -86,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
         target=args.target,
         skip_passes=args.skip_pass,
         progress=progress,
+        part=args.part,
     )
     files = [Path(args.output, name) for name in manifest.checksums]
     size = size_in_words(sum(file.stat().st_size for file in files))
@@ -98,19 +106,25 @@ def run(args: argparse.Namespace) -> int:
         from d2trace.evaluation.coco_ap import format_scores
 
         print(format_scores(evaluate(args.output, *test_set)))
+    if manifest.part is not None:
+        arguments = ", ".join(manifest.part["arguments"])
+        print(f"next, in Python: d2trace.load({args.output!r})({arguments})")
+        return 0
     image = args.sample_image[0] if args.sample_image else "IMAGE"
     print("next:", shlex.join(["d2trace", "predict", args.output, image, "--draw", "pictures"]))
     return 0
 
 
-def _save_part(args: argparse.Namespace, progress: Progress) -> int:
+def _refuse_flags(args: argparse.Namespace, names: str, advice: str) -> None:
     add_arguments(parser := argparse.ArgumentParser())
-    for name in _NOT_FOR_PARTS.split():
+    for name in names.split():
         if getattr(args, name) != parser.get_default(name):
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(
-                f"{flag} has no effect on a part\n  Leave it out, or leave out --part."
-            )
+            raise InputError(f"--{name.replace('_', '-')} has no effect on a part\n  {advice}")
+
+
+def _save_part(args: argparse.Namespace, progress: Progress) -> int:
+    _refuse_flags(args, _FOR_ARTIFACTS, "Leave it out, or add --standalone.")
+    _refuse_flags(args, _FOR_WHOLE_MODELS, "Leave it out, or leave out --part.")
 
     from d2trace.verify.part import save_part
 

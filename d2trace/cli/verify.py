@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from d2trace.verify.original import verify_artifact
+    from d2trace.recheck import verify_artifact
     from d2trace.verify.report import describe
 
     report = verify_artifact(

@@ -1,17 +1,18 @@
 """Tells whether a model's weights are still those it was built with."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 
-def state_digest(model: nn.Module) -> str:
+def state_digest(model: nn.Module | Mapping[str, Any]) -> str:
     """SHA-256 of the names and values in the state dict, the same on any device and layout."""
     digest = hashlib.sha256()
-    for name, value in sorted(model.state_dict().items()):
+    state = model.state_dict() if isinstance(model, nn.Module) else model
+    for name, value in sorted(state.items()):
         digest.update(f"{name}\0".encode())
         for piece in _pieces(value):
             digest.update(piece)

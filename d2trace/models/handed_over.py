@@ -1,5 +1,6 @@
 """From whatever the user hands to `trace` or `export` to a model and what is known of it."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from d2trace.errors import InputError
 from d2trace.models.build import build_model, describe
+from d2trace.models.checkpoints import read_checkpoint
 from d2trace.models.copies import unwrapped
 from d2trace.models.fingerprint import state_digest
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
@@ -23,13 +25,16 @@ def resolve(model: Any, config: Any, options: dict[str, Any]) -> tuple[nn.Module
         return model, getattr(model, INFO_ATTRIBUTE)
 
     with_config = ("imports", "trust_code", "class_names", "without")
-    given = [name for name, value in options.items() if value and name not in with_config]
+    model, saved = unwrapped(model), None
+    if options.get("weights"):
+        saved = weights_record(model, options["weights"], options.get("trust_code", False))
+    allowed = (*with_config, *["weights"] * bool(saved))
+    given = [name for name, value in options.items() if value and name not in allowed]
     given += ["class_names"] * bool(options.get("class_names") and config is None)
     if given:
         raise InputError(
             f"a live model is exported as it is\n  Pass {' and '.join(given)} to build_model."
         )
-    model = unwrapped(model)
     own: ModelInfo | None = getattr(model, INFO_ATTRIBUTE, None)
     info = (
         own
@@ -45,8 +50,19 @@ def resolve(model: Any, config: Any, options: dict[str, Any]) -> tuple[nn.Module
     digest, weights = state_digest(model), dict(_NO_WEIGHTS)
     if own and own.source.get("state_sha256") == digest:
         weights = {name: own.source.get(name, absent) for name, absent in _NO_WEIGHTS.items()}
-    source = {**info.source, **weights, "state_sha256": digest, "live": True}
+    source = {**info.source, **weights, **(saved or {}), "state_sha256": digest, "live": True}
     return model, replace(info, source=source, reference_notes=own.reference_notes if own else ())
+
+
+def weights_record(model: nn.Module, file: Any, trust_code: bool) -> dict[str, Any] | None:
+    """What a manifest says of the checkpoint `file`, if that holds the very weights of `model`."""
+    try:
+        checkpoint = read_checkpoint(os.fspath(file), trust_code)
+    except InputError:
+        return None
+    if state_digest(checkpoint.state) != state_digest(unwrapped(model)):
+        return None
+    return {**_NO_WEIGHTS, "weights": os.path.abspath(file), "weights_sha256": checkpoint.sha256}
 
 
 def _inside_predictor(predictor: Any, config: Any) -> tuple[nn.Module, Any]:

@@ -22,6 +22,9 @@ PORTABLE = (
     ),
 )
 CHANNELS_LAST = Pass("channels_last", "graph", lazily("d2trace.passes.channels_last"))
+LOOP_OVER_IMAGES = Pass(
+    "loop_over_images", "file", lazily("d2trace.passes.loop_over_images"), optional=False
+)
 FOLLOW_INPUT_DEVICE = Pass(
     "follow_input_device", "graph", lazily("d2trace.passes.follow_input_device"), optional=False
 )

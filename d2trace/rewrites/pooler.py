@@ -14,12 +14,7 @@ from d2trace.tracing.probes import assert_fx_safe
 def pool(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
     levels = len(self.level_poolers)
     assert_fx_safe(len(x) == levels, "the pooler needs one feature map for each level")
-    rois = torch.cat(
-        [
-            torch.cat([boxes.tensor.new_full((boxes.tensor.shape[0], 1), image), boxes.tensor], 1)
-            for image, boxes in enumerate(box_lists)
-        ]
-    )
+    rois = torch.cat([_with_image(boxes, image) for image, boxes in enumerate(box_lists)])
     if levels == 1:
         return self.level_poolers[0](x[0], rois)
 
@@ -37,3 +32,10 @@ def pool(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
     flags = member.long()
     position = (flags.flatten().cumsum(0).reshape(flags.shape) * flags).sum(0)
     return stacked.index_select(0, position)
+
+
+def _with_image(boxes: Any, image: int) -> Tensor:
+    # A pooler that is exported on its own gets the boxes of all images in one list entry.
+    if (index := getattr(boxes, "image_index", None)) is not None:
+        return torch.cat([index.float()[:, None], boxes.tensor], 1)
+    return torch.cat([boxes.tensor.new_full((boxes.tensor.shape[0], 1), image), boxes.tensor], 1)

@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.formats import get_format
-from d2trace.formats.base import LoadOptions
-from d2trace.manifest import MANIFEST_NAME, Manifest
-from d2trace.publish import sha256, whole_artifact
+from d2trace.manifest import Manifest
+from d2trace.publish import whole_artifact
+from d2trace.runtime import artifact
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images import ImageSource, read_image
-from d2trace.signature import Signature
+from d2trace.runtime.part import PartPredictor
 
 
 def load(
@@ -23,46 +23,25 @@ def load(
     device: str = "cpu",
     threads: int | None = None,
     score_threshold: float | None = None,
-) -> "Predictor":
-    """Open the artifact in the folder `path`, after checking that its files are intact."""
-    return Predictor(path, device=device, threads=threads, score_threshold=score_threshold)
+) -> "Predictor | Any":
+    """Open the artifact in the folder `path`, after checking that its files are intact.
+
+    For the artifact of a part, this is a `PartPredictor`, which takes and gives named arrays.
+    """
+    manifest = Manifest.read(whole_artifact(Path(path).expanduser().absolute()))
+    kind = Predictor if manifest.part is None else PartPredictor
+    return kind(path, device=device, threads=threads, score_threshold=score_threshold)
 
 
-class Predictor:
+class Predictor(artifact.Artifact):
     """A loaded artifact: call it with an image. Threads may share it, and it can be pickled."""
 
-    _stock = False  # verification also opens a file just as its runtime alone would
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        device: str = "cpu",
-        threads: int | None = None,
-        score_threshold: float | None = None,
-    ) -> None:
-        if threads is not None and threads < 1:
-            raise InputError(f"threads must be 1 or more, not {threads}")
-        if score_threshold is not None and not 0 <= score_threshold <= 1:
-            raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
-        self._path = Path(path).expanduser().absolute()
-        self._options = {"device": device, "threads": threads, "score_threshold": score_threshold}
-        folder = whole_artifact(self._path)
-        self.manifest = Manifest.read(folder)
-        file_format = get_format(self.manifest.format)
-        _check_files(folder, self.manifest, file_format.files)
-        if score_threshold is not None and "score" not in self.manifest.thresholds:
-            fixed = self.manifest.thresholds.get("fixed_score")
-            reason = "" if fixed is None else f": its own code fixed it at {fixed:g} when exported"
-            advice = "" if fixed is None else ", or export again with --score-threshold"
+    def _check_kind(self) -> None:
+        if self.manifest.part is not None:
             raise InputError(
-                f"this model has no score threshold that can be set{reason}\n"
-                f"  Leave the option out and filter `scores` yourself{advice}."
+                f"{self._path} holds one part of a model, which takes tensors and not images\n"
+                "  Run it with d2trace.load in Python, or export the whole model."
             )
-        self.signature = Signature.of(self.manifest)
-        passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
-        options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity)
-        self._session = file_format.open(folder, self.signature, options)
 
     def __call__(self, image: ImageSource, proposals: np.ndarray | None = None) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`."""
@@ -90,10 +69,6 @@ class Predictor:
         for group in waiting.values():
             found.update(zip(group, self._run_batch(list(group.values()))))
         return [found[index] for index in sorted(found)]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Runtime sessions cannot be pickled, so the receiver opens the folder again.
-        return _reopen, (self._path, self._options, self.manifest.checksums)
 
     def _read(self, image: ImageSource) -> np.ndarray:
         pixels = read_image(image, self.signature.channels)
@@ -149,26 +124,5 @@ class Predictor:
         return Detections(size, outputs, self.manifest.labels, self.signature.names("image"))
 
 
-def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:
-    advice = "Copy the whole folder again, or export again."
-    for name in needed:
-        if name not in manifest.checksums:
-            raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
-    for name, expected in manifest.checksums.items():
-        if not (folder / name).is_file():
-            raise InputError(f"{folder / name} is missing\n  {advice}")
-        if sha256(folder / name) != expected:
-            raise InputError(
-                f"{folder / name} is damaged or was changed: its checksum is not the one in "
-                f"{MANIFEST_NAME}\n  {advice}"
-            )
-
-
-def _reopen(path: Path, options: dict[str, Any], checksums: dict[str, str]) -> Predictor:
-    predictor = Predictor(path, **options)
-    if predictor.manifest.checksums != checksums:
-        raise InputError(
-            f"{path} now holds another model than the one that was pickled\n"
-            "  Call d2trace.load again to use the new one."
-        )
-    return predictor
+# Pickles of the first release name this function.
+_reopen = partial(artifact._reopen, cls=Predictor)

@@ -8,6 +8,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -31,7 +32,13 @@ class Place:
         return linecache.getline(self.file, self.line, self.frame.f_globals).strip()
 
     def __str__(self) -> str:
-        return f"  {self.file}:{self.line}\n    {self.code}"
+        return shown(self.file, self.line, self.frame.f_globals)
+
+
+def shown(file: str, line: int, namespace: dict[str, Any] | None = None) -> str:
+    """As every error shows a line of the model."""
+    code = linecache.getline(file, line, namespace).strip()
+    return f"  {file}:{line}" + (f"\n    {code}" if code else "")
 
 
 def is_model_code(filename: str) -> bool:

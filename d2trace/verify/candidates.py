@@ -8,6 +8,7 @@ from typing import Any
 
 from d2trace.formats import get_format
 from d2trace.manifest import Manifest
+from d2trace.runtime.part import PartPredictor
 from d2trace.runtime.predictor import Predictor
 
 
@@ -19,13 +20,11 @@ class Route:
     open: Callable[..., Any]
 
 
-class _StockPredictor(Predictor):
-    _stock = True
-
-
 def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
     """As `d2trace.load` runs the file, and as its runtime alone does if that differs."""
-    routes = [Route("d2trace.load", partial(Predictor, folder, device=device))]
+    kind = Predictor if manifest.part is None else PartPredictor
+    routes = [Route("d2trace.load", partial(kind, folder, device=device))]
     if get_format(manifest.format).has_own_loader:
-        routes.append(Route("the stock runtime", partial(_StockPredictor, folder, device=device)))
+        stock = type(kind.__name__, (kind,), {"_stock": True})
+        routes.append(Route("the stock runtime", partial(stock, folder, device=device)))
     return routes

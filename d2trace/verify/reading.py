@@ -58,7 +58,7 @@ def read_result(result: Any, size: tuple[int, int], labels: Labels) -> Expected:
     taken = _TAKEN | {name.split(".")[0] for name in outputs}
     whole: dict[str, np.ndarray] = {}
     for key, value in rest.items():
-        _spread(f"image_{key}" if key in taken else f"{key}", value, whole)
+        spread(f"image_{key}" if key in taken else f"{key}", value, whole)
 
     expected = Expected(size, {**outputs, **whole}, labels, per_image=tuple(whole))
     expected.outlined, expected.semantic_logits = outlined, logits
@@ -75,7 +75,7 @@ def _detections(fields: dict[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
             key = "boxes"
         elif key in _TAKEN - {"scores", "features"}:
             key = f"field_{key}"
-        _spread(key, value, outputs)
+        spread(key, value, outputs)
     if "scores" not in outputs and "objectness_logits" in outputs:
         outputs["scores"] = _array(fields["objectness_logits"].sigmoid())
     count = len(next(iter(outputs.values()), ()))
@@ -109,7 +109,7 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
-def _spread(name: str, value: Any, into: dict[str, np.ndarray]) -> None:
+def spread(name: str, value: Any, into: dict[str, np.ndarray]) -> None:
     if torch.is_tensor(value) or torch.is_tensor(getattr(value, "tensor", None)):
         into[name] = _array(value if torch.is_tensor(value) else value.tensor)
         return
@@ -125,7 +125,7 @@ def _spread(name: str, value: Any, into: dict[str, np.ndarray]) -> None:
         value = {member: getattr(value, member) for member in names}
     if hasattr(value, "items") or isinstance(value, (list, tuple)):
         for member, inner in value.items() if hasattr(value, "items") else enumerate(value):
-            _spread(f"{name}.{member}", inner, into)
+            spread(f"{name}.{member}", inner, into)
     elif value is not None:
         raise VerificationError(
             f"the model's result {name!r} is a {type(value).__name__}, which cannot be compared\n"

@@ -8,11 +8,24 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     """`told` are the notes that the user has seen already."""
     if report is None:
         return "NOT verified"
+    lines = _of_a_part(report) if "calls" in report else _of_a_model(report)
+    if len(report.get("routes", ())) > 1:
+        lines.insert(1, f"as run by {' and by '.join(report['routes'])}")
+    lines += [f"note: {note}" for note in report["notes"] if note not in told]
+    lines += [f"not covered: {gap}" for gap in report.get("not_covered", ())]
+    return "\n  ".join(lines)
+
+
+def _of_a_part(report: dict[str, Any]) -> list[str]:
+    cases = "; ".join(dict.fromkeys(call["name"] for call in report["calls"]))
+    values = sum(call["values"] for call in report["calls"])
+    return [f"verified against {report['reference']} on: {cases}", f"{values:,} values agree"]
+
+
+def _of_a_model(report: dict[str, Any]) -> list[str]:
     images = report["images"]
     sizes = ", ".join(dict.fromkeys("{}x{}".format(*image["size"]) for image in images))
     lines = [f"verified against {report['reference']} on {len(images)} images ({sizes})"]
-    if len(report.get("routes", ())) > 1:
-        lines.append(f"as run by {' and by '.join(report['routes'])}")
     if "loss" in report:
         loss = ", ".join(f"{name} {value:.3f}" for name, value in report["loss"].items())
         lines.append(
@@ -38,6 +51,4 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
         lines.append(
             f"{report['tied_pixels']} pixels or keypoints were ties, and went the other way"
         )
-    lines += [f"note: {note}" for note in report["notes"] if note not in told]
-    lines += [f"not covered: {gap}" for gap in report.get("not_covered", ())]
-    return "\n  ".join(lines)
+    return lines

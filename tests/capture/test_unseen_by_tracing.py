@@ -7,10 +7,12 @@ import math
 
 import pytest
 import torch
+from detectron2.modeling.roi_heads import fast_rcnn
 from torch import nn
 from torch.nn.utils import prune
 
 import d2trace
+from d2trace.capture.own_code import own_functions
 from d2trace.capture.threshold import AdjustableThreshold
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import DEMO_IMAGE
@@ -193,6 +195,13 @@ class FirstImageOnly(Toy):
         results = super().forward([{**one, "image": one["image"] - mean + 99} for one in inputs])
         found = results[0]["instances"]
         return [{"instances": found[found.pred_classes != 0]}, *results[1:]]
+
+
+def test_a_stock_model_has_no_code_of_its_own_until_detectron2_is_patched(monkeypatch):
+    model = d2trace.build_model("demo")
+    assert own_functions(model) == []
+    monkeypatch.setattr(fast_rcnn, "batched_nms", patch := lambda *_: None)
+    assert own_functions(model) == [patch]
 
 
 def test_each_image_of_a_batch_gets_what_it_gets_alone(tmp_path):

@@ -19,6 +19,7 @@ TO_ONNX = (
     Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
     Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
     Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
+    Pass("whole_axes", "file", lazily(_HERE + "whole_axes"), optional=False),
     Pass("write_checks", "file", lazily(_HERE + "write_checks"), optional=False),
     Pass(
         "accelerator_types",
@@ -27,6 +28,7 @@ TO_ONNX = (
         when=lambda settings: settings.static is not None,
     ),
 )
+LAST = Pass("loop_over_images", "file", lazily(_HERE + "loop_over_images"), optional=False)
 
 
 class Onnx(Format):
@@ -40,6 +42,7 @@ class Onnx(Format):
         *TO_ONNX,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
+        LAST,
     )
 
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:

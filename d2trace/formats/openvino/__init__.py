@@ -8,7 +8,7 @@ import numpy as np
 
 from d2trace.errors import InputError, TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
-from d2trace.formats.onnx import TO_ONNX
+from d2trace.formats.onnx import LAST, TO_ONNX
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.settings import ExportSettings
@@ -29,6 +29,7 @@ class OpenVino(Format):
         *TO_ONNX,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("pool_channels_last", "file", lazily(_HERE + "pool_channels_last"), for_cpu),
+        LAST,
     )
 
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:

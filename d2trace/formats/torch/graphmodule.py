@@ -5,7 +5,7 @@ from pathlib import Path
 
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES
 from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.signature import Signature
 
@@ -22,6 +22,7 @@ class GraphModule(Format):
     passes = (
         CHANNELS_LAST,
         FOLLOW_INPUT_DEVICE,
+        LOOP_OVER_IMAGES,
         Pass("winograd", "load", lazily(_CPU + "winograd"), for_cpu),
         Pass("row_pooling", "load", lazily(_CPU + "row_pooling"), for_cpu),
         Pass("fused_layers", "load", lazily(_CPU + "fused_layers"), for_cpu),
@@ -35,6 +36,7 @@ class GraphModule(Format):
         from d2trace.torch_export.exporting import exporting
         from d2trace.torch_export.program import to_program
 
+        draft.passes.run("file", draft.graph)
         useful = useful_passes(draft.graph, draft.passes.names("graph"))
         draft.passes.applied += [one for one in draft.passes.due("load") if one.name in useful]
         # Through memory, so that a full disk is an ordinary OSError.

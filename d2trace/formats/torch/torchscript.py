@@ -5,7 +5,7 @@ from pathlib import Path
 
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES
 from d2trace.signature import Signature
 
 
@@ -16,11 +16,12 @@ class TorchScript(Format):
     libraries = ("torch", "torchvision")
     precisions = ("fp32", "fp16")
     devices = ("cpu", "cuda")
-    passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE)
+    passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
 
     def save(self, draft: Draft, folder: Path) -> None:
         from d2trace.formats.torch.scripting import script_graph
 
+        draft.passes.run("file", draft.graph)
         (folder / self.files[0]).write_bytes(script_graph(draft.graph).save_to_buffer())
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:

@@ -1,0 +1,1 @@
+"""One module of a model as an artifact: named tensors in, named tensors out."""

@@ -1,0 +1,165 @@
+"""Captures one part as a tuned graph of ATen operators."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from d2trace.capture.capture import Captured
+from d2trace.capture.memory import check_forgetful
+from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
+from d2trace.capture.scope import trace_graph
+from d2trace.capture.threshold import limits_of
+from d2trace.capture.transformed import make_traceable
+from d2trace.errors import InputError, TraceError
+from d2trace.manifest import TensorSpec
+from d2trace.models.copies import cpu_copy
+from d2trace.parts.adapter import PartAdapter, axis_limits, loops_over_images, step_outputs
+from d2trace.parts.arguments import IMAGE_INDEX, Call, tensors_of
+from d2trace.parts.axes import BATCH, ROWS, constants_of, input_specs
+from d2trace.passes.editing import aten
+from d2trace.passes.pipeline import run_passes
+from d2trace.passes.runner import PassRunner
+from d2trace.signature import GATHERED, POSITION, WHOLE_AXIS, Signature
+from d2trace.torch_export.program import writes_in_place
+
+
+@dataclass(frozen=True)
+class CapturedPart(Captured):
+    """`multiples` says what some free axes must be multiples of."""
+
+    multiples: dict[str, int]
+
+
+def capture_part(part: nn.Module, calls: Sequence[Call], passes: PassRunner) -> CapturedPart:
+    """Traces a copy of `part`, and runs the "graph" passes on the result."""
+    inputs, own_code, eager = input_specs(calls), own_functions(part), Activity()
+    if own_code:
+        probe = cpu_copy(part)
+        eager = check_forgetful(probe, own_code, lambda n: copy.deepcopy(calls[-n]).run(probe))
+    holder = nn.ModuleList([cpu_copy(part)])
+    make_traceable(holder)
+    multiples = _multiples(part, calls, inputs)
+    loop = _loop_inputs(holder[0], calls) if loops_over_images(part, calls[0]) else []
+    adapter = PartAdapter(holder[0], calls[0], [*inputs, *loop], multiples)
+
+    examples, free_axes, given = {}, {}, tensors_of(calls[0])
+    for spec in adapter.inputs:
+        seen = given[spec.name].shape if spec.name in given else [2] * len(spec.shape)
+        # torch.export takes a length of 0 or 1 for a constant.
+        shape = [max(n, 2) if isinstance(axis, str) else axis for axis, n in zip(spec.shape, seen)]
+        examples[spec.name] = torch.zeros(shape, dtype=getattr(torch, spec.dtype))
+        free_axes[spec.name] = {
+            axis: (f"{spec.name}_{axis}", *axis_limits(label, multiples.get(label, 1)))
+            for axis, label in enumerate(spec.shape)
+            if isinstance(label, str)
+        }
+    with nothing_swallowed(own_code, eager):
+        traced = trace_graph(holder[0], adapter, examples, free_axes, passes.settings.skip_passes)
+    graph = traced.graph
+    kept = _read_inputs(graph, adapter.inputs)
+    if loop and kept[0].shape[:1] != [BATCH]:
+        raise TraceError(
+            "the part loops over images, and its first input does not tell how many there are\n"
+            "  Export a module whose first tensor has the batch as its first axis."
+        )
+    passes.run("capture", traced.tunings)
+    outputs = _output_specs(graph)
+    run_passes(graph, passes)
+    used = _symbols(graph.graph.nodes)  # torch warns of a range for any other, at every load
+    graph.meta["ranges"] = {
+        size: span for size, span in graph.meta["ranges"].items() if size in used
+    }
+
+    if clashes := {spec.name for spec in kept} & {spec.name for spec in outputs}:
+        raise InputError(
+            f"the part has an input and an output named {clashes.pop()}\n  Rename one of them."
+        )
+    signature = Signature(tuple(spec for spec in kept if spec not in loop), tuple(outputs))
+    fixed = {name: value for name, value in constants_of(calls[0]).items() if value is not None}
+    notes = [f"the argument `{name}` is fixed at {value!r}" for name, value in fixed.items()]
+    notes, limits = [*notes, *traced.notes], limits_of(part, adjustable=False)
+    return CapturedPart(
+        graph, signature, limits, traced.rewrites, traced.branches, notes, multiples
+    )
+
+
+def _multiples(part: nn.Module, calls: Sequence[Call], inputs: list[TensorSpec]) -> dict[str, int]:
+    """A backbone says what its input's sides must be divisible by."""
+    multiple = getattr(part, "size_divisibility", 0) or 0
+    shapes = [next(iter(tensors_of(call).values())).shape for call in calls]
+    if multiple < 2 or len(inputs) > 1 or any(n % multiple for one in shapes for n in one[2:]):
+        return {}
+    return {label: multiple for label in inputs[0].shape[2:] if isinstance(label, str)}
+
+
+def _loop_inputs(part: nn.Module, calls: Sequence[Call]) -> list[TensorSpec]:
+    """The position in the batch, and what has been gathered of each output."""
+    with torch.no_grad():
+        results = [step_outputs(copy.deepcopy(call).run(part), torch.tensor(0)) for call in calls]
+    fullest = max(results, key=lambda outputs: [len(outputs), *map(len, outputs.values())])
+    specs = [TensorSpec(POSITION, "int64", [])]
+    for number, (name, value) in enumerate(fullest.items()):
+        if any(
+            len(one.get(name, ())) and one[name].shape[1:] != value.shape[1:] for one in results
+        ):
+            raise TraceError(
+                f"the shape of the part's output {name} differs from image to image, so a batch "
+                "of them is not one tensor\n  Export the whole model, or a module inside this one."
+            )
+        dtype, own = str(value.dtype).removeprefix("torch."), f"{GATHERED}{number}"
+        specs.append(TensorSpec(own, dtype, [f"{own}_{ROWS}", *value.shape[1:]]))
+    return specs
+
+
+def _read_inputs(graph: fx.GraphModule, specs: list[TensorSpec]) -> list[TensorSpec]:
+    """Drops the inputs that no result depends on, such as the images that an RPN is given."""
+    kept, examples = [], []
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    given_sizes = _symbols(placeholders)
+    for check in graph.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        if _symbols(check.all_input_nodes) & given_sizes:  # that an axis is as long as itself
+            graph.graph.erase_node(check)
+    for node, spec, example in zip(placeholders, specs, graph.meta["examples"][0]):
+        narrowed = node
+        for _ in (label for label in spec.shape if isinstance(label, str)):
+            narrowed = next(n for n in narrowed.users if n.target is aten.narrow.default)
+            narrowed.name = f"{WHOLE_AXIS}{narrowed.name}"
+        readers = {node: None}
+        for later in graph.graph.nodes:
+            if any(given in readers for given in later.all_input_nodes):
+                readers[later] = None
+        if any(one.op == "output" or writes_in_place(one) for one in readers):
+            kept.append(spec)
+            examples.append(example)
+        else:
+            for reader in reversed(readers):
+                graph.graph.erase_node(reader)
+    graph.meta["examples"] = tuple(examples), {}
+    return kept
+
+
+def _symbols(nodes: Iterable[fx.Node]) -> set[Any]:
+    values = [node.meta.get("val") for node in nodes]
+    kinds = (torch.Tensor, torch.SymInt, torch.SymBool)
+    return {symbol for one in values if isinstance(one, kinds) for symbol in free_symbols(one)}
+
+
+def _output_specs(graph: fx.GraphModule) -> list[TensorSpec]:
+    results, specs = graph.graph.output_node().args[0], []
+    if not results:
+        raise TraceError("the part returns no tensor of its own\n  Export the module that does.")
+    for name, node in results.items():
+        value = node.meta["val"]
+        labels = [f"{name}_{axis}" for axis in range(value.ndim)]
+        if IMAGE_INDEX in results:
+            labels[0] = f"output_{ROWS}"
+        shape = [
+            size if isinstance(size, int) else label for size, label in zip(value.shape, labels)
+        ]
+        specs.append(TensorSpec(name, str(value.dtype).removeprefix("torch."), shape))
+    return specs

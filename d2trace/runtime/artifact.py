@@ -1,0 +1,83 @@
+"""Opens an artifact's folder, once its files are known to be intact."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from d2trace.errors import InputError
+from d2trace.formats import get_format
+from d2trace.formats.base import LoadOptions
+from d2trace.manifest import MANIFEST_NAME, Manifest
+from d2trace.publish import sha256, whole_artifact
+from d2trace.signature import Signature
+
+
+class Artifact:
+    """Threads may share it, and it can be pickled."""
+
+    _stock = False  # verification also opens a file just as its runtime alone would
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        score_threshold: float | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be 1 or more, not {threads}")
+        if score_threshold is not None and not 0 <= score_threshold <= 1:
+            raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
+        self._path = Path(path).expanduser().absolute()
+        self._options = {"device": device, "threads": threads, "score_threshold": score_threshold}
+        folder = whole_artifact(self._path)
+        self.manifest = Manifest.read(folder)
+        self._check_kind()
+        file_format = get_format(self.manifest.format)
+        _check_files(folder, self.manifest, file_format.files)
+        if score_threshold is not None and "score" not in self.manifest.thresholds:
+            fixed = self.manifest.thresholds.get("fixed_score")
+            reason = "" if fixed is None else f": its own code fixed it at {fixed:g} when exported"
+            advice = "" if fixed is None else ", or export again with --score-threshold"
+            raise InputError(
+                f"this model has no score threshold that can be set{reason}\n"
+                f"  Leave the option out and filter `scores` yourself{advice}."
+            )
+        self.signature = Signature.of(self.manifest)
+        passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
+        options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity)
+        self._session = file_format.open(folder, self.signature, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Runtime sessions cannot be pickled, so the receiver opens the folder again.
+        return _reopen, (self._path, self._options, self.manifest.checksums, type(self))
+
+    def _check_kind(self) -> None:
+        """Raises if this class cannot run what the manifest describes."""
+
+
+def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:
+    advice = "Copy the whole folder again, or export again."
+    for name in needed:
+        if name not in manifest.checksums:
+            raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
+    for name, expected in manifest.checksums.items():
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing\n  {advice}")
+        if sha256(folder / name) != expected:
+            raise InputError(
+                f"{folder / name} is damaged or was changed: its checksum is not the one in "
+                f"{MANIFEST_NAME}\n  {advice}"
+            )
+
+
+def _reopen(path: Path, options: dict[str, Any], checksums: dict[str, str], cls: Any) -> Any:
+    predictor = cls(path, **options)
+    if predictor.manifest.checksums != checksums:
+        raise InputError(
+            f"{path} now holds another model than the one that was pickled\n"
+            "  Call d2trace.load again to use the new one."
+        )
+    return predictor
