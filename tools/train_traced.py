@@ -40,7 +40,7 @@ def train(args: argparse.Namespace) -> None:
 
     trainer = (DefaultTrainer if args.eager else TracedTrainer)(cfg)
     if not args.no_export:
-        trainer.register_hooks([d2trace.ExportHook(cfg)])
+        trainer.register_hooks([d2trace.ExportHook(cfg, background=args.background)])
     trainer.resume_or_load(resume=args.resume)
     trainer.train()
 
@@ -52,6 +52,7 @@ def main() -> None:
     )
     parser.add_argument("--eager", action="store_true", help="leave the parts untraced, to compare")
     parser.add_argument("--no-export", action="store_true", help="save checkpoints only")
+    parser.add_argument("--background", action="store_true", help="export while training goes on")
     args = parser.parse_args()
     if not Path(args.config_file).is_file():
         parser.error("--config-file must name a YAML config")

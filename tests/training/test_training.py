@@ -1,9 +1,12 @@
 """tools/train_traced.py and the export hook."""
 
 import json
+import logging
+import multiprocessing
 import os
 import random
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +19,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 from detectron2.utils import comm
+from torch import nn
 
 import d2trace
 
@@ -94,8 +98,11 @@ def test_twenty_steps_give_eager_losses(processes, shapes, tmp_path):
 
 
 @pytest.mark.slow
-def test_script_exports_from_two_processes(shapes, tmp_path):
-    train(tmp_path / "run", shapes, 2)
+@pytest.mark.parametrize("flags", [[], ["--background"]])
+def test_script_exports_from_two_processes_with_the_same_losses(flags, shapes, tmp_path):
+    losses = train(tmp_path / "run", shapes, 2, *flags, "SOLVER.CHECKPOINT_PERIOD", 10)
+    assert len(losses) == 20 and losses == train(tmp_path / "plain", shapes, 2, "--no-export")
+    assert (tmp_path / "run" / "export" / "model_0000009" / "model.pt2").is_file()
     assert d2trace.load(tmp_path / "run" / "export" / "model_final")(PICTURE).boxes.shape[1] == 4
 
 
@@ -106,22 +113,29 @@ def run_hook(hook, model, steps):
     hook.after_train()
 
 
-def test_hook_exports_and_disturbs_nothing(tmp_path):
+@pytest.mark.parametrize("background", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_hook_exports_records_its_checkpoint_and_disturbs_nothing(background, tmp_path):
     model = d2trace.build_model("demo").train()
     swapped = d2trace.swap_parts(model)
     model.backbone.bottom_up.stem.conv1.norm.eval()
     weights = {key: value.clone() for key, value in model.state_dict().items()}
+    cfg = demo_config()
+    cfg.OUTPUT_DIR = str(tmp_path)
+    DetectionCheckpointer(model, cfg.OUTPUT_DIR).save("model_final", iteration=2)
 
     def state():
         seeds = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
         return seeds, [m.training for m in model.modules()]
 
     before = state()
-    run_hook(d2trace.ExportHook(demo_config(), output=tmp_path), model, 3)
+    run_hook(d2trace.ExportHook(cfg, output=tmp_path, background=background), model, 3)
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert all(isinstance(model.get_submodule(path), torch.fx.GraphModule) for path in swapped)
     assert len(d2trace.load(tmp_path / "model_final")(PICTURE).boxes) > 0
+    assert d2trace.verify_artifact(tmp_path / "model_final")["detections"] > 0
+    source = d2trace.load(tmp_path / "model_final").manifest.source
+    assert source["weights"] == str(tmp_path / "model_final.pth")
 
 
 @pytest.fixture
@@ -151,6 +165,67 @@ def test_hook_is_idle_on_other_processes(exports, monkeypatch):
     assert exports == []
 
 
-def test_hook_refuses_a_mistyped_option_before_training():
-    with pytest.raises(d2trace.InputError, match="fromat"):
-        d2trace.ExportHook(demo_config(), fromat="onnx")
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"fromat": "onnx"}, "fromat"),
+        ({"format": "onxx"}, "onxx"),
+        ({"precision": "int8", "calibrate": "."}, "--format"),
+        ({"sample_images": ["missing.png"]}, "missing.png"),
+        ({"skip_passes": ["winograt"]}, "winograt"),
+        ({"ema": True}, "ema"),
+        ({"class_names": ["one"]}, "3"),
+    ],
+)
+def test_hook_refuses_a_bad_option_before_training(options, named):
+    with pytest.raises(d2trace.InputError, match=named):
+        d2trace.ExportHook(demo_config(), **options)
+
+
+def run_out_of_memory():
+    raise MemoryError
+
+
+def be_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("background", "failure", "logged"),
+    [
+        (False, run_out_of_memory, "MemoryError"),
+        (True, run_out_of_memory, "MemoryError"),
+        (True, be_killed, "status -9"),
+    ],
+)
+def test_no_failure_ends_training(background, failure, logged, monkeypatch, caplog, tmp_path):
+    def export(model, output, *, config):
+        output.mkdir() if output.name == "model_final" else failure()
+
+    monkeypatch.setattr(d2trace, "export", export)
+    monkeypatch.setattr(logging.getLogger("detectron2"), "propagate", True)
+    hook = d2trace.ExportHook(demo_config(), 1, tmp_path, background=background)
+    run_hook(hook, nn.Linear(1, 1), 2)
+    assert logged in caplog.text and (tmp_path / "model_final").is_dir()
+
+
+def test_background_exports_are_of_their_own_step_and_are_not_waited_for(monkeypatch, tmp_path):
+    gate = multiprocessing.get_context("fork").Event()
+
+    def export(model, output, *, config):
+        assert gate.wait(60)
+        output.write_text(str(int(model.bias)))
+
+    monkeypatch.setattr(d2trace, "export", export)
+    hook, model = d2trace.ExportHook(demo_config(), 1, tmp_path, background=True), nn.Linear(1, 1)
+    hook.trainer = SimpleNamespace(model=model, max_iter=3, _hooks=[hook, "checkpointer"])
+    hook.before_train()
+    assert hook.trainer._hooks == ["checkpointer", hook]
+    for hook.trainer.iter in range(3):
+        nn.init.constant_(model.bias, hook.trainer.iter)
+        hook.after_step()
+    nn.init.constant_(model.bias, 9)
+    gate.set()
+    hook.after_train()
+    written = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert written == {"model_0000000": "0", "model_final": "2"}
