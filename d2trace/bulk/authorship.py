@@ -1,45 +1,32 @@
 """Tells the results files that d2trace wrote, which it may replace, from anyone else's.
 
-JSON has no comments, and readers of COCO results take no further entry. So a finished file ends
-in a seal that every reader skips: the checksum of the rest, in spaces and tabs. Files without
-one (the first release's, unfinished ones, saved stdout) are known by their exact form.
+JSON has no comments, and readers of COCO results take no further entry. So a file is known by its
+exact form: its keys, their order, its spacing, and numbers that a float32 holds.
 """
 
 import json
-import os
 import re
 import sqlite3
-import zlib
 from contextlib import closing
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from d2trace.errors import InputError
 
-_SEAL_LENGTH = 33  # 32 bits and the end of the line
 _LONGEST_LINE = 2**30
 _RECORD = re.compile(r"file height width detections( semantic)?( segments)?( image_extras)?")
 _DETECTION = re.compile(
     r"class class_name( category_id)? score (rotated_)?box"
-    r"( mask)?( keypoints)?( features)?( extras)?"
+    r"( mask)?( keypoints)?( features)?( densepose)?( extras)?"
 )
 _RESULT = re.compile(r"image_id category_id bbox score( segmentation)?( keypoints)?")
 _JOURNAL = {"run": ["id", "settings"], "done": ["file", "stamp", "text"]}
 
 
-def seal(path: Path) -> None:
-    """Put the seal before the last line's end, and the whole file on the disk."""
-    with path.open("r+b") as file:
-        if size := path.stat().st_size:
-            file.write(_seal_of(file, size - 1))
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def require_results(path: Path, as_list: bool) -> None:
-    if path.exists() and not (path.is_file() and (_is_sealed(path) or _has_form(path, as_list))):
+    if path.exists() and not (path.is_file() and _has_form(path, as_list)):
         raise _refusal(path)
 
 
@@ -54,23 +41,9 @@ def require_unfinished_run(partial: Path, journal: Path, as_list: bool) -> None:
 
 def _refusal(path: Path) -> InputError:
     return InputError(
-        f"{path} would be replaced, and d2trace did not write it, or it was edited since\n"
+        f"{path} would be replaced, and d2trace did not write it\n"
         "  Choose another name for --json, or move that file away."
     )
-
-
-def _seal_of(file: IO[bytes], length: int) -> bytes:
-    """Of the first `length` bytes, after which `file` is left."""
-    checksum = zlib.crc32(b"d2trace")
-    for start in range(0, length, 2**20):
-        checksum = zlib.crc32(file.read(min(2**20, length - start)), checksum)
-    file.seek(length)
-    return f"{checksum:032b}\n".replace("0", " ").replace("1", "\t").encode()
-
-
-def _is_sealed(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _seal_of(file, max(path.stat().st_size - _SEAL_LENGTH, 0)) == file.read()
 
 
 def _has_form(path: Path, as_list: bool, cut: bool = False) -> bool:

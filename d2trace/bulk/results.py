@@ -75,7 +75,8 @@ def results_file(path: Path, settings: str) -> Iterator[Results]:
                 results = Results(stream, as_list, progress)
                 yield results
                 stream.write("\n]\n" if as_list else "")
-            authorship.seal(partial)
+                stream.flush()
+                os.fsync(stream.fileno())
             if results.images or not path.exists():
                 authorship.require_results(path, as_list)  # The run may have taken hours.
                 partial.replace(path)

@@ -174,16 +174,13 @@ def test_a_users_database_is_not_taken_for_progress():
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.json"])
-def test_own_results_are_replaced_until_they_are_edited(name):
+def test_own_results_are_replaced_and_a_copy_that_a_script_rewrote_is_not(name):
     assert predict(NAMES[0], "--json", name) == predict(NAMES[0], "--json", name) == 0
     ours = Path(name).read_text()
-    unsealed = ours.rstrip() + "\n"  # As the first release wrote it.
-    assert json.loads(unsealed) == json.loads(ours)
-    Path(name).write_text(unsealed)
-    Path(f"{name}.partial").write_text(unsealed[:-9] if name == "out.json" else unsealed + '{"fi')
+    Path(f"{name}.partial").write_text(ours[:-9] if name == "out.json" else ours + '{"fi')
     assert predict(NAMES[0], "--json", name) == 0
     assert Path(name).read_text() == ours
-    edited = ours.replace("001.png", "002.png")
+    edited = ours.replace('"score"', '"checked": true, "score"')
     Path(name).write_text(edited)
     assert predict(NAMES[0], "--json", name) == 2
     assert Path(name).read_text() == edited != ours
