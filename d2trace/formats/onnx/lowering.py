@@ -5,6 +5,7 @@ and fails in a branch, where it does not know what holds. This traces single ope
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ from d2trace.torch_export.splicing import each_call, replace, splice
 def lower(module: fx.GraphModule) -> None:
     registry, table = _known_operators()
     for node in each_call(module):
-        if needs_decomposing(node, registry) and node.target not in translations():
+        if needs_decomposing(node, registry) and node.target not in {*translations(), *_FORMS}:
             if node.target not in table:
                 raise TraceError(
                     f"ONNX has no operator for {node.target}\n  Use --format graphmodule."
@@ -73,6 +74,7 @@ def _over_all_axes(reduction: Any) -> tuple[Callable[..., bool], Callable[..., A
 # Where the exporter's own translation is wrong or fails: when, and what to write instead.
 _FORMS: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {
     aten.index.Tensor: (_has_mask, _index),
+    aten.sym_numel.default: (lambda _x: True, lambda x: math.prod(x.shape)),
     aten.amax.default: _over_all_axes(torch.amax),
     aten.amin.default: _over_all_axes(torch.amin),
 }

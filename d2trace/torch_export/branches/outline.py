@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from d2trace.errors import TraceError
 from d2trace.torch_export.branches.markers import JOIN, SIDE
-from d2trace.torch_export.program import portable_meta, returns_view, writes_in_place
+from d2trace.torch_export.program import owner_of, portable_meta, returns_view, writes_in_place
 
 
 class Span:
@@ -93,12 +93,15 @@ class _Side:
         self.inside = {node: None for node, side in span.side_of.items() if side == outcome}
         for node in self.inside:
             self._copy(node)
-        results: list[fx.Node] = []
+        results, owners = list[fx.Node](), set[fx.Node]()
         for node in span.results[outcome]:
             result = self._copy(node)
-            if result.op == "placeholder" or result in results:  # ONNX wants a name for each
-                result = self.graph.call_function(torch.ops.aten.alias.default, (result,))
-                result.meta = portable_meta(result, node.meta)
+            # torch.cond's results may share memory neither with its operands nor with each other.
+            owner = owner_of(node)
+            if owner not in self.inside or owner in owners:
+                result = self.graph.call_function(torch.ops.aten.clone.default, (result,))
+                result.meta = portable_meta(result, {"val": node.meta["val"]})
+            owners.add(owner)
             results.append(result)
         self.graph.output(tuple(results)).meta["val"] = tuple(r.meta["val"] for r in results)
 
