@@ -7,6 +7,7 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor
 
+from d2trace.errors import TraceError
 from d2trace.rewrites.registry import rewrite
 from d2trace.torch_export.shapes import size_tensor, version_of
 
@@ -30,6 +31,13 @@ def paste(probabilities: Tensor, boxes: Tensor, size: Any, threshold: float = 0.
     left, top, right, bottom = boxes.split(1, 1)
     rows = torch.bmm(weights(size[0], top, bottom), probabilities)
     return torch.bmm(rows, weights(size[1], left, right).transpose(1, 2)) >= threshold
+
+
+@rewrite("detectron2.layers.mask_ops:paste_masks_in_image")
+def paste_masks(masks: Tensor, boxes: Any, image_shape: Any, threshold: float = 0.5) -> Tensor:
+    if threshold < 0:
+        raise TraceError("soft masks cannot be pasted\n  Give paste_masks_in_image a threshold.")
+    return paste(masks, getattr(boxes, "tensor", boxes), image_shape, threshold)
 
 
 def unpasted_masks(found: Instances) -> Tensor | None:

@@ -62,6 +62,8 @@ def select_instances(self: Instances, item: Any) -> Instances:
     # One index for all fields, or each would get a length of its own.
     if isinstance(item, Tensor) and item.dtype == torch.bool:
         item = indices_of(item)
+    elif isinstance(item, torch.SymInt):
+        item = size_tensor(item, torch.int64)[None]
     elif isinstance(item, slice):
         rows = torch.arange(self.__len__())
         is_prefix = not item.start and not item.step and isinstance(item.stop, int)

@@ -32,6 +32,7 @@ class Findings:
     branches: dict[Any, dict[str, Any]] = field(default_factory=dict)
     obstacles: list[Obstacle] = field(default_factory=list)
     unset: dict[str, tuple[Any, Place, bool | None, str]] = field(default_factory=dict)
+    several_cases: set[tuple[Any, bool]] = field(default_factory=set)  # sides that branch again
     noise: Noise = field(default_factory=Noise)
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:

@@ -93,13 +93,13 @@ def _fractions_as_tensors(module: fx.GraphModule) -> None:
             elif _kind(node) not in _DTYPES:
                 for given in fractions:
                     node.replace_input_with(given, number(given, doubles[given]))
-            elif node.target not in _ON_TENSORS or node.target is round and len(node.args) > 1:
+            elif node.target not in _ON_TENSORS or node.target is round and any(node.args[1:]):
                 raise TraceError(
                     f"{node.target.__name__} of a fraction that differs from image to image "
                     "cannot be exported\n  Compute it on a tensor."
                 )
             else:
-                result, *others = map(double, node.args)
+                result, *others = map(double, node.args[:1] if node.target is round else node.args)
                 if (target := _ON_TENSORS[node.target]) is not None:
                     gives = torch.bool if _kind(node) is torch.SymBool else torch.float64
                     result = call(target, result, *others, gives=gives)

@@ -3,6 +3,7 @@
 Each takes the arguments of the function it stands for, or returns NotImplemented if that will do.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch.nn.modules.utils import _pair
 from torch.utils import _pytree as pytree
 
 from d2trace.torch_export.numbers import SYMBOLS
-from d2trace.torch_export.shapes import size_tensor
+from d2trace.torch_export.shapes import fresh_size, size_tensor
+
+_BOUNDS = ("start", "end", "step")
 
 
 def _any_free(*values: Any) -> bool:
@@ -56,6 +59,20 @@ def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, **_options: A
     # As torch does, count the second half from the end.
     from_start = (2 * place < last) | (place == 0)
     return torch.where(from_start, start + step * place, end - step * (last - place)).to(dtype)
+
+
+def _arange(*bounds: Any, dtype: Any = None, device: Any = None, **named: Any) -> Any:
+    """With fractions among its bounds."""
+    given = {
+        **dict(zip(("end",) if len(bounds) == 1 and "end" not in named else _BOUNDS, bounds)),
+        **named,
+    }
+    start, end, step = given.get("start", 0), given["end"], given.get("step", 1)
+    has_fraction = any(isinstance(v, (float, torch.SymFloat)) for v in (start, end, step))
+    if not has_fraction or not _any_free(start, end, step):
+        return NotImplemented
+    count = fresh_size(math.ceil((end - start) / step))
+    return (torch.arange(count).double() * step + start).to(dtype or torch.float32)
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
@@ -127,6 +144,17 @@ def _adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = F
     return input
 
 
+def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_options: Any) -> Any:
+    is_pooling = mode == "area" and size is not None and input.ndim == 4
+    return _adaptive_avg_pool(input, size) if is_pooling else NotImplemented
+
+
+def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_options: Any) -> Any:
+    if not _any_free(*x1.shape, *x2.shape):
+        return NotImplemented
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
 def _deepcopy(tensor: Tensor, _memo: Any) -> Tensor:
     return tensor.clone()
 
@@ -135,6 +163,9 @@ FORMS: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
     torch.linspace: _linspace,
+    torch.arange: _arange,
+    torch.cdist: _distances,
+    F.interpolate: _interpolate,
     torch.kthvalue: _kthvalue,
     Tensor.kthvalue: _kthvalue,
     torch.conv2d: _conv2d,

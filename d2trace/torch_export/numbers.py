@@ -3,7 +3,8 @@
 import builtins
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ _ROUNDINGS = {
     math.floor: math.floor,
     np.floor: math.floor,
 }
+_ON_TENSORS = {
+    getattr(library, name): getattr(torch, name)
+    for library in (math, np)
+    for name in ("log", "log2", "log10", "exp", "sin", "cos")
+}
 _CONSTRUCTORS = {
     torch.Tensor: torch.float32,
     torch.FloatTensor: torch.float32,
@@ -31,6 +37,7 @@ _CONSTRUCTORS = {
 }
 # Converted code sends calls by these names to `call`: most cannot be patched.
 CALLS = {"int", "float", "bool", "isinstance", "ceil", "floor", "sqrt", "len", "min", "max"}
+CALLS |= {"any", "all", *(function.__name__ for function in _ON_TENSORS)}
 CALLS |= {constructor.__name__ for constructor in _CONSTRUCTORS}
 
 
@@ -84,6 +91,28 @@ def truth(value: Any) -> Any:
     return False if statically_known_true(torch.sym_not(test)) else test
 
 
+def equal(one: Any, other: Any) -> Any:
+    """`one == other`, where these may be shapes."""
+    kinds = next((k for k in ((tuple, torch.Size), (list,)) if type(one) in k), ())
+    if type(other) not in kinds or not any(isinstance(v, SYMBOLS) for v in (*one, *other)):
+        return NotImplemented
+    return len(one) == len(other) and _any_is(False, map(operator.eq, one, other))
+
+
+def _any_is(wanted: bool, values: Iterable[Any]) -> Any:
+    """`any` if `wanted` is true, and `all` if not."""
+    open_tests = []
+    for test in map(truth, values):
+        if test is wanted:
+            return wanted
+        if not isinstance(test, bool):
+            open_tests.append(test)
+    if any(isinstance(test, Tensor) for test in open_tests):
+        open_tests = [torch.as_tensor(test) for test in open_tests]
+    join = operator.or_ if wanted else operator.and_
+    return functools.reduce(join, open_tests) if open_tests else not wanted
+
+
 def call(function: Callable[..., Any], *args: Any) -> Any:
     value = args[0]
     if function is isinstance:
@@ -96,6 +125,8 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
             return stand_in(*args)
     if len(args) > 1:
         return function(*args)
+    if function is any or function is all:
+        return _any_is(function is any, value)
     if function is bool:
         return truth(value)
     if type(value) in (list, tuple) and function in _CONSTRUCTORS:
@@ -113,6 +144,8 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
         return torch.sym_float(value)
     if function in (math.sqrt, np.sqrt):
         return torch.sym_float(value) ** 0.5
+    if function in _ON_TENSORS:
+        return _ON_TENSORS[function](torch.full((), value, dtype=torch.float64)).item()
     if function in _ROUNDINGS:
         return value if isinstance(value, torch.SymInt) else _ROUNDINGS[function](value)
     return function(value)

@@ -36,7 +36,7 @@ def _translate(graph: fx.GraphModule) -> ir.Model:
     # The threshold travels as an input, or the optimiser would merge it with equal constants.
     adjustable = (THRESHOLD_NAME,) if hasattr(graph, THRESHOLD_NAME) else ()
     try:
-        with exporting_to_onnx():
+        with exporting_to_onnx(trust_values=graph.meta.get("helped", False)):
             model = torch.onnx.export(
                 to_program(graph, adjustable),
                 dynamo=True,

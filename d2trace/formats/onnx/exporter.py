@@ -7,6 +7,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.onnx._internal.exporter import _fx_passes
+from torch.onnx._internal.fx.passes.type_promotion import (
+    _TypePromotionInterpreter,
+    get_type_promotion_rule,
+)
 
 from d2trace.torch_export.exporting import exporting
 from d2trace.torch_export.program import writes_in_place
@@ -16,7 +20,9 @@ _REMOVED_BY_THE_EXPORTER = ("_assert", "sym_constrain_range")
 
 
 @contextmanager
-def exporting_to_onnx() -> Iterator[None]:
+def exporting_to_onnx(trust_values: bool = False) -> Iterator[None]:
+    """With `trust_values`, the exporter does not work out each node's sizes again. In a branch
+    it could not."""
     stock = unpatched(getattr(_fx_passes, "decompose_with_registry", None))
 
     def decompose_if_needed(program: Any, registry: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +33,17 @@ def exporting_to_onnx() -> Iterator[None]:
     with exporting(), Patcher() as patcher:
         if stock is not None:
             patcher.patch(_fx_passes, "decompose_with_registry", decompose_if_needed)
+        if trust_values:
+            patcher.patch(_TypePromotionInterpreter, "run_node", _promote_only)
         yield
+
+
+def _promote_only(interpreter: Any, node: torch.fx.Node) -> Any:
+    if node.op != "call_function" or "val" not in node.meta:
+        return torch.fx.Interpreter.run_node(interpreter, node)
+    if rule := get_type_promotion_rule(node, interpreter.type_promotion_table):
+        interpreter._maybe_promote_node(node, rule)
+    return node.meta["val"]
 
 
 def needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:

@@ -25,9 +25,7 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
             owner = owner.args[0]
         if owner.op == "call_function" and not _read_later(owner, node, position):
             node.target, changed = plain, True
-    if not any(
-        map(writes_in_place, module.graph.nodes)
-    ):  # now a copy and a view cannot be told apart
+    if not any(map(writes_in_place, module.graph.nodes)):  # a copy is now as good as a view
         for node in calls(module, aten.to.dtype):
             node.target, node.args = aten._to_copy.default, node.args[:1]
             node.kwargs = {"dtype": node.meta["val"].dtype}

@@ -17,6 +17,7 @@ class Blocks:
 
     sides: dict[bool, list[ast.stmt]]
     class_name: str | None
+    written: dict[bool, bool]  # whether a side has statements of its own
     results: list[str] = field(default_factory=list)  # assigned on a side, and read afterwards
     returns: bool = False
     continues: bool = False
@@ -71,7 +72,8 @@ class _Function:
         }
 
     def blocks(self, node: ast.If, rest: Any, loop: Any, class_name: str | None) -> Blocks:
-        blocks = Blocks({True: list(node.body), False: list(node.orelse)}, class_name)
+        sides = {True: list(node.body), False: list(node.orelse)}
+        blocks = Blocks(sides, class_name, {key: bool(side) for key, side in sides.items()})
         for outcome, side in blocks.sides.items():
             if side and isinstance(side[-1], ast.Raise) and not _jumps(side):
                 blocks.raises = outcome

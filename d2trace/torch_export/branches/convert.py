@@ -182,6 +182,10 @@ class _Converter(ast.NodeTransformer):
                     ast.copy_location(ast.Compare(a, [o], [b]), node) for a, o, b in pairs
                 ]
                 node = ast.copy_location(ast.BoolOp(ast.And(), parts), node)
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+            is_equal = ast.Constant(isinstance(node.ops[0], ast.Eq))
+            terms = [self.visit(term) for term in (node.left, *node.comparators)]
+            return _call(site, "compare", node, *terms, is_equal)
         if not isinstance(node, ast.BoolOp):
             return self.visit(node)
         if not _fits_in_lambda(node):

@@ -80,15 +80,19 @@ def is_known(sizes: Any, fact: Any) -> bool:
 
 
 def side_without_rows(sizes: Any, fact: Any) -> bool | None:
-    """The outcome of a test that means "this count is zero", or None for any other test."""
+    """The outcome of a test that means "there are no rows", or None for any other test."""
     if fact is None or not fact.is_Relational:
         return None
-    counts = fact.free_symbols
-    if any(sizes.var_to_range[count].lower > 0 for count in counts):
+    least = {symbol: sizes.var_to_range[symbol].lower for symbol in fact.free_symbols}
+    counts, gap = [symbol for symbol in least if least[symbol] == 0], fact.lhs - fact.rhs
+    if not counts or min(least.values()) < 0 or not gap.is_polynomial(*least):
         return None
-    if not (fact.lhs - fact.rhs).is_polynomial(*counts):
+    # If the gap moves one way as the sizes grow, what holds for one row holds for more.
+    constant, terms = gap.expand().as_coeff_add()
+    if len({bool(term.as_coeff_Mul()[0] > 0) for term in terms}) > 1:
         return None
-    zeros = dict.fromkeys(counts, 0)
-    outcome = bool(fact.subs(zeros))
-    others = [fact.subs({**zeros, count: rows}) for count in counts for rows in (1, 2, 10**6)]
-    return None if any(bool(other) == outcome for other in others) else outcome
+    outcome = fact.subs(dict.fromkeys(counts, 0))
+    if outcome.free_symbols or (constant and isinstance(fact, (sympy.Eq, sympy.Ne))):
+        return None
+    flips = all(fact.subs({**least, count: 1}) != outcome for count in counts)
+    return bool(outcome) if flips else None

@@ -1,5 +1,6 @@
 """What converted code calls at each `if`, `assert`, `and` and the like."""
 
+import functools
 import linecache
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from d2trace.torch_export import numbers
 from d2trace.torch_export.branches.blocks import Blocks, Compiler
 from d2trace.torch_export.branches.facts import side_without_rows
 from d2trace.torch_export.branches.fork import Joined, Side, fact_of, fork, sizes_of
+from d2trace.torch_export.branches.markers import branches_of
 from d2trace.torch_export.findings import Findings, TraceAgain, findings_now
 from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.source import Place
@@ -34,6 +36,11 @@ class Site:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return numbers.call(function, *args) if findings_now() else function(*args)
+
+    def compare(self, one: Any, other: Any, is_equal: bool) -> Any:
+        if findings_now() and (same := numbers.equal(one, other)) is not NotImplemented:
+            return same if is_equal else self.negate(same)
+        return one == other if is_equal else one != other
 
     def negate(self, value: Any) -> Any:
         test = _truth(value)
@@ -67,16 +74,25 @@ class Site:
         frame, blocks = sys._getframe(1), self.blocks
         assert blocks is not None
         given = {n: v for n, v in frame.f_locals.items() if not n.startswith("_d2trace_")}
-        joined = self._fork(
-            test,
-            lambda: self.compiler.run(blocks, True, frame, given),
-            lambda: self.compiler.run(blocks, False, frame, given),
-            frame,
-        )
+        sides = (functools.partial(self._run_side, test, o, frame, given) for o in (True, False))
+        joined = self._fork(test, next(sides), next(sides), frame)
         # Such a variable is left unset, which does no harm unless the model goes on to read it.
         for name, reason in joined.unjoined.items():
-            _findings().unset[name] = self, Place(frame, self.line), _empty_side(test), reason
+            _findings().unset[name] = self, Place(frame, self.line), self._empty_side(test), reason
         return joined.values
+
+    def _run_side(self, test: Any, outcome: bool, frame: FrameType, given: dict[str, Any]) -> Any:
+        assert self.blocks is not None
+        before = len(branches := branches_of(sizes_of(test)))
+        left = self.compiler.run(self.blocks, outcome, frame, given)
+        if len(branches) > before and self.blocks.written[outcome]:
+            _findings().several_cases.add((self, outcome))
+        return left
+
+    def _empty_side(self, test: Any) -> bool | None:
+        """The outcome that is a single case, no rows, which one eager run can stand for."""
+        side = side_without_rows(sizes_of(test), fact_of(test))
+        return None if (self, side) in _findings().several_cases else side
 
     def choose(self, value: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """`a if value else b`."""
@@ -130,12 +146,12 @@ class Site:
         return joined
 
     def _give_up(self, test: Any, reason: str, frame: FrameType) -> None:
-        empty_side = None if test is None else _empty_side(test)
+        empty_side = None if test is None else self._empty_side(test)
         _findings().cannot_join(self, Place(frame, self.line), empty_side, reason)
 
     def _one_side(self, test: Any) -> bool:
         """The side with rows serves for both. Verification must make eager take the other."""
-        empty_side = _empty_side(test)
+        empty_side = self._empty_side(test)
         self._report("empty side dropped", empty_side)
         return empty_side is False
 
@@ -161,10 +177,6 @@ def _findings() -> Findings:
 
 def _truth(value: Any) -> Any:
     return numbers.truth(value) if findings_now() else bool(value)
-
-
-def _empty_side(test: Any) -> bool | None:
-    return side_without_rows(sizes_of(test), fact_of(test))
 
 
 def _span(first: Any, last: Any) -> list[int]:

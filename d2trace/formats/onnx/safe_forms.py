@@ -1,0 +1,106 @@
+"""Operators that the ONNX exporter lacks or gets wrong, mostly for no rows, written in others."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from d2trace.passes.editing import aten
+
+Function = Callable[..., Any]
+# For an operator: whether its arguments call for another form, and that form.
+FORMS: dict[Any, tuple[Function, Function]] = {}
+
+
+def _form(*targets: Any, when: Function = lambda *_: True) -> Callable[[Function], Function]:
+    def declare(form: Function) -> Function:
+        FORMS.update(dict.fromkeys(targets, (when, form)))
+        return form
+
+    return declare
+
+
+def _has_mask(_x: Tensor, indices: list[Any]) -> bool:
+    return any(index is not None and index.dtype == torch.bool for index in indices)
+
+
+@_form(aten.index.Tensor, when=_has_mask)
+def _index(x: Tensor, indices: list[Any]) -> Tensor:
+    places: list[Any] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            found = index.nonzero()
+            places += [found.select(1, axis) for axis in range(index.ndim)]
+        else:
+            places.append(index)
+    return aten.index.Tensor(x, places)
+
+
+@_form(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    return _index(x, [mask.expand(x.shape)])
+
+
+def _count(flags: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    numbers = aten._to_copy.default(flags, dtype=torch.int64)
+    return numbers.sum(list(range(flags.ndim)) if dim is None else dim, keepdim)
+
+
+@_form(aten.any.default, aten.any.dim, aten.any.dims, when=lambda x, *_: x.ndim)
+def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The exporter's form is true for no elements."""
+    return _count(x if x.dtype == torch.bool else x != 0, dim, keepdim) > 0
+
+
+@_form(aten.all.default, aten.all.dim, aten.all.dims, when=lambda x, *_: x.ndim)
+def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _count(x.logical_not(), dim, keepdim) == 0
+
+
+def _has_no_axes(x: Tensor, axes: Any = (), *_rest: Any) -> bool:
+    return bool(x.ndim) and not axes
+
+
+@_form(aten.amax.default, when=_has_no_axes)
+def _largest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
+    return x.amax(list(range(x.ndim)), keepdim)
+
+
+@_form(aten.amin.default, when=_has_no_axes)
+def _smallest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
+    return x.amin(list(range(x.ndim)), keepdim)
+
+
+@_form(aten.sym_numel.default)
+def _elements(x: Tensor) -> Any:
+    return math.prod(x.shape)
+
+
+@_form(aten.remainder.Scalar, when=lambda _x, by: isinstance(by, torch.SymInt))
+def _remainder(x: Tensor, by: Any) -> Tensor:
+    return x.remainder(x.new_full((), by))
+
+
+@_form(aten.isin.Tensor_Tensor)
+def _among(x: Tensor, others: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    found = _any(x.unsqueeze(-1) == others.reshape(math.prod(others.shape)), x.ndim)
+    return found.logical_not() if invert else found
+
+
+@_form(aten.median.default)
+def _median(x: Tensor) -> Tensor:
+    count = math.prod(x.shape)
+    middle = torch.full((1,), (count - 1) // 2, dtype=torch.int64)
+    return x.reshape(count).sort()[0].index_select(0, middle).reshape(())
+
+
+@_form(aten.repeat_interleave.self_Tensor, when=lambda _x, repeats, *_: repeats.ndim)
+def _repeated(x: Tensor, repeats: Tensor, dim: int | None = None, **_options: Any) -> Tensor:
+    x = x.reshape(math.prod(x.shape)) if dim is None else x
+    repeats = repeats.expand(x.shape[dim or 0])
+    total = repeats.sum(0).item()
+    torch._check(total >= 0)
+    sources = _count(torch.arange(total).unsqueeze(1) >= repeats.cumsum(0), 1, False)
+    return x.index_select(dim or 0, sources)
