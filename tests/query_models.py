@@ -29,9 +29,17 @@ class Queries(nn.Module):
         with torch.autocast("cpu", enabled=False):
             logits = self.masks(images.tensor.float()) * 3 - 2
         classes = self.classes(logits.tanh().mean((2, 3))).view(8, 5) * 4
+        classes = classes - 50 * (one["image"].flatten().amax(0) == 0)  # no segments in the dark
+        for least in (-30, -60):  # two pairs of Clips on one tensor, as in an inverse sigmoid
+            logits = logits + classes.clamp(-99, 99).clamp(min=least)[:, :1, None] / 99
+        steps = torch.linspace(-1, 9, 3).int().tolist()
+        if steps != [-1, 4, 9]:
+            classes = classes + torch.randn_like(classes)
         logits = F.interpolate(logits, images.tensor.shape[-2:], mode="bilinear")[0]
         logits = sem_seg_postprocess(logits, images.image_sizes[0], one["height"], one["width"])
         result = {"instances": self.instance_inference(classes, logits)}
+        # So far from any mask, a runtime's sigmoid may be 0 for every query.
+        result["sem_seg"] = torch.einsum("qc,qhw->chw", classes.softmax(1), (logits - 30).sigmoid())
         if self.panoptic_on:
             result["panoptic_seg"] = self.panoptic_inference(classes, logits)
         return [result]

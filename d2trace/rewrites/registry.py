@@ -38,9 +38,12 @@ class Rewrite:
         """Owner and attribute, or None where this detectron2 or this model has no such thing."""
         owner: Any = sys.modules.get(self.target.partition(":")[0])
         *path, attribute = self.name.split(".")
-        for part in path:
-            owner = getattr(owner, part, None)
-        return (owner, attribute) if owner is not None and hasattr(owner, attribute) else None
+        try:
+            for part in path:
+                owner = getattr(owner, part, None)
+            return (owner, attribute) if owner is not None and hasattr(owner, attribute) else None
+        except ImportError:  # from the dummy classes of a detectron2 that has no compiled `_C`
+            return None
 
     def remove(self) -> None:
         """Take back a `register_rewrite` call."""

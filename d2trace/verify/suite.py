@@ -25,6 +25,11 @@ class _Summary(NamedTuple):
 
     scores: np.ndarray
     pixels: int
+    segments: int
+
+
+def _summary(expected: Expected) -> _Summary:
+    return _Summary(expected.scores, expected.network_pixels, len(expected.segments or ()))
 
 
 class Judge(Protocol):
@@ -78,8 +83,12 @@ class Suite:
                 raise VerificationError(
                     f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
                 )
-            self._try_for_nothing()
+            self._try_for_nothing("detections", lambda seen: len(seen.scores))
             self._note_the_limit()
+        if "panoptic" in self.signature.names():
+            if not any(seen.segments for seen in self.seen.values()):
+                self.not_covered.append("the panoptic merge: no image gave a segment")
+            self._try_for_nothing("segments", lambda seen: seen.segments)
         self._try_both_sides()
         figures = self.judge.report()
         self.not_covered += figures.pop("not_covered", ())
@@ -102,8 +111,7 @@ class Suite:
                 count = self.judge.weigh(trial)
                 self.taken |= trial.expected.sides
                 compared.setdefault(trial.slot, count)
-                summary = _Summary(trial.expected.scores, trial.expected.network_pixels)
-                self.seen.setdefault(case, summary)
+                self.seen.setdefault(case, _summary(trial.expected))
         except Refused as refusal:
             self.not_covered.append(str(refusal))
             return
@@ -147,11 +155,11 @@ class Suite:
             return everything, expected
         return Case(everything.name, image, max(0.0, float(expected.scores.min()) / 2)), None
 
-    def _try_for_nothing(self) -> None:
+    def _try_for_nothing(self, what: str, count: Callable[[_Summary], int]) -> None:
         quickest = self._quickest()
         assert quickest is not None
         for shade in (0, 255, 128):
-            if any(not len(seen.scores) for seen in self.seen.values()):
+            if not all(map(count, self.seen.values())):
                 return
             blank = Case("blank", np.full_like(quickest.image, shade))
             try:
@@ -159,9 +167,9 @@ class Suite:
             except Exception:
                 self._check(blank)
                 continue
-            if not len(expected):
+            if not count(_summary(expected)):
                 return self._check(blank, expected)
-        self.not_covered.append("an image without detections: the model always returns some")
+        self.not_covered.append(f"an image without {what}: the model always returns some")
 
     def _try_both_sides(self) -> None:
         branches, quickest = self.manifest.branches, self._quickest()

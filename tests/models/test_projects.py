@@ -7,12 +7,14 @@ from pathlib import Path
 
 import detectron2
 import pytest
+from detectron2.structures import Boxes
 from omegaconf import OmegaConf
 
 from d2trace.errors import InputError
 from d2trace.models import placeholders, zoo
 from d2trace.models.build import build_model, describe
 from d2trace.models.lazy_config import PythonConfig
+from d2trace.rewrites.registry import rewrites_applied
 
 DEMO = zoo.PRESETS / "demo.yaml"
 
@@ -143,3 +145,15 @@ def test_a_copy_of_detectron2_beside_the_code_is_the_one_used(write, tmp_path):
     words = [sys.executable, "-m", "d2trace", "inspect", "--config", "demo", "--import", project]
     printed = subprocess.run(words, capture_output=True, text=True, check=True).stdout
     assert printed.startswith(str(tmp_path))
+
+
+def test_stand_ins_pass_over_the_dummies_of_a_detectron2_that_is_not_compiled(monkeypatch):
+    class Dummy(type):
+        def __getattr__(cls, name):
+            raise ImportError("Cannot import 'detectron2._C'")
+
+    module = sys.modules["detectron2.layers.deform_conv"]
+    monkeypatch.setattr(module, "DeformConv", Dummy("DeformConv", (), {}))
+    with rewrites_applied(build_model("demo")) as used:
+        assert Boxes([]).tensor.shape == (0, 4)
+    assert [entry.name for entry in used] == ["Boxes.__init__"]

@@ -55,6 +55,8 @@ def test_a_merge_that_differs_is_left_alone():
 @pytest.mark.parametrize("format", [pytest.param("graphmodule", marks=pytest.mark.slow), "onnx"])
 def test_a_model_of_queries_exports(format, tmp_path):
     d2trace.export(queries(), tmp_path, format=format)
+    report = d2trace.load(tmp_path).manifest.verification
+    assert report["images"][-1]["name"] == "blank" and "segment" not in str(report["not_covered"])
     found = d2trace.load(tmp_path)(np.random.default_rng(0).integers(0, 256, (50, 70, 3), "uint8"))
     assert len(found.segments) > 1 and len(found) and set(found.classes) <= {0, 1}
     assert found.outputs["small_masks"].shape[1:] == (10, 14) and found.masks.shape[1:] == (50, 70)

@@ -10,7 +10,7 @@ from torch import fx
 from d2trace import __version__
 from d2trace.errors import TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft
-from d2trace.formats.onnx import keep_checks
+from d2trace.formats.onnx import keep_checks, lost_constants
 from d2trace.formats.onnx.exporter import exporting_to_onnx
 from d2trace.formats.onnx.operators import OPSET, translations
 from d2trace.torch_export.program import to_program
@@ -21,6 +21,7 @@ _SOURCE = "d2trace.source"
 
 def to_onnx(draft: Draft) -> ir.Model:
     model = _translate(draft.graph)
+    lost_constants.restore(model)
     draft.passes.run("file", model, tidy=common.RemoveUnusedNodesPass())
     _describe(model, draft)
     _strip(model)
