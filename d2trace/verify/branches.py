@@ -10,18 +10,21 @@ from d2trace.tracing.watch import Side
 from d2trace.verify.scenes import resized
 
 
-def unusual_images(sample: np.ndarray, largest: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Images that are likely to hold nothing, or a great deal."""
+def unusual_images(
+    smallest: np.ndarray, largest: np.ndarray, fullest: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Images that are likely to hold nothing, or a great deal; the quickest first."""
     for shade in (0, 255, 128):
-        yield "blank", np.full_like(sample, shade)
+        yield "blank", np.full_like(smallest, shade)
+    yield "noise", np.random.default_rng(0).integers(0, 256, smallest.shape, np.uint8)
+    yield "blank", np.full_like(largest, 255)
     height, width = largest.shape[:2]
     for count in (3, 6):
-        tile = resized(largest, (-(-height // count), -(-width // count)))
+        tile = resized(fullest, (-(-height // count), -(-width // count)))
         tiles = np.tile(tile, (count, count, 1))[:height, :width]
         # Equal tiles would give equal scores.
         fade = np.linspace(1, 0.85, height)[:, None, None] * np.linspace(1, 0.93, width)[:, None]
         yield "mosaic", (tiles * fade).astype(np.uint8)
-    yield "noise", np.random.default_rng(0).integers(0, 256, sample.shape, np.uint8)
 
 
 def untaken(branches: Sequence[dict[str, Any]], taken: set[Side]) -> set[Side]:

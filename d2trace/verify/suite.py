@@ -174,8 +174,9 @@ class Suite:
     def _try_both_sides(self) -> None:
         branches, quickest = self.manifest.branches, self._quickest()
         assert quickest is not None
+        largest = max(self.seen, key=lambda case: self.seen[case].pixels)
         fullest = max(self.seen, key=lambda case: len(self.seen[case].scores))
-        for name, image in unusual_images(quickest.image, fullest.image):
+        for name, image in unusual_images(quickest.image, largest.image, fullest.image):
             if not (wanted := untaken(branches, self.taken)):
                 return
             case = Case(name, image)

@@ -164,3 +164,86 @@ class EmptySideInPython(Spots):
         for step in steps:
             found.scores = found.scores * step
         return found
+
+
+class NeverEmpty(EmptySideInPython):
+    def detect(self, one):
+        image = one["image"].clone()
+        image[:, :8, :8] = 255
+        return super().detect({**one, "image": image})
+
+
+class CrowdedInPython(Spots):
+    def finish(self, found, one):
+        steps = []
+        if len(found) > 30:  # refused
+            steps.append(0.5)
+        for step in steps:
+            found.scores = found.scores * step
+        return found
+
+
+class AllKept(Spots):
+    """The test holds for no rows, but not only then."""
+
+    def finish(self, found, one):
+        kept, order = found[found.scores > 0.85], "score"
+        if len(kept) == len(found):  # refused
+            order = "class"
+        return kept[(kept.scores if order == "score" else kept.pred_classes).argsort()]
+
+
+class EmptySideBranchesAgain(Spots):
+    def finish(self, found, one):
+        remarks = []
+        if len(found) == 0:  # refused
+            remarks.append(1 if one["image"].max() > 100 else 2)
+        return found[: 50 + len(remarks)]
+
+
+class Unreachable(Spots):
+    def finish(self, found, one):
+        if found.scores.sum() > 1000:
+            found.scores = found.scores / 2
+        return found
+
+
+class Checks(Spots):
+    def finish(self, found, one):
+        if (found.pred_boxes.tensor[:, 1] == 40).any() and one["height"] == 48:
+            raise ValueError("something in the last row")
+        return found
+
+
+class ShapesAndTruths(Spots):
+    """Reductions that ONNX's exporter gets wrong for no rows, and tests on whole shapes."""
+
+    def describe(self, found, image):
+        small = F.interpolate(F.max_pool2d(image[None], 2), scale_factor=2.0)[0]
+        if small.shape[-2:] != image.shape[-2:]:
+            small = F.pad(small, (0, image.shape[2] % 2, 0, image.shape[1] % 2))
+        scale = 2 if all(side > 40 for side in image.shape[1:]) else 1
+        flags = [(found.scores > 0.9).any(), (found.scores > 0.85).all()]
+        return torch.stack([*flags, (small - image).amax() * scale > 300]).float()
+
+    def forward(self, inputs):
+        found = self.detect(inputs[0])
+        return [{"instances": found, "flags": self.describe(found, inputs[0]["image"].float())}]
+
+
+class ManyObstacles(Spots):
+    def finish(self, found, one):
+        found.extra = torch.rand(len(found))  # obstacle
+        found.scores = torch.from_numpy(np.sqrt(found.scores.numpy()))  # obstacle
+        for row in range(len(found)):  # obstacle
+            found.scores[row] *= 0.9
+        while found.scores.sum() > 3:  # obstacle
+            found.scores = found.scores / 2
+        return found
+
+
+class Broken(Spots):
+    def finish(self, found, one):
+        return (
+            found.pred_boxes.tensor @ torch.ones(5, 5) if torch.compiler.is_exporting() else found
+        )

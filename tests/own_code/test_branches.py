@@ -2,6 +2,7 @@
 
 import pytest
 
+import d2trace
 from tests.own_code import models
 from tests.own_code.following import counts_found, exported
 
@@ -34,3 +35,40 @@ def test_a_side_for_no_rows_may_be_dropped_once_eager_has_taken_it(tmp_path):
     (branch,) = manifest.branches
     assert (branch["handling"], branch["must_take"]) == ("empty side dropped", "false")
     assert counts_found(model, tmp_path, [0, 5]) == [0, 5]
+
+
+def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
+    with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*finds nothing"):
+        exported(models.NeverEmpty, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain"])
+def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
+    with pytest.raises(d2trace.TraceError, match=r"(?s)cannot be joined.*models.py:\d+.*# refused"):
+        d2trace.trace(models.built(getattr(models, name)))
+
+
+def test_a_side_that_no_image_reached_is_reported(tmp_path):
+    _, manifest = exported(models.Unreachable, tmp_path)
+    (gap,) = manifest.verification["not_covered"]
+    assert "if found.scores.sum() > 1000:" in gap and "where it is true" in gap
+
+
+def test_a_side_that_raises_becomes_a_check(tmp_path):
+    model, manifest = exported(models.Checks, tmp_path, "onnx", verify=False)
+    assert [branch["handling"] for branch in manifest.branches] == ["checked"]
+    assert counts_found(model, tmp_path, [0]) == [0]
+    with pytest.raises(Exception, match="== 40"):
+        d2trace.load(tmp_path)(models.spots(45))
+
+
+def test_tests_on_whole_shapes_and_on_no_rows(tmp_path):
+    model, _ = exported(models.ShapesAndTruths, tmp_path, "onnx")
+    assert counts_found(model, tmp_path, [0, 20]) == [0, 20]
+
+
+def test_the_model_gets_its_own_code_back():
+    before = models.Crowded.finish.__code__
+    d2trace.trace(models.built(models.Crowded))
+    assert models.Crowded.finish.__code__ is before

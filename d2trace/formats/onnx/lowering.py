@@ -5,12 +5,12 @@ and can fail in a branch, where it does not know what holds. This traces single 
 """
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 from torch import fx
 from torch.onnx._internal.exporter import _decomp, _registration
 
-from d2trace.errors import TraceError
 from d2trace.formats.onnx.exporter import needs_decomposing
 from d2trace.formats.onnx.operators import translations
 from d2trace.formats.onnx.safe_forms import FORMS
@@ -26,19 +26,11 @@ def lower(module: fx.GraphModule) -> None:
 
     _use_safe_forms(module)
     for node in filter(is_unknown, each_call(module)):
-        try:
+        with suppress(Exception):  # the exporter's own trace may do it, or will say why not
             lowered = splice(module, node.target, *node.args, decompositions=table, **node.kwargs)
-        except Exception as error:
-            raise _no_operator(node) from error
-        replace(node, lowered)
+            replace(node, lowered)
     remove_writes(module)
     _use_safe_forms(module)
-    for node in filter(is_unknown, each_call(module)):
-        raise _no_operator(node)
-
-
-def _no_operator(node: fx.Node) -> TraceError:
-    return TraceError(f"ONNX has no operator for {node.target}\n  Use --format graphmodule.")
 
 
 @functools.cache

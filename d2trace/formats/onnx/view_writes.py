@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from d2trace.errors import TraceError
 from d2trace.passes.editing import aten
 from d2trace.torch_export.program import owner_of, viewed, writes_in_place
 from d2trace.torch_export.splicing import each_call, replace, splice
 
 
 def remove_writes(module: fx.GraphModule) -> bool:
+    if not all(map(_plain, filter(writes_in_place, module.graph.nodes))):
+        return False  # left to the exporter
     for node in module.graph.nodes:
         viewed(node)  # before any node's source changes
     changed = False
@@ -38,11 +39,7 @@ def _plain(node: fx.Node) -> Any:
     packet, overload = node.target.__name__.split(".")
     name = packet.replace("__i", "__") if packet.startswith("__") else packet.removesuffix("_")
     plain = getattr(getattr(aten, name, None), overload, None)
-    if plain is None or plain._schema.is_mutable:
-        raise TraceError(
-            f"ONNX cannot express {node.target}\n  Use the form that returns its result."
-        )
-    return plain
+    return None if plain is None or plain._schema.is_mutable else plain
 
 
 def _new_value(module: fx.GraphModule, node: fx.Node) -> fx.Node:
