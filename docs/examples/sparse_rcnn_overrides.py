@@ -1,4 +1,4 @@
-"""Pass this to --import before `sparsercnn`; see docs/own-models.md."""
+"""Pass this to --import before `sparsercnn`; see docs/projects.md."""
 
 import torchvision
 

@@ -234,9 +234,9 @@ class ShapesAndTruths(Spots):
 class ManyObstacles(Spots):
     def finish(self, found, one):
         found.extra = torch.rand(len(found))  # obstacle
-        found.scores = torch.from_numpy(np.sqrt(found.scores.numpy()))  # obstacle
         for row in range(len(found)):  # obstacle
             found.scores[row] *= 0.9
+        found.scores = torch.from_numpy(np.sqrt(found.scores.numpy()))  # obstacle
         while found.scores.sum() > 3:  # obstacle
             found.scores = found.scores / 2
         return found
