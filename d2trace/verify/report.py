@@ -9,8 +9,11 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     if report is None:
         return "NOT verified"
     lines = _of_a_part(report) if "calls" in report else _of_a_model(report)
-    if len(report.get("routes", ())) > 1:
-        lines.insert(1, f"as run by {' and by '.join(report['routes'])}")
+    cases = report.get("images", ())
+    for route in report.get("routes", ())[1:]:
+        count = sum(route in case["routes"] for case in cases)
+        share = f" on {count} of them" if count < len(cases) else ""
+        lines.insert(1, f"as run by {report['routes'][0]}, and by {route}{share}")
     lines += [f"note: {note}" for note in report["notes"] if note not in told]
     lines += [f"not covered: {gap}" for gap in report.get("not_covered", ())]
     return "\n  ".join(lines)

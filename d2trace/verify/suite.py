@@ -73,7 +73,7 @@ class Suite:
         trained = not self.manifest.source.get("random_weights")
         images = scenes(samples, self.manifest.static, self.signature.channels, use_photo=trained)
         for name, image in images.items():
-            self._check(Case(name, image))
+            self._check(Case(name, image, only_for_its_size=name not in (*samples, [*images][-1])))
         if not self.seen:
             raise VerificationError(f"{self.not_covered[-1]}\n  {_MORE_SAMPLES}")
         if self.signature.names("detection"):
@@ -106,18 +106,20 @@ class Suite:
     def _check(self, case: Case, known: Expected | None = None) -> None:
         self.progress(f"verifying on {case}")
         compared: dict[int, int] = {}
+        routes: dict[str, None] = {}
         try:
             for trial in self.bench.trials(case, known):
                 count = self.judge.weigh(trial)
                 self.taken |= trial.expected.sides
                 compared.setdefault(trial.slot, count)
+                routes[trial.route] = None
                 self.seen.setdefault(case, _summary(trial.expected))
         except Refused as refusal:
             self.not_covered.append(str(refusal))
             return
         row: dict[str, Any] = {"name": case.name, "size": list(case.image.shape[:2])}
         row |= {} if case.threshold is None else {"threshold": case.threshold}
-        self.rows.append({**row, "detections": sum(compared.values())})
+        self.rows.append({**row, "detections": sum(compared.values()), "routes": [*routes]})
 
     def _quickest(self, least: int = 0) -> Case | None:
         """The quickest case so far that has `least` different scores."""

@@ -18,12 +18,15 @@ from d2trace.verify.candidates import Route
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import companions
 
+_LARGE = 500_000  # pixels that the network sees
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
     name: str
     image: np.ndarray
     threshold: float | None = None  # in place of the model's own, on both sides
+    only_for_its_size: bool = False  # then one route will do, if it is large: all share the graph
 
     def __str__(self) -> str:
         return "{} ({}x{})".format(self.name, *self.image.shape[:2])
@@ -89,7 +92,8 @@ class Bench:
             raise
         except Exception as error:
             raise self._explained(case, images, error) from error
-        for route in self.routes:
+        brief = case.only_for_its_size and wanted[0].network_pixels > _LARGE
+        for route in self.routes[:1] if brief else self.routes:
             for slot, found in enumerate(self._run(route, case, images)):
                 where = f"{case}" + (f", as image {slot + 1} of the batch" if self.batch else "")
                 if case.threshold is not None:
