@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -13,3 +14,4 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # pytest would listen to this logger, and torch then records a stack for every step of a trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
+gc.set_threshold(100_000)  # as `d2trace trace` does

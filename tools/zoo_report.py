@@ -8,6 +8,8 @@ Results are kept in --results, so a sweep that was stopped goes on where it left
 """
 
 import argparse
+import gc
+import hashlib
 import json
 import multiprocessing
 import os
@@ -41,7 +43,25 @@ _FEW_BOXES = [
 ]
 
 
-def attempt(sweep: str, name: str, format: str) -> dict[str, Any]:
+def identity(model: Any, format: str) -> str:
+    """Equal for configs that differ only in what no module keeps, such as their schedule."""
+    settings = [
+        (type(module), name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if not name.startswith("_") and not callable(value)
+    ]
+    info = model.d2trace_info
+    facts = [settings, str(model), info.rule, info.source["state_sha256"], format]
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(facts)).encode()).hexdigest()
+
+
+def read_rows(results: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, re.findall(r"^\{.*\}$", results.read_text(), re.MULTILINE)))
+
+
+def attempt(sweep: str, name: str, format: str, results: Path) -> dict[str, Any]:
+    gc.set_threshold(100_000)  # as `d2trace trace` does
     row: dict[str, Any] = {"sweep": sweep, "name": name, "format": format}
     try:
         if sweep == "zoo":
@@ -50,6 +70,10 @@ def attempt(sweep: str, name: str, format: str) -> dict[str, Any]:
             model = d2trace.build_model(name, overrides=overrides, random_weights=True)
         else:
             model = import_module("tests.families").build(name)
+        row["model"] = identity(model, format)
+        for twin in read_rows(results):
+            if twin.get("model") == row["model"] and "error" not in twin:
+                return {**twin, **row, "same_as": twin.get("same_as", twin["name"])}
         with tempfile.TemporaryDirectory() as folder:
             report = d2trace.export(model, folder, format=format).verification or {}
         return {**row, "detections": report["detections"], "notes": report["notes"]}
@@ -61,6 +85,7 @@ def zoo_table(rows: dict[tuple[str, str], dict[str, Any]]) -> list[str]:
     lines = ["| config | verified | detections compared | note |", "|---|---|---|---|"]
     for (name, _), row in sorted(rows.items()):
         note = row.get("error") or "; ".join(row["notes"])
+        note = f"the same model as {row['same_as']}" if "same_as" in row else note
         verdict = "**no**" if "error" in row else "yes"
         lines.append(f"| {name} | {verdict} | {row.get('detections') or '-'} | {note} |")
     return lines
@@ -96,14 +121,13 @@ def main() -> int:
     args.results.touch()
 
     def finished() -> dict[tuple[str, str], dict[str, Any]]:
-        whole_lines = re.findall(r"^\{.*\}$", args.results.read_text(), re.MULTILINE)
-        rows = (row for row in map(json.loads, whole_lines) if row["sweep"] == args.sweep)
+        rows = (row for row in read_rows(args.results) if row["sweep"] == args.sweep)
         return {(row["name"], row["format"]): row for row in rows}
 
     passed = {key for key, row in finished().items() if "error" not in row}
     pending = [key for key in wanted if key not in passed and re.search(args.only, " ".join(key))]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(attempt, args.sweep, *key) for key in pending]
+        jobs = [pool.submit(attempt, args.sweep, *key, args.results) for key in pending]
         for job in tqdm(as_completed(jobs), total=len(jobs), unit="model"):
             with args.results.open("a") as file:
                 print("\n" + json.dumps(job.result()), file=file)

@@ -1,6 +1,7 @@
 """`d2trace trace`: from a config to a verified artifact."""
 
 import argparse
+import gc
 import shlex
 import time
 from pathlib import Path
@@ -58,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.export_method not in (None, "tracing", "scripting"):
         raise InputError(f"unknown export method {args.export_method!r}\n  Leave the option out.")
+    gc.set_threshold(100_000)  # a trace makes millions of objects; by default 12% goes to this
     if args.part is not None:
         if not (args.format or args.standalone):
             return _save_part(args, progress)
