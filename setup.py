@@ -10,6 +10,7 @@ VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "d2trace" / "__init__.py")
 ONNX = ["onnx", "onnx-ir", "onnxscript", "onnxruntime"]
 OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from the ONNX one
 RAY = ["ray[data]"]
+QAT = ["torchao"]
 
 setup(
     name="d2trace",
@@ -42,8 +43,18 @@ setup(
         "onnx": ONNX,
         "openvino": OPENVINO,
         "ray": RAY,
+        "qat": QAT,
         # detectron2's PointRend imports OpenCV without declaring it.
-        "test": [*OPENVINO, *RAY, "hypothesis", "opencv-python-headless", "pytest", "pytest-xdist"],
+        "test": [
+            *OPENVINO,
+            *RAY,
+            *QAT,
+            "torch-pruning",
+            "hypothesis",
+            "opencv-python-headless",
+            "pytest",
+            "pytest-xdist",
+        ],
         "lint": ["import-linter", "mypy", "ruff", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["d2trace = d2trace.cli.main:main"]},

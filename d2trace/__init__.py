@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from d2trace.tracing.probes import assert_fx_safe as assert_fx_safe
     from d2trace.tracing.probes import is_fx_tracing as is_fx_tracing
     from d2trace.training.hook import ExportHook as ExportHook
+    from d2trace.training.qat import prepare_qat as prepare_qat
+    from d2trace.training.saving import save_model as save_model
     from d2trace.verify.part import save_part as save_part
 
 __version__ = "0.1.0"
@@ -67,6 +69,8 @@ _HOMES = {
     "benchmark": "bench.compare",
     "save_part": "verify.part",
     "replace_part": "symbolic.replace",
+    "prepare_qat": "training.qat",
+    "save_model": "training.saving",
 }
 
 if not TYPE_CHECKING:  # or editors would take any mistyped name for a real one

@@ -23,6 +23,7 @@ from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
 from d2trace.passes.runner import PassRunner
 from d2trace.provenance import new_manifest
 from d2trace.publish import staged
+from d2trace.quantized.simulate import is_quantized
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
 from d2trace.tracing.state import random_state_kept
@@ -34,6 +35,10 @@ from d2trace.verify.suite import Suite
 from d2trace.verify.trials import Mismatch
 
 _OF_THE_MODEL = inspect.signature(build_model).parameters
+_INT8_SIMULATED = (
+    "this format computes the model's int8 layers in float, which is slower than fp32; "
+    "for real int8, use --format onnx or openvino"
+)
 
 
 def trace(
@@ -130,6 +135,8 @@ def export(
         max_loss=max_loss,
         skip_passes=frozenset(skip_passes),
     )
+    if isinstance(model, str | os.PathLike) and not trust_code:  # then it cannot be quantized
+        settings = settings.for_model(quantized=False)
     files = format_for(settings).files
     check_samples(sample_images)
     options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
@@ -151,6 +158,9 @@ def export(
         if part is not None:
             subject = parts.part_of(model, info, part, score_threshold, sample_images)
             return parts.export_part(subject, settings, folder, verify, say)
+        settings = settings.for_model(is_quantized(model))
+        if settings.precision not in format_for(settings).precisions:
+            info = replace(info, notes=(*info.notes, _INT8_SIMULATED))
         copy = working_copy(model, score_threshold, features)
         reference = Reference(copy, with_repairs(info, copy))
         tell(*info.notes, *reference.info.reference_notes)
@@ -171,7 +181,7 @@ def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> Non
         raise InputError(f"d2trace.export {error}") from error
     chosen = {one.name: options[one.name] for one in fields(ExportSettings) if one.name in options}
     settings = ExportSettings(**{**chosen, "skip_passes": frozenset(chosen.get("skip_passes", ()))})
-    format_for(settings)
+    format_for(settings.for_model(quantized=False))  # a quantized one needs no precision
     if options.get("part") is not None:
         parts.check_settings(settings)
     _, info = resolve(nn.Module(), config, {k: v for k, v in options.items() if k in _OF_THE_MODEL})

@@ -1,13 +1,17 @@
 """Every choice that shapes an export, checked once. Imports no framework."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from d2trace.errors import InputError
 
 MAX_SIDE = 32768
 PRECISIONS = ("fp32", "fp16", "int8")
 TARGETS = ("cpu", "gpu")
+_INT8_NEEDS = (
+    "int8 and calibration go together\n  Pass --precision int8 --calibrate FOLDER, "
+    "with images like those you will run on."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class ExportSettings:
     calibrate: str | os.PathLike[str] | None = None
     max_loss: float | None = None
     skip_passes: frozenset[str] = frozenset()
+    quantized: bool = False  # the model brings its own int8 scales
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -33,11 +38,8 @@ class ExportSettings:
             )
         if self.target not in TARGETS:
             raise InputError(f"unknown target {self.target!r}\n  Choose cpu or gpu.")
-        if (self.precision == "int8") != (self.calibrate is not None):
-            raise InputError(
-                "int8 and calibration go together\n  Pass --precision int8 --calibrate FOLDER, "
-                "with images like those you will run on."
-            )
+        if self.calibrate is not None and self.precision != "int8":
+            raise InputError(_INT8_NEEDS)
         if self.batch is not None and self.batch < 1:
             raise InputError(f"the batch size must be 1 or more, not {self.batch}")
         if self.static and not (
@@ -48,6 +50,19 @@ class ExportSettings:
             raise InputError(f"the score threshold must be from 0 to 1, not {self.score_threshold}")
         if self.max_loss is not None and not self.max_loss >= 0:
             raise InputError(f"the largest loss must be 0 or more, not {self.max_loss}")
+
+    def for_model(self, quantized: bool) -> "ExportSettings":
+        """These settings, once it is known whether the model is quantized."""
+        if not quantized:
+            if self.precision == "int8" and self.calibrate is None:
+                raise InputError(_INT8_NEEDS)
+            return self
+        if self.calibrate is not None or self.precision == "fp16":
+            raise InputError(
+                "this model is quantized already, and is exported as int8 with its own scales\n"
+                "  Leave out --precision and --calibrate."
+            )
+        return replace(self, precision="int8", quantized=True)
 
     @property
     def padded(self) -> bool:

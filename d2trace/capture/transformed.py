@@ -11,6 +11,7 @@ from detectron2.modeling.poolers import ROIPooler
 from torch import fx, nn
 from torch.nn.utils import prune
 
+from d2trace.quantized.simulate import simulate_in_float
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.trace import symbolic_trace
 from d2trace.tracing import nodes
@@ -19,6 +20,7 @@ from d2trace.tracing.probes import assert_fx_safe
 
 def make_traceable(model: nn.Module) -> None:
     """Changes `model`, which must be a private copy."""
+    simulate_in_float(model)
     for path, module in list(model.named_modules(remove_duplicate=False)):
         for hook in list(module._forward_pre_hooks.values()):
             if isinstance(hook, prune.BasePruningMethod):  # a stored weight can be tuned
@@ -27,8 +29,10 @@ def make_traceable(model: nn.Module) -> None:
             owner, _, name = path.rpartition(".")
             setattr(model.get_submodule(owner), name, module._origin.module)
         elif isinstance(module, fx.GraphModule):
-            for node in module.graph.nodes:
-                if node.op == "call_function":
+            for node in list(module.graph.nodes):
+                if _only_counts_batches(node):
+                    module.graph.erase_node(node)
+                elif node.op == "call_function":
                     node.target = _under_capture(node.target)
             module.recompile()
 
@@ -44,6 +48,16 @@ def _is_unedited_pooler(module: nn.Module) -> bool:
     )
 
 
+def _only_counts_batches(node: fx.Node) -> bool:
+    """torch.export records this for a norm in training, and it stays when the mode changes."""
+    is_count = node.target is torch.ops.aten.add_.Tensor and not node.users
+    return is_count and str(getattr(node.args[0], "target", "")).endswith("num_batches_tracked")
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *mode: Any) -> Any:
+    return nn.functional.batch_norm(x, mean, variance, weight, bias, *mode[:3])
+
+
 def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) else value.__len__()
 
@@ -52,6 +66,8 @@ def _under_capture(function: Callable[..., Any]) -> Callable[..., Any]:
     """A graph holds its functions themselves, and stand-ins are found by name."""
     if function is nodes.length:
         return _length
+    if function is torch.ops.aten.batch_norm.default:
+        return _batch_norm
     if function is torch._assert:
         return assert_fx_safe
     home, name = sys.modules.get(function.__module__), function.__name__

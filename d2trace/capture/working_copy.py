@@ -10,6 +10,7 @@ from d2trace.capture.threshold import threshold_holders
 from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.info import ModelInfo
+from d2trace.quantized.observers import freeze_scales
 
 NOTES_ATTRIBUTE = "d2trace_repairs"
 _LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -24,7 +25,7 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
 
     model = cpu_copy(unwrapped(model))
     model.eval().requires_grad_(False)
-    notes = list(make_runnable(model))
+    notes = [*make_runnable(model), *freeze_scales(model)]
     if any(tensor.dtype in _LOW_PRECISION for tensor in model.parameters()):
         model.float()
         notes.append(

@@ -38,7 +38,7 @@ def format_for(settings: ExportSettings) -> Format:
     """The chosen format, once it is known that it can write this file on this machine."""
     check_pass_names(settings)
     format = get_format(settings.format)
-    if settings.precision not in format.precisions:
+    if settings.precision not in format.precisions and not settings.quantized:
         able = [name for name, one in FORMATS.items() if settings.precision in one.precisions]
         flags = " or ".join(f"--format {name}" for name in reversed(able))
         raise InputError(f"{settings.precision} needs another runtime\n  Use {flags}.")

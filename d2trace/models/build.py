@@ -64,6 +64,7 @@ def build_model(
     from d2trace.models.checkpoints import read_checkpoint
     from d2trace.models.fingerprint import state_digest
     from d2trace.models.lazy_config import PythonConfig
+    from d2trace.models.saved import info_for
     from d2trace.models.weights import load_weights
 
     source = {**loaded.info.source, "random_weights": random_weights, "ema": ema}
@@ -88,17 +89,21 @@ def build_model(
     if loaded.inherited_names and (checkpoint is None or checkpoint.from_zoo):
         notes.remove(loaded.inherited_names)
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_SEED)
-        model, repairs = _instantiate(loaded)
-        if checkpoint is None:
-            from d2trace.models.random_weights import initialise
+    if checkpoint is not None and checkpoint.whole is not None:
+        model, info = checkpoint.whole, replace(loaded.info, notes=tuple(notes))
+        info = info_for(model, checkpoint.name, info, class_names is not None)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(_SEED)
+            model, repairs = _instantiate(loaded)
+            if checkpoint is None:
+                from d2trace.models.random_weights import initialise
 
-            initialise(model, loaded.info)
-        else:
-            notes += load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
-    source["state_sha256"] = state_digest(model)
-    info = replace(loaded.info, source=source, reference_notes=repairs, notes=tuple(notes))
+                initialise(model, loaded.info)
+            else:
+                notes += load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
+        info = replace(loaded.info, reference_notes=repairs, notes=tuple(notes))
+    info = replace(info, source={**source, "state_sha256": state_digest(model)})
     setattr(model, INFO_ATTRIBUTE, info)
     try:
         return model.to(device).eval()

@@ -15,6 +15,7 @@ import torch
 from d2trace.errors import InputError
 from d2trace.models import ema, unpickle
 from d2trace.models.downloads import cached_file, local_path
+from d2trace.models.saved import whole_model_in
 
 _WRAPPERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
 _PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
@@ -36,6 +37,7 @@ class Checkpoint:
     match_names: bool = False
     averages: ema.Averages | None = None
     from_zoo: bool = False
+    whole: torch.nn.Module | None = None  # in a file of `save_model`
 
     def averaged(self) -> "Checkpoint":
         """With the EMA weights in place of the others. What was not averaged stays as it is."""
@@ -71,6 +73,8 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
             f"{location} is cut off, damaged or not a checkpoint ({reason})\n  {next_step}"
         ) from error
 
+    if (whole := whole_model_in(content)) is not None:
+        return Checkpoint(file.name, OrderedDict(), _sha256(file), whole=whole)
     outer = content if isinstance(content, Mapping) else {}
     wrapper = next((key for key in _WRAPPERS if _is_container(outer.get(key))), None)
     entry = ema.entry_name(outer)

@@ -114,4 +114,5 @@ def _message(name: str, misfits: list[Misfit], python_config: bool) -> str:
         lines.append(f"Add: {fixes}")
     else:
         lines.append("Use the config it was trained with; training saves one as config.yaml.")
+        lines.append("If its layers were pruned or quantized, save it with d2trace.save_model.")
     return "\n  ".join(lines)

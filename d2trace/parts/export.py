@@ -20,6 +20,7 @@ from d2trace.parts.calls import recorded_calls, varied_calls
 from d2trace.parts.capture import capture_part
 from d2trace.parts.verify import verify_part
 from d2trace.provenance import new_manifest
+from d2trace.quantized.simulate import is_quantized
 from d2trace.settings import ExportSettings
 from d2trace.symbolic.swap import find_part
 from d2trace.verify.candidates import routes_to
@@ -83,6 +84,10 @@ def export_part(
     verify: bool,
     say: Callable[[str], None],
 ) -> Manifest:
+    if is_quantized(subject.part):
+        raise InputError(
+            "a part is verified in fp32, and this one is quantized\n  Export the whole model."
+        )
     passes = passes_for(settings)
     tell(*subject.info.notes, *subject.info.reference_notes)
     say(f"tracing {subject.path or 'the part'}")

@@ -6,6 +6,7 @@ from d2trace.passes.runner import Pass, lazily
 PORTABLE = (
     Pass("late_decode", "capture", lambda used, _: "late_decode" in used),
     Pass("fold_batch_norm", "graph", lazily("d2trace.passes.fold_batch_norm")),
+    Pass("fold_int8_weights", "graph", lazily("d2trace.passes.fold_int8_weights")),
     Pass("own_class_masks", "graph", lazily("d2trace.passes.own_class_masks")),
     Pass(
         "small_masks",

@@ -85,6 +85,10 @@ def _batch_norm(x: Tensor, *_rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(0), x.new_empty(0)
 
 
+def _rounded(x: Tensor, *_rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
+
+
 def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     # torchvision's rule claims at least two survivors, and the graph would assert it. It also sets
     # no upper bound, on which the ONNX exporter overflows.
@@ -109,6 +113,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::upsample_bicubic2d": _resized,
     "aten::_adaptive_avg_pool2d": _resized,
     "aten::_native_batch_norm_legit_no_training": _batch_norm,
+    "aten::fake_quantize_per_tensor_affine_cachemask": _rounded,
+    "aten::fake_quantize_per_channel_affine_cachemask": _rounded,
     "aten::relu_": _in_place,
     "aten::add_.Tensor": _in_place,
     "torchvision::nms": _nms,

@@ -52,8 +52,8 @@ def test_calibrating_leaves_other_threads_their_logging(tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["onnx", "openvino"])
-def test_a_detector_of_more_than_2_gb_verifies(format, tmp_path):
+def test_a_detector_of_more_than_2_gb_verifies(tmp_path):
+    """One test, since two at once would not fit in memory."""
     model = d2trace.build_model("demo", overrides=["MODEL.RPN.POST_NMS_TOPK_TEST", "12"])
     head = model.roi_heads.box_predictor
     width = head.cls_score.in_features
@@ -63,11 +63,12 @@ def test_a_detector_of_more_than_2_gb_verifies(format, tmp_path):
     for taken, made in zip(sizes, sizes[1:]):
         detour.extend([nn.Linear(taken, made), nn.ReLU()])
     head.cls_score = Detoured(detour, head.cls_score)
-    manifest = d2trace.export(model, tmp_path, format=format, sample_images=[DEMO_IMAGE])
-    assert manifest.verification["detections"] > 5
-    weights = "model.onnx.data" if format == "onnx" else "model.bin"
-    assert set(manifest.checksums) == {*FORMATS[format].files, weights}
-    assert (tmp_path / weights).stat().st_size > 2**31
+    for format, weights in {"onnx": "model.onnx.data", "openvino": "model.bin"}.items():
+        manifest = d2trace.export(model, tmp_path, format=format, sample_images=[DEMO_IMAGE])
+        assert manifest.verification["detections"] > 5
+        assert set(manifest.checksums) == {*FORMATS[format].files, weights}
+        assert {file.name for file in tmp_path.glob("model.*")} == set(manifest.checksums)
+        assert (tmp_path / weights).stat().st_size > 2**31
     (tmp_path / weights).unlink()
 
 

@@ -68,7 +68,7 @@ def test_quantization_with_a_norm_that_cannot_be_folded(tiny, x):
 
 
 def test_quantization_aware_training(model, tiny):
-    """The recipe of docs/parts.md."""
+    """The first release's recipe."""
     batch, eager = tiny.batch(), model.backbone
     x = model.preprocess_image(batch).tensor
 

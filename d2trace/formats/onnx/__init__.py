@@ -22,6 +22,7 @@ TO_ONNX = (
     Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
     Pass("whole_axes", "file", lazily(_HERE + "whole_axes"), optional=False),
     Pass("write_checks", "file", lazily(_HERE + "write_checks"), optional=False),
+    Pass("quantize_linear", "file", lazily(_HERE + "quantize_linear"), optional=False),
     Pass(
         "accelerator_types",
         "file",
@@ -43,6 +44,12 @@ class Onnx(Format):
         *TO_ONNX,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
+        Pass(
+            "clip_integers",
+            "file",
+            lazily(_HERE + "clip_integers"),
+            when=lambda settings: settings.target == "cpu",
+        ),
         LAST,
     )
 

@@ -10,13 +10,14 @@ from torch import fx
 from d2trace import __version__
 from d2trace.errors import TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft
-from d2trace.formats.onnx import keep_checks, lost_constants
+from d2trace.formats.onnx import keep_checks, lost_constants, quantize_linear
 from d2trace.formats.onnx.exporter import exporting_to_onnx
 from d2trace.formats.onnx.operators import OPSET, translations
 from d2trace.torch_export.program import to_program
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 _SOURCE = "d2trace.source"
+_OWN_OPERATORS = keep_checks.TRANSLATIONS | quantize_linear.TRANSLATIONS
 
 
 def to_onnx(draft: Draft) -> ir.Model:
@@ -42,7 +43,7 @@ def _translate(graph: fx.GraphModule) -> ir.Model:
                 to_program(graph, adjustable),
                 dynamo=True,
                 opset_version=OPSET,
-                custom_translation_table={**translations(), **keep_checks.TRANSLATIONS},
+                custom_translation_table=translations() | _OWN_OPERATORS,
                 optimize=True,
                 verbose=False,
             ).model

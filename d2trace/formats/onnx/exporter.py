@@ -55,6 +55,13 @@ def needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
     return writes_in_place(node) or not registry.is_registered(operator)
 
 
+def own_operator(name: str, *inputs: Any, **attributes: Any) -> Any:
+    """For a translation: a node that the optimiser leaves alone, until a "file" pass spells it."""
+    from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
+
+    return call_op(name, *inputs, _domain="d2trace", **attributes)[0]
+
+
 def while_loop(condition: Any, step: Any, state: Any, constants: Any) -> Any:
     """`repeat_while` as an ONNX Loop; torch 2.10 and older have no translation for it."""
     from torch.onnx._internal.exporter._torchlib.ops.hop import call_op

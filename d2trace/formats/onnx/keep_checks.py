@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
 
+from d2trace.formats.onnx.exporter import own_operator
 from d2trace.passes.editing import aten, calls, is_call
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.finishing import finish
-
-DOMAIN = "d2trace"
 
 
 @torch.library.custom_op("d2trace::check", mutates_args=())
@@ -43,15 +41,15 @@ _OPS = torch.ops.d2trace
 
 
 def _check(condition: Any, message: str) -> Any:
-    return call_op("Check", condition, _domain=DOMAIN, message=message)[0]
+    return own_operator("Check", condition, message=message)
 
 
 def _after(value: Any, checks: Any) -> Any:
-    return call_op("After", value, *checks, _domain=DOMAIN)[0]
+    return own_operator("After", value, *checks)
 
 
 def _measure(value: Any, axis: int | None = None) -> Any:
-    return call_op("Measure", value, _domain=DOMAIN, axis=axis)[0]
+    return own_operator("Measure", value, axis=axis)
 
 
 TRANSLATIONS = {
