@@ -38,9 +38,11 @@ _DTYPES = {torch.SymInt: torch.int64, torch.SymBool: torch.bool, torch.SymFloat:
 
 
 def finish(module: fx.GraphModule) -> None:
-    _fractions_as_tensors(module)
-    outline(module)
-    module.recompile()
+    if module.meta.get("helped") and not module.meta.get("finished"):
+        _fractions_as_tensors(module)
+        outline(module)
+        module.recompile()
+        module.meta["finished"] = True
 
 
 def _kind(value: Any) -> type:

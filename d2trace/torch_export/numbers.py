@@ -4,7 +4,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from d2trace.torch_export.counts import as_count
 from d2trace.torch_export.known_values import known_number
 from d2trace.tracing.patcher import Patcher, unpatched
 
@@ -54,6 +55,7 @@ def _length(value: Any) -> Any:
 
 def _choice(plain: Any, of_sizes: Any, of_tensors: Any) -> Callable[..., Any]:
     def choose(*args: Any, **kwargs: Any) -> Any:
+        args = (list(args[0]),) if len(args) == 1 and isinstance(args[0], Iterator) else args
         values = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
         if kwargs or (values is args and len(args) == 1):
             return plain(*args, **kwargs)
@@ -76,7 +78,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
 def truth(value: Any) -> Any:
     """A bool where that is known; otherwise a symbolic bool, or a 0-D bool tensor."""
     if isinstance(value, FakeTensor):
-        if (known := known_number(value)) is None:
+        if (known := known_number(value)) is None and (known := as_count(value)) is None:
             value = value.reshape(()) if value.ndim else value
             return value if value.dtype == torch.bool else value != 0
         value = known

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from d2trace.torch_export import guesses, known_values, noise, numbers, schedules
+from d2trace.torch_export import counts, guesses, known_values, noise, numbers, schedules
 from d2trace.torch_export.branches.facts import forget_sizes_of_ended_sides
 from d2trace.torch_export.findings import Findings, collecting
 from d2trace.torch_export.free_sizes import FORMS
@@ -65,6 +65,7 @@ class _Mode(TorchFunctionMode):
             args = args[1:]
         result = self._call(func, name, args, kwargs)
         known_values.follow(name, args, kwargs, result)
+        counts.follow(name, args, kwargs, result)
         schedules.follow(func, name, args, kwargs, result)
         return result
 
@@ -86,7 +87,7 @@ class _Mode(TorchFunctionMode):
         """None for a call that does not leave torch."""
         if name in ("item", "tolist"):
             values = known_values.known(tensor)
-            return None if values is None else getattr(values, name)()
+            return counts.as_count(tensor) if values is None else getattr(values, name)()
         if name in ("numpy", "__array__"):
             self.findings.add("numpy")
             return guesses.array_like(tensor)

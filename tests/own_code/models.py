@@ -166,6 +166,19 @@ class EmptySideInPython(Spots):
         return found
 
 
+class ClassByClass(Spots):
+    def finish(self, found, one):
+        parts = [found[:0]]
+        for label in range(2):
+            keep = found.pred_classes == label
+            if keep.any():
+                parts.append(found[keep])
+        found = Instances.cat(parts)
+        if (found.scores > 0.85).sum() == 0:
+            return found[:0]
+        return found
+
+
 class NeverEmpty(EmptySideInPython):
     def detect(self, one):
         image = one["image"].clone()
@@ -199,6 +212,29 @@ class EmptySideBranchesAgain(Spots):
         if len(found) == 0:  # refused
             remarks.append(1 if one["image"].max() > 100 else 2)
         return found[: 50 + len(remarks)]
+
+
+class SetsThroughAClosure(Spots):
+    def finish(self, found, one):
+        scale = 1.0
+
+        def halve():
+            nonlocal scale
+            scale = 0.5
+
+        if len(found) > 30:  # refused
+            halve()
+        found.scores = found.scores * scale
+        return found
+
+
+class KeyOnOneSide(Spots):
+    def finish(self, found, one):
+        more = {}
+        if len(found) > 30:  # refused
+            more["scores"] = found.scores / 2
+        found.scores = more.get("scores", found.scores)
+        return found
 
 
 class Unreachable(Spots):

@@ -37,13 +37,22 @@ def test_a_side_for_no_rows_may_be_dropped_once_eager_has_taken_it(tmp_path):
     assert counts_found(model, tmp_path, [0, 5]) == [0, 5]
 
 
+def test_any_of_a_mask_is_a_test_for_no_rows(tmp_path):
+    model, manifest = exported(models.ClassByClass, tmp_path, "onnx")
+    assert [one["handling"] for one in manifest.branches] == ["empty side dropped", "conditional"]
+    assert counts_found(model, tmp_path, [0, 48]) == [0, 36]
+
+
 def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
     with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*finds nothing"):
         exported(models.NeverEmpty, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain"])
+@pytest.mark.parametrize(
+    "name",
+    ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain", "SetsThroughAClosure", "KeyOnOneSide"],
+)
 def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
     with pytest.raises(d2trace.TraceError, match=r"(?s)cannot be joined.*models.py:\d+.*# refused"):
         d2trace.trace(models.built(getattr(models, name)))

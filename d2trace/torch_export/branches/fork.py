@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import CellType
 from typing import Any
 
 import torch
@@ -36,14 +37,21 @@ def fork(test: Any, then: Side, otherwise: Side, reachable: Iterable[Any], where
     number, branch = len(branches_of(sizes)), Branch(where, fact_of(test))
     branches_of(sizes).append(branch)
     marker = test if isinstance(test, Tensor) else torch.full((), test, dtype=torch.bool)
-    outer, left, changes = set(sizes.var_to_range), [], []
+    outer, left, changes, unjoined = set(sizes.var_to_range), [], [], {}
     try:
         for outcome, side in ((True, then), (False, otherwise)):
             marker = SIDE(marker, [], number, outcome)
             left.append(side())
             changes.append(heap.undo())
+            if (changed := heap.changed_for_good()) is not None:
+                kind = (
+                    "variable of another function"
+                    if type(changed) is CellType
+                    else type(changed).__name__
+                )
+                unjoined[""] = f"a changed {kind}"
         joiner = Joiner(sizes, number, outer, changes)
-        values, contents, unjoined = {}, [], {}
+        values, contents = {}, []
         for key in {**changes[0], **changes[1]}:
             container = heap.saved[key][0]
             try:

@@ -1,10 +1,22 @@
 """The lists, dicts and objects that a side of a branch changes, so that the other starts afresh."""
 
 import operator
-from collections.abc import Iterable
-from types import FunctionType, ModuleType, SimpleNamespace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from d2trace.tracing.source import is_library
@@ -25,6 +37,7 @@ class Heap:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.saved: dict[int, tuple[Any, Any]] = {}
+        self.watched: list[tuple[Any, Any]] = []
         seen, pending = set(), list(roots)
         while pending:
             value = pending.pop()
@@ -37,6 +50,13 @@ class Heap:
                 pending += dict.values(value) if isinstance(value, dict) else value
             elif has_own_attributes(value):
                 pending.append(vars(value))
+            elif (state := _state(value)) is not None:
+                self.watched.append((value, state))
+            pending += _carried(value)
+
+    def changed_for_good(self) -> Any:
+        """Something that a side has changed and `undo` cannot put back, or None."""
+        return next((value for value, state in self.watched if _state(value) != state), None)
 
     def undo(self) -> Changes:
         changes = {}
@@ -50,6 +70,31 @@ class Heap:
 def refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _carried(value: Any) -> list[Any]:
+    """What calling `value` can reach."""
+    if type(value) is FunctionType and not is_library(value.__module__ or ""):
+        return list(value.__closure__ or ())
+    if type(value) is CellType:
+        with suppress(ValueError):  # not set yet
+            return [value.cell_contents]
+    if type(value) is partial:
+        return [value.func, value.args, value.keywords]
+    return [value.__self__] if type(value) in (MethodType, BuiltinMethodType) else []
+
+
+def _state(value: Any) -> Any:
+    if type(value) is CellType:
+        return list(map(id, _carried(value)))
+    if isinstance(value, deque):
+        return list(map(id, value))
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if type(value) is GeneratorType:
+        frame: Any = value.gi_frame
+        return [frame and (frame.f_lasti, *map(id, frame.f_locals.values()))]
+    return operator.length_hint(value) if isinstance(value, Iterator) else None
 
 
 def _copy(container: Any) -> Any:

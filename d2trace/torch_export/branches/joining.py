@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from d2trace.torch_export.branches.facts import expression, is_known
+from d2trace.torch_export.branches.facts import expression, is_known, side_without_rows
 from d2trace.torch_export.branches.heap import Changes, has_own_attributes
 from d2trace.torch_export.branches.markers import JOIN, SIDE, EitherSize, branches_of
 
@@ -97,8 +97,7 @@ class Joiner:
                 continue  # a stand-in's note on tensors that are now replaced
             for outcome, fields in zip(_SIDES, (one, other)):
                 if key not in fields:
-                    rows = [getattr(field, "tensor", field) for field in fields.values()]
-                    if not all(self._has_no_rows(field, outcome) for field in rows):
+                    if not self._is_empty_result(fields, outcome):
                         raise Unjoinable(f"`{key}` on one side only")
                     self.filled_in = outcome
             entries[key] = pair
@@ -138,6 +137,12 @@ class Joiner:
         position = len(self.pairs)
         self.pairs.append((one, other))
         return lambda: self.results[position]
+
+    def _is_empty_result(self, fields: dict[Any, Any], outcome: bool) -> bool:
+        if not fields:
+            self.branch.leave()
+            return side_without_rows(self.sizes, self.branch.fact) is outcome
+        return all(self._has_no_rows(getattr(v, "tensor", v), outcome) for v in fields.values())
 
     def _has_no_rows(self, value: Any, outcome: bool) -> bool:
         if not isinstance(value, Tensor) or not value.ndim:
