@@ -21,12 +21,13 @@ from d2trace.models.handed_over import resolve
 from d2trace.parts import export as parts
 from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
 from d2trace.passes.runner import PassRunner
-from d2trace.provenance import new_manifest
+from d2trace.provenance import concluded, new_manifest
 from d2trace.publish import staged
 from d2trace.quantized.simulate import is_quantized
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
 from d2trace.tracing.state import random_state_kept
+from d2trace.verify.branches import unchecked
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.reference import Reference
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
@@ -80,7 +81,7 @@ def trace(
     with random_state_kept():
         model, info = resolve(model, config, options)
         captured = capture(model, info, PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), settings))
-    tell(*info.notes, *captured.notes)
+    tell(*info.notes, *captured.notes, *unchecked(captured.branches))
     return captured.graph
 
 
@@ -166,11 +167,10 @@ def export(
         tell(*info.notes, *reference.info.reference_notes)
         samples = read_samples(sample_images, info.rule.channels)
         manifest = _write(model, reference, settings, folder, samples, say)
-        if verify:
-            report = _verify(model, reference, manifest, settings, folder, samples, say)
-            manifest = replace(manifest, verification=report)
-            manifest.write(folder)
-    return manifest
+        report = (
+            _verify(model, reference, manifest, settings, folder, samples, say) if verify else None
+        )
+        return concluded(manifest, folder, report)
 
 
 def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> None:

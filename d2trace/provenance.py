@@ -1,17 +1,20 @@
 """The manifest of a new artifact: what it holds, and what it was made from."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from d2trace import __version__
 from d2trace.capture.capture import Captured
+from d2trace.errors import tell
 from d2trace.formats import get_format
 from d2trace.manifest import Manifest
 from d2trace.models.info import ModelInfo
 from d2trace.passes.runner import PassRunner
 from d2trace.publish import checksums
+from d2trace.verify.branches import unchecked
 
 
 def new_manifest(folder: Path, captured: Captured, info: ModelInfo, passes: PassRunner) -> Manifest:
@@ -40,6 +43,15 @@ def new_manifest(folder: Path, captured: Captured, info: ModelInfo, passes: Pass
         notes=[*info.notes, *info.reference_notes, *captured.notes],
         branches=captured.branches,
     )
+
+
+def concluded(manifest: Manifest, folder: Path, report: dict[str, Any] | None) -> Manifest:
+    """Records the verification's report, or what goes unchecked without one."""
+    notes = [] if report else unchecked(manifest.branches)
+    tell(*notes)
+    manifest = replace(manifest, verification=report, notes=[*manifest.notes, *notes])
+    manifest.write(folder)
+    return manifest
 
 
 def library_versions(format: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from d2trace.capture.adapter import Adapter
 from d2trace.capture.memory import check_forgetful
 from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
 from d2trace.capture.scope import Traced, trace_graph
-from d2trace.capture.threshold import AdjustableThreshold, limits_of
+from d2trace.capture.threshold import AdjustableThreshold, limits_of, second_copies
 from d2trace.capture.transformed import make_traceable
 from d2trace.capture.working_copy import working_copy
 from d2trace.errors import TraceError
@@ -82,6 +82,11 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
             "the model's own code computes with `test_score_thresh`, so the threshold is fixed in "
             "this file; export again to change it"
         )
+    notes += [
+        f"{name} equals the score threshold, and stays as it is when you set another one; if they "
+        "are one setting, change it in the config"
+        for name in second_copies(model)
+    ]
     if own_code and (settings.batch or 1) > 1:
         notes.append(
             "the model has code of its own, which may mix the images of a batch, so each image "

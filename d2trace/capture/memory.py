@@ -7,7 +7,6 @@ its effect once the model has seen one image, then another, then the first again
 
 import hashlib
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from d2trace.capture.own_code import Activity, is_own, watching
+from d2trace.capture.own_code import Activity, is_own_class, watching
 from d2trace.capture.uses import deciding_use, first_mention
 from d2trace.errors import TraceError
 from d2trace.tracing.source import shown
@@ -84,7 +83,7 @@ def _refuse(owner: str, name: str, where: tuple[str, int] | None) -> NoReturn:
 def _namespaces(model: nn.Module, functions: list[FunctionType]) -> Iterator[tuple[str, Space]]:
     for path, module in model.named_modules(prefix="model"):
         yield path, partial(_attributes, module)
-        for cls in filter(_is_own_class, type(module).__mro__):
+        for cls in filter(is_own_class, type(module).__mro__):
             yield cls.__qualname__, partial(vars, cls)
     for function in functions:
         yield function.__qualname__, partial(_enclosed, function)
@@ -116,10 +115,6 @@ def _changed(before: State, after: State) -> list[tuple[str, str]]:
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
 
 
-def _is_own_class(cls: type) -> bool:
-    return is_own(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
-
-
 def _value(value: Any, depth: int = 0, into_all: bool = False) -> Any:
     """Something that is equal for equal content. Libraries' objects are not looked into."""
 
@@ -147,4 +142,4 @@ def _value(value: Any, depth: int = 0, into_all: bool = False) -> Any:
 
 
 def _holds_state(cls: type) -> bool:
-    return _is_own_class(cls) or cls.__module__.startswith(("detectron2.structures", "types"))
+    return is_own_class(cls) or cls.__module__.startswith(("detectron2.structures", "types"))

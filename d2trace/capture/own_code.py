@@ -28,6 +28,10 @@ def is_own(namespace: dict[str, Any]) -> bool:
     return isinstance(name, str) and _is_own_module(name, file if isinstance(file, str) else None)
 
 
+def is_own_class(cls: type) -> bool:
+    return is_own(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
+
+
 @functools.cache
 def _is_own_module(name: str, file: str | None) -> bool:
     package = name.partition(".")[0]

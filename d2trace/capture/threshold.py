@@ -1,5 +1,6 @@
 """The model's score threshold, as a named constant of the graph that a loader can change."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from d2trace.capture.own_code import is_own_class
+
 # The torch functions that give the same for a number as for a tensor that holds it.
 _TAKE_TENSORS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 _TAKE_TENSORS |= {"add", "sub", "mul", "div", "truediv", "clamp", "clip", "where"}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OTHER_USES = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "round", "bool", "int", "float")
+_NAMES_A_THRESHOLD = re.compile(
+    r"(score|conf).*thr|thr.*(score|conf)|min_(score|conf)|^thresh", re.I
+)
 
 
 def threshold_holders(model: nn.Module) -> list[nn.Module]:
@@ -55,6 +61,18 @@ def limits_of(model: nn.Module, adjustable: bool) -> dict[str, float]:
         ),
     }
     return {name: value for name, value in found.items() if isinstance(value, (int, float))}
+
+
+def second_copies(model: nn.Module) -> list[str]:
+    """Attributes that seem to hold the same setting under another name, and would not follow it."""
+    values = [holder.test_score_thresh for holder in final_holders(model)]
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules(prefix="model")
+        for name, value in vars(module).items()
+        if name != "test_score_thresh" and _NAMES_A_THRESHOLD.search(name)
+        if isinstance(value, float) and value in values and is_own_class(type(module))
+    ]
 
 
 class AdjustableThreshold:

@@ -19,7 +19,7 @@ from d2trace.parts.arguments import IMAGE_SIZES, Call
 from d2trace.parts.calls import recorded_calls, varied_calls
 from d2trace.parts.capture import capture_part
 from d2trace.parts.verify import verify_part
-from d2trace.provenance import new_manifest
+from d2trace.provenance import concluded, new_manifest
 from d2trace.quantized.simulate import is_quantized
 from d2trace.settings import ExportSettings
 from d2trace.symbolic.swap import find_part
@@ -106,7 +106,4 @@ def export_part(
     record = {"path": subject.path, "arguments": arguments, "multiples": captured.multiples}
     manifest = replace(new_manifest(folder, captured, subject.info, passes), part=record)
     manifest.write(folder)
-    if verify:
-        manifest = replace(manifest, verification=subject.verify(folder, manifest, say))
-        manifest.write(folder)
-    return manifest
+    return concluded(manifest, folder, subject.verify(folder, manifest, say) if verify else None)

@@ -52,3 +52,13 @@ def gaps(branches: Sequence[dict[str, Any]], taken: set[Side]) -> list[str]:
             )
         lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there")
     return lines
+
+
+def unchecked(branches: Sequence[dict[str, Any]]) -> list[str]:
+    """Notes for a graph that is not verified, on what only verification would have shown."""
+    return [
+        f"the graph assumes that the code after `{branch['code']}` ({branch['file']}:"
+        f"{branch['line']}) does the same for no rows; only verification checks that"
+        for branch in branches
+        if "must_take" in branch
+    ]

@@ -182,6 +182,13 @@ def test_a_threshold_that_python_computes_with_is_not_adjustable(cls, tmp_path, 
         d2trace.load(tmp_path, score_threshold=0.1)
 
 
+def test_a_second_copy_of_the_threshold_gets_a_note(caplog):
+    model = toy()
+    model.min_score = model.nms_thresh = model.test_score_thresh
+    d2trace.trace(model)
+    assert "model.min_score equals the score threshold" in caplog.text and "nms" not in caplog.text
+
+
 @pytest.mark.parametrize("use", [lambda x, t: x > t, lambda x, t: t < x, torch.ge, torch.mul])
 def test_tensors_meet_the_stored_threshold(use):
     threshold = AdjustableThreshold(0.1, lambda: torch.tensor(0.5), pytest.fail)

@@ -47,6 +47,8 @@ def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
     with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*finds nothing"):
         exported(models.NeverEmpty, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    _, unverified = exported(models.NeverEmpty, tmp_path / "out", verify=False)
+    assert "only verification checks that" in unverified.notes[0]
 
 
 @pytest.mark.parametrize(
