@@ -32,6 +32,7 @@ from d2trace.verify.candidates import routes_to
 from d2trace.verify.reference import Reference
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
 from d2trace.verify.stages import failing_stage
+from d2trace.verify.starving import Starving
 from d2trace.verify.suite import Suite
 from d2trace.verify.trials import Mismatch
 
@@ -230,7 +231,11 @@ def _verify(
     samples: dict[str, np.ndarray],
     say: Callable[[str], None],
 ) -> dict[str, Any]:
-    suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss)
+    def write_twin(twin: nn.Module, elsewhere: Path) -> Manifest:
+        return _write(twin, reference, settings, elsewhere, {}, say)
+
+    force = Starving(model, reference, manifest, settings, write_twin)
+    suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss, force)
     try:
         return suite.run(samples)
     except Mismatch as mismatch:

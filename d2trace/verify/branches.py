@@ -37,20 +37,27 @@ def untaken(branches: Sequence[dict[str, Any]], taken: set[Side]) -> set[Side]:
     return sides - taken
 
 
-def gaps(branches: Sequence[dict[str, Any]], taken: set[Side]) -> list[str]:
-    """For the report. Raises if the graph holds only one side, and the other was never tried."""
+def required(branches: Sequence[dict[str, Any]]) -> set[Side]:
+    """The sides that the graph does not hold as written, so that eager must take them."""
+    marked = [(n, one["must_take"]) for n, one in enumerate(branches) if "must_take" in one]
+    return {(number, word == "true") for number, word in marked}
+
+
+def gaps(branches: Sequence[dict[str, Any]], taken: set[Side], forced: set[Side]) -> list[str]:
+    """For the report. Raises if a required side was neither taken, nor `forced` in a twin."""
     lines = []
-    for number, outcome in sorted(untaken(branches, taken)):
-        branch, word = branches[number], str(outcome).lower()
+    for side in sorted(untaken(branches, taken)):
+        branch, word = branches[side[0]], str(side[1]).lower()
         place = f"{branch['file']}:{branch['line']}"
-        if branch.get("must_take") == word:
+        if side in required(branches) - forced:
             raise VerificationError(
                 "the export is right only if the code after this branch does the same for no rows "
                 f"as for an empty result, and no image made its test {word}\n"
                 f"  {place}\n    {branch['code']}\n"
                 "  Pass --sample-image with a picture in which the model finds nothing."
             )
-        lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there")
+        twin = ", but a second export with a threshold at 1 did, and agreed" * (side in forced)
+        lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there{twin}")
     return lines
 
 

@@ -10,7 +10,7 @@ from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
 from d2trace.verify.agreement import LossyJudge
-from d2trace.verify.branches import gaps, untaken, unusual_images
+from d2trace.verify.branches import gaps, required, untaken, unusual_images
 from d2trace.verify.candidates import Route
 from d2trace.verify.exact import ExactJudge
 from d2trace.verify.reference import Expected, Reference
@@ -57,8 +57,9 @@ class Suite:
         routes: Sequence[Route],
         progress: Callable[[str], None],
         max_loss: float | None = None,
+        force: Callable[[set[Side], np.ndarray], set[Side]] | None = None,
     ) -> None:
-        self.manifest, self.progress = manifest, progress
+        self.manifest, self.progress, self.force = manifest, progress, force
         self.signature = Signature.of(manifest)
         self.bench = Bench(reference, self.signature, manifest.batch, routes)
         self.bench.branches, self.taken = manifest.branches, set[Side]()
@@ -189,7 +190,14 @@ class Suite:
                 continue
             if expected.sides & wanted:
                 self._check(case, expected)
-        self.not_covered += gaps(branches, self.taken)
+        forced: set[Side] = set()
+        if missing := required(branches) - self.taken:
+            if self.force is not None:
+                self.progress("no image gives the model no rows; forcing that in a second export")
+                forced = self.force(missing, quickest.image)
+            elif self.manifest.verification:  # it was taken or forced at export
+                branches = [{k: v for k, v in one.items() if k != "must_take"} for one in branches]
+        self.not_covered += gaps(branches, self.taken, forced)
 
     def _reached_limit(self) -> bool:
         limit = self.manifest.thresholds.get("max_detections", -1)

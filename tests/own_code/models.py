@@ -186,6 +186,25 @@ class NeverEmpty(EmptySideInPython):
         return super().detect({**one, "image": image})
 
 
+class NeverEmptyWithAThreshold(NeverEmpty):
+    def __init__(self):
+        super().__init__()
+        self.nms_thresh, self.score_thr = 0.5, 0.1
+
+    def finish(self, found, one):
+        return super().finish(found[found.scores > self.score_thr], one)
+
+
+class FallsBackInPython(NeverEmptyWithAThreshold):
+    """Its side for no rows finds something, which the other side would not."""
+
+    def finish(self, found, one):
+        parts = [found[found.scores > self.score_thr]]
+        if len(parts[0]) == 0:
+            parts.append(found[:1])
+        return Instances.cat(parts)
+
+
 class CrowdedInPython(Spots):
     def finish(self, found, one):
         steps = []

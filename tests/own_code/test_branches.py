@@ -17,14 +17,14 @@ def test_sides_that_differ_only_on_crowded_images_are_both_followed(format, tmp_
     assert manifest.verification["not_covered"] == []
 
 
-@pytest.mark.parametrize("format", ["graphmodule", "onnx"])
+@pytest.mark.parametrize("format", ["onnx", pytest.param("graphmodule", marks=pytest.mark.slow)])
 def test_an_empty_guard_a_cap_and_a_filter_need_no_work(format, tmp_path):
     model, manifest = exported(models.Guarded, tmp_path, format)
     assert counts_found(model, tmp_path, [0, 1, 5, 20]) == [0, 1, 5, 9]
     assert [branch["handling"] for branch in manifest.branches] == ["conditional"] * 3
 
 
-@pytest.mark.parametrize("format", ["graphmodule", "onnx"])
+@pytest.mark.parametrize("format", ["onnx", pytest.param("graphmodule", marks=pytest.mark.slow)])
 def test_a_write_in_place_happens_on_its_side_only(format, tmp_path):
     model, _ = exported(models.WritesOnOneSide, tmp_path, format, verify=False)
     assert counts_found(model, tmp_path, [0, 1, 4, 20]) == [0, 1, 4, 20]
@@ -49,6 +49,17 @@ def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
     assert not (tmp_path / "out").exists()
     _, unverified = exported(models.NeverEmpty, tmp_path / "out", verify=False)
     assert "only verification checks that" in unverified.notes[0]
+
+
+def test_a_threshold_is_raised_in_a_twin_to_force_the_dropped_side(tmp_path):
+    model, manifest = exported(models.NeverEmptyWithAThreshold, tmp_path)
+    assert "a second export with a threshold at 1" in manifest.verification["not_covered"][-1]
+    assert model.score_thr == 0.1 and counts_found(model, tmp_path, [0]) == [1]
+
+
+def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
+    with pytest.raises(d2trace.VerificationError, match="`score_thr` at 1"):
+        exported(models.FallsBackInPython, tmp_path)
 
 
 @pytest.mark.parametrize(
