@@ -1,6 +1,6 @@
 """Gets the model to take both sides of each branch on data, and says where it could not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,13 +43,15 @@ def required(branches: Sequence[dict[str, Any]]) -> set[Side]:
     return {(number, word == "true") for number, word in marked}
 
 
-def gaps(branches: Sequence[dict[str, Any]], taken: set[Side], forced: set[Side]) -> list[str]:
+def gaps(
+    branches: Sequence[dict[str, Any]], taken: set[Side], forced: Collection[Side] = ()
+) -> list[str]:
     """For the report. Raises if a required side was neither taken, nor `forced` in a twin."""
     lines = []
     for side in sorted(untaken(branches, taken)):
         branch, word = branches[side[0]], str(side[1]).lower()
         place = f"{branch['file']}:{branch['line']}"
-        if side in required(branches) - forced:
+        if side in required(branches) and side not in forced:
             raise VerificationError(
                 "the export is right only if the code after this branch does the same for no rows "
                 f"as for an empty result, and no image made its test {word}\n"
