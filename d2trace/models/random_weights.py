@@ -60,6 +60,9 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
+    # Queries start out much alike, and enlarging only their differences would saturate the scores.
+    has_queries = isinstance(layer, nn.Linear) and output.ndim > 2
+    least = float(output.square().mean().sqrt()) / 4 if has_queries else 0
     if isinstance(layer, nn.Linear):  # its channels come last, after any number of other axes
         output = output.reshape(-1, output.shape[-1])
     centre = role in _CENTRED and layer.bias is not None and output.numel() > 8 * output.shape[1]
@@ -67,7 +70,7 @@ def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
     if mean is not None:
         output = output - mean.view(-1, *[1] * (output.ndim - 2))
     gain = _OUTPUT_SIZES.get(role, _BOX_DELTAS if "delta" in role else 1.0) / max(
-        float(output.square().mean().sqrt()), 1e-6
+        float(output.square().mean().sqrt()), least, 1e-6
     )
     layer.weight.mul_(gain)
     if mean is not None:

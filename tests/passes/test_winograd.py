@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 from d2trace.formats.torch.cpu.winograd import WinogradConv
+from d2trace.passes.winograd import candidates
+from d2trace.torch_export.exporting import export_graph
 from tests.passes.graphs import saved_and_loaded
 
 
@@ -47,3 +49,20 @@ def test_it_can_be_switched_off(format, tmp_path):
     example = torch.zeros(2, 128, 14, 14)
     _, used = saved_and_loaded(Wide(), example, [2, 3], format, tmp_path, skip=["winograd"])
     assert "winograd" not in used
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_layers_before_attention_stay_direct(need_weights):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = (torch.nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))
+            self.attention = torch.nn.MultiheadAttention(128, 2)
+
+        def forward(self, x):
+            rows = self.before(x).flatten(2).permute(2, 0, 1)
+            rows = self.attention(rows, rows, rows, need_weights=need_weights)[0]
+            return {"y": self.after(rows.permute(1, 2, 0).reshape(x.shape))}
+
+    graph = export_graph(Model().eval(), {"x": torch.zeros(1, 128, 2, 2)}, {"x": {}})
+    assert [node.args[1].target for node in candidates(graph)] == ["after_weight"]
