@@ -1,7 +1,7 @@
-"""Writes a sigmoid out where its smallest values decide an argmax.
+"""Writes a sigmoid out as torch computes it, where it decides an argmax.
 
-ONNX Runtime's Sigmoid is right to about 1e-7, and gives 0 for less. At a pixel that no query's mask
-covers, every class would tie.
+ONNX Runtime's Sigmoid is right to about 1e-7, and loses the order of values that near 0 or 1. At a
+pixel that no query's mask covers, every class would tie.
 """
 
 import torch
@@ -19,20 +19,15 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     deciding: set[fx.Node] = set()
     for node in reversed(module.graph.nodes):
         passes_on = node in deciding and node.target not in _SWAMPING
-        if passes_on or (node.target in _CHOICES and _is_over_pixels(node)):
+        if passes_on or node.target in _CHOICES:
             deciding.update(filter(_holds_floats, node.all_input_nodes))
     sigmoids = [n for n in calls(module, aten.sigmoid.default) if n in deciding]
-    sigmoids = list(filter(_is_over_pixels, sigmoids))
     for node in sigmoids:
         with module.graph.inserting_before(node):
             odds = emit(module, aten.exp.default, emit(module, aten.neg.default, node.args[0]))
             node.args = (emit(module, aten.add.Tensor, odds, 1.0),)
         node.target = aten.reciprocal.default
     return bool(sigmoids)
-
-
-def _is_over_pixels(node: fx.Node) -> bool:
-    return node.all_input_nodes[0].meta["val"].ndim >= 3
 
 
 def _holds_floats(node: fx.Node) -> bool:
