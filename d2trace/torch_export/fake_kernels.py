@@ -89,6 +89,11 @@ def _rounded(x: Tensor, *_rest: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
 
 
+def _running_sum(x: Tensor, _axis: int, dtype: Any = None) -> Tensor:
+    """The stock rule builds a square mask, which is slow for the maps of a position encoding."""
+    return x.new_empty(x.shape, dtype=dtype or (x.dtype if x.is_floating_point() else torch.int64))
+
+
 def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     # torchvision's rule claims at least two survivors, and the graph would assert it. It also sets
     # no upper bound, on which the ONNX exporter overflows.
@@ -115,6 +120,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::_native_batch_norm_legit_no_training": _batch_norm,
     "aten::fake_quantize_per_tensor_affine_cachemask": _rounded,
     "aten::fake_quantize_per_channel_affine_cachemask": _rounded,
+    "aten::cumsum": _running_sum,
     "aten::relu_": _in_place,
     "aten::add_.Tensor": _in_place,
     "torchvision::nms": _nms,
