@@ -49,7 +49,7 @@ def identity(model: Any, format: str) -> str:
         (type(module), name, value)
         for module in model.modules()
         for name, value in vars(module).items()
-        if not name.startswith("_") and not callable(value)
+        if not name.startswith(("_", "d2trace_")) and not callable(value)
     ]
     info = model.d2trace_info
     facts = [settings, str(model), info.rule, info.source["state_sha256"], format]

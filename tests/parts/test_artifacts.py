@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ for call in ("0", "1"):
     results = session.run(None, {one.name: given[one.name] for one in session.get_inputs()})
     np.savez(f"out{call}.npz", **dict(zip((one.name for one in session.get_outputs()), results)))
 """
-PANOPTIC = "tests/data/panoptic_keypoints"
+PANOPTIC = Path(__file__).parents[1] / "data" / "panoptic_keypoints"
 # A model that holds each name of the registry; the panoptic one holds all the others.
 HOLDERS = {"head": "retinanet", "pooler": "c4", "res5": "c4"}
 WHOLE = ("proposal_generator", "roi_heads")
