@@ -40,6 +40,7 @@ def prepare_qat(
 
     from d2trace.quantized.quantizer import RuntimeQuantizer
 
+    named = paths is not None
     if paths is None:
         paths = [p for p in part_paths(model) if not any(name in p for name in _LEFT_IN_FLOAT)]
     if not (paths := [paths] if isinstance(paths, str) else list(paths)):
@@ -54,13 +55,14 @@ def prepare_qat(
     for path in paths:
         graph = _exported(twin, path, examples[path], strict=quantizer is not None)
         own = RuntimeQuantizer(predicts=not isinstance(_source(twin, path), Backbone))
-        prepared[path] = prepare_qat_pt2e(graph, quantizer or own)
-        if not is_quantized(prepared[path]):
+        if is_quantized(graph := prepare_qat_pt2e(graph, quantizer or own)):
+            prepared[path] = graph
+        elif named or (path == paths[-1] and not prepared):
             raise InputError(f"the quantizer takes no layer of {path}\n  Leave it out of paths.")
     for path, graph in prepared.items():
         device = next(find_part(model, path).parameters(), torch.empty(0)).device
         replace_part(model, path, graph.to(device))
-    return paths
+    return list(prepared)
 
 
 def _source(model: nn.Module, path: str) -> Any:

@@ -23,6 +23,7 @@ from d2trace.models.fingerprint import state_digest
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.symbolic.swap import trace_part
 from tests.quantized.recipes import by_fx
+from tests.symbolic.conftest import make_batch, make_model
 from tests.toy import toy
 
 TOOL = Path(__file__).parents[2] / "tools" / "quantize_and_prune.py"
@@ -244,3 +245,21 @@ def test_every_command_takes_a_saved_model(pruned, tmp_path, capsys):
     places = ["--annotations", str(truth), "--images", str(DEMO_IMAGE.parent)]
     assert main(["eval", out, *places, "--as-json", *model]) == 0
     assert set(json.loads(capsys.readouterr().out)) == {"artifact", "eager"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config, parts",
+    [
+        ("COCO-Detection/retinanet_R_50_FPN_1x.yaml", 2),
+        ("COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x.yaml", 4),
+        ("COCO-InstanceSegmentation/mask_rcnn_R_50_C4_1x.yaml", 3),
+        ("Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml", 6),
+    ],
+)
+def test_other_families_train_and_evaluate_at_any_size(config, parts):
+    model = make_model(config, **{"MODEL.RETINANET.SCORE_THRESH_TEST": 0.0})
+    assert len(d2trace.prepare_qat(model)) == parts
+    train(model, make_batch(64, 96), rate=1e-6)
+    assert all(one.grad.isfinite().all() for one in model.parameters() if one.requires_grad)
+    assert len(model(make_batch(33, 150, images=1))[0]["instances"])
