@@ -150,8 +150,12 @@ def make_artifacts(args: argparse.Namespace) -> None:
 def time_artifacts(args: argparse.Namespace) -> None:
     first = json.loads(Path(args.test).read_bytes())["images"][0]["file_name"]
     entries: dict[str, Any] = {
-        route: functools.partial(contenders.artifact, str(args.output / route)) for route in ROUTES
+        route: functools.partial(contenders.artifact, str(args.output / route))
+        for route in ROUTES
+        if (args.output / route).is_dir()
     }
+    if not entries:
+        raise d2trace.InputError(f"{args.output} holds no artifacts\n  Run without --time first.")
     image = read_image(Path(args.images, first))
     print(table(race(entries, image, args.threads, args.rounds, lambda _message: None)))
 

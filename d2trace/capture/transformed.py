@@ -15,6 +15,7 @@ from d2trace.quantized.simulate import simulate_in_float
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.trace import symbolic_trace
 from d2trace.tracing import nodes
+from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.probes import assert_fx_safe
 
 
@@ -28,6 +29,8 @@ def make_traceable(model: nn.Module) -> None:
         if _is_unedited_pooler(module):  # the stock one has a stand-in that suits every runtime
             owner, _, name = path.rpartition(".")
             setattr(model.get_submodule(owner), name, module._origin.module)
+        elif path.rpartition(".")[2] == "_guards_fn":
+            module.forward = functools.partial(_guards_as_checks, module.forward)
         elif isinstance(module, fx.GraphModule):
             for node in list(module.graph.nodes):
                 if _only_counts_batches(node):
@@ -46,6 +49,18 @@ def _is_unedited_pooler(module: nn.Module) -> bool:
         and list(module.level_poolers.children()) == list(original.level_poolers)
         and module.code == symbolic_trace(original).code
     )
+
+
+def _guards_as_checks(guards: Callable[..., None], *inputs: Any) -> None:
+    """What torch.export assumed of a part's sizes becomes a check in the graph."""
+    stock = unpatched(torch._assert)
+
+    def check(condition: Any, message: str) -> None:
+        (assert_fx_safe if isinstance(condition, torch.SymBool) else stock)(condition, message)
+
+    with Patcher() as patcher:
+        patcher.patch(torch, "_assert", check)
+        guards(*inputs)
 
 
 def _only_counts_batches(node: fx.Node) -> bool:

@@ -1,16 +1,18 @@
-"""What `convert_fx` gives: layers and operators that work on torch's quantized tensors."""
+"""What `convert_fx` gives: layers and operators that work on torch's quantized tensors.
+
+Layers are known by name, so that no export depends on torch.ao, which is deprecated.
+"""
 
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.ao.nn import quantized as layers
-from torch.ao.nn.quantized import reference
 from torch.nn import functional as F
 
 from d2trace.quantized.editing import round_after, stored_value
 from d2trace.quantized.grid import Grid, unsupported
+from d2trace.quantized.observers import descends_from
 from d2trace.symbolic.swap import put_part
 
 # By name. The result has the scale of the input: these only pick and move values, or round again.
@@ -40,10 +42,10 @@ class _FloatLayer(nn.Module):
         self.grid, self.relu = Grid.of(weight), "ReLU" in type(layer).__name__
         names: tuple[str, ...] = ()
         self.function = "linear"
-        if isinstance(layer, layers.ConvTranspose2d):
+        if "ConvTranspose" in type(layer).__name__:
             self.function = "conv_transpose2d"
             names = "stride", "padding", "output_padding", "groups", "dilation"
-        elif isinstance(layer, layers.Conv2d):
+        elif "Conv" in type(layer).__name__:
             self.function, names = "conv2d", ("stride", "padding", "dilation", "groups")
         self.geometry = [getattr(layer, name) for name in names]
 
@@ -60,7 +62,7 @@ def _has_float_form(layer: nn.Module) -> bool:
 
 def round_weights_in_float(layer: Any) -> bool:
     """A layer of `convert_to_reference_fx` is float already, and rounds its weight on each call."""
-    if not isinstance(layer, reference.modules.utils.ReferenceQuantizedModule):
+    if not descends_from(layer, "ReferenceQuantizedModule"):
         return False
     axis = layer.weight_axis_int if layer.weight_scale.ndim else None
     layer.weight.data = layer.get_weight()

@@ -12,15 +12,15 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 
 
 def is_fake_quantizer(module: nn.Module) -> bool:
-    return _descends_from(module, "FakeQuantizeBase")
+    return descends_from(module, "FakeQuantizeBase")
 
 
 def is_observer(module: nn.Module) -> bool:
     """One that only looks, or the part of a fake quantizer that does."""
-    return _descends_from(module, "ObserverBase")
+    return descends_from(module, "ObserverBase")
 
 
-def _descends_from(module: nn.Module, name: str) -> bool:
+def descends_from(module: nn.Module, name: str) -> bool:
     """By name, since each of the two libraries has classes of its own."""
     return any(
         c.__name__ == name and c.__module__.startswith("torch") for c in type(module).__mro__

@@ -94,6 +94,18 @@ def test_the_file_rounds_as_the_model_does(recipe, format, tmp_path):
     assert run.count("QLinearConv") == (1 if "x86" in recipe else 3)
 
 
+def test_the_guards_of_an_exported_part_hold_in_the_file(tmp_path):
+    x, free = torch.rand(8) + 1, {0: torch.export.Dim("length", min=4, max=10)}
+    model = Holder(torch.export.export(nn.Tanh(), (x,), dynamic_shapes=(free,)).module())
+    # As in a detector, the part's sizes are computed.
+    model.block.register_forward_pre_hook(lambda _, args: args[0][args[0] > 0])
+    run = saved(in_float(model), x, [0], "onnx", tmp_path)[0]()
+    torch.testing.assert_close(run(x[:5]), model(x[:5]))
+    for refusing in (model, run):
+        with pytest.raises(Exception, match="Guard failed"):
+            refusing(torch.ones(11))
+
+
 def test_observers_that_only_look_are_no_quantization():
     x, mapping = torch.randn(2, 3, 8, 8), quantization.get_default_qconfig_mapping()
     looking = Holder(prepare_fx(Block().eval(), mapping, (x,)))
