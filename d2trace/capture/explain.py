@@ -31,7 +31,8 @@ _KINDS = {
     ),
     "truth": (
         f"Python needs a truth value here {_VARIES}",
-        "Test it in an `if` statement, or select with a mask or torch.where.",
+        "Select with a mask or torch.where. An `if` statement also works, in a function that is "
+        "loaded from its source file and uses neither `locals` nor `eval`.",
     ),
     "branch": (
         "the sides of this branch on data cannot be joined: {}",

@@ -60,9 +60,6 @@ class _Mode(TorchFunctionMode):
             kwargs = {key: v if key == "input" else _as_sizes(v) for key, v in kwargs.items()}
         elif name in ("__getitem__", "__setitem__"):
             args = (args[0], _with_sizes_in_slices(args[1]), *args[2:])
-        elif name == "new_tensor":  # unlike the method, the function records symbolic sizes
-            func, name, kwargs = torch.tensor, "tensor", {"dtype": args[0].dtype, **kwargs}
-            args = args[1:]
         result = self._call(func, name, args, kwargs)
         known_values.follow(name, args, kwargs, result)
         counts.follow(name, args, kwargs, result)

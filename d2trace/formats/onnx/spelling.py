@@ -23,7 +23,9 @@ _CONVOLUTION_ARGUMENTS = (
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
-    for function in module.children():  # the exporter wants a loop's condition in a tuple
+    # The exporter wants a loop's condition in a tuple.
+    # https://github.com/pytorch/pytorch/issues/192040
+    for function in module.children():
         output = function.graph.output_node()
         if isinstance(output.args[0], fx.Node):
             output.args = (output.args,)
