@@ -1,16 +1,20 @@
-"""`d2trace.evaluate`: COCO AP of an artifact, and of the eager model beside it."""
+"""`d2trace.evaluate`: COCO AP of artifacts, and of the eager model beside them."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, tell
 from d2trace.evaluation import coco_ap
+from d2trace.manifest import Manifest
+from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.predictor import Predictor
+from d2trace.runtime.tiles import Tile
 
 
 def evaluate(
-    artifact: str | os.PathLike[str],
+    artifact: Folders,
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str],
     *,
@@ -18,6 +22,8 @@ def evaluate(
     proposals: str | os.PathLike[str] | None = None,
     keypoint_sigmas: Sequence[float] | None = None,
     max_detections: int | None = None,
+    tile: Tile | None = None,
+    overlap: float | None = None,
     device: str = "cpu",
     threads: int | None = None,
     config: Any = None,
@@ -26,31 +32,34 @@ def evaluate(
 ) -> dict[str, coco_ap.Scores]:
     """What `d2trace eval` prints, as `scores["artifact"]["bbox"]["AP"]` and so on.
 
-    With `config`, the eager model's scores are under "eager". `model_options` are those of
-    `build_model`, such as `weights`, `overrides` and `imports`.
+    Several artifacts have their scores under their paths. With `config`, the eager model's are
+    under "eager". `model_options` are those of `build_model`, such as `weights` and `overrides`.
     """
     if config is None and (given := [name for name, value in model_options.items() if value]):
         raise InputError(
             f"options for the eager model ({', '.join(given)}) need its config\n"
             "  Add: --config CONFIG"
         )
-    predictor = Predictor(artifact, device=device, threads=threads)
-    reference, notes = None, list(predictor.manifest.notes)
+    folders, notes = listed_folders(artifact), []
+    models: dict[str, tuple[coco_ap.Model, Manifest]] = {}
+    for folder in folders:
+        predictor = Predictor(folder, device=device, threads=threads, tile=tile, overlap=overlap)
+        manifest = predictor.manifest
+        notes += manifest.notes
+        if tile is not None:  # its limit of detections is for each tile
+            manifest = replace(manifest, thresholds={})
+        models["artifact" if len(folders) == 1 else folder] = predictor, manifest
     if config is not None:
         from d2trace.models.build import build_model
+
+        model = build_model(config, trust_code=trust_code, **model_options)
+
         from d2trace.verify.reference import Reference
 
-        reference = Reference(build_model(config, trust_code=trust_code, **model_options))
+        reference = Reference(model)
+        models["eager"] = reference, next(iter(models.values()))[1]
         notes += [*reference.info.notes, *reference.info.reference_notes]
-    for text in dict.fromkeys(notes):
-        coco_ap.note(text)
-    return coco_ap.evaluate(
-        predictor,
-        annotations,
-        images,
-        reference=reference,
-        category_ids=category_ids,
-        proposals=proposals,
-        keypoint_sigmas=keypoint_sigmas,
-        max_detections=max_detections,
-    )
+        notes += ["the eager model sees each image whole, not in tiles"] * (tile is not None)
+    tell(*dict.fromkeys(notes))
+    options = category_ids, proposals, keypoint_sigmas, max_detections
+    return coco_ap.compare(models, annotations, images, *options, details=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,16 @@ from d2trace.bench import contenders
 from d2trace.bench.race import Contender, Result, race
 from d2trace.errors import InputError
 from d2trace.models.scenes import drawn_scene
+from d2trace.models.zoo import require_detectron2
+from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.images import ImageSource, read_image
 from d2trace.runtime.predictor import Predictor
+from d2trace.signature import Signature
 from d2trace.verify.original import reference_for
 
 
 def benchmark(
-    artifact: str | os.PathLike[str],
+    artifact: Folders,
     config: Any = None,
     *,
     image: ImageSource | None = None,
@@ -28,26 +32,30 @@ def benchmark(
 ) -> dict[str, Result]:
     """Speed, memory and load time by route, eager first. Each runs in a process of its own.
 
-    `config` and `model_options` are as for `verify_artifact`.
+    `artifact` is a folder, or several. `config` and `model_options` are as for `verify_artifact`.
     """
     threads = (os.cpu_count() or 1) if threads is None else threads
     if threads < 1 or rounds < 1:
         raise InputError("--threads and --rounds must be 1 or more")
-    predictor = Predictor(artifact, device=device)
-    manifest, channels = predictor.manifest, predictor.signature.channels
-    height, width = manifest.static or (480, 640)
+    folders = listed_folders(artifact)
+    manifests = [Predictor(folder, device=device).manifest for folder in folders]
+    manifest, channels = manifests[0], Signature.of(manifests[0]).channels
+    height, width = next((one.static for one in manifests if one.static), (480, 640))
     pixels = (
         drawn_scene(height, width, 0, channels) if image is None else read_image(image, channels)
     )
-    del predictor
     say = progress or (lambda _message: None)
     say(f"{pixels.shape[0]}x{pixels.shape[1]}, {threads} threads, image to boxes and masks")
     entries: dict[str, Contender] = {}
     if eager:
-        make_reference = partial(reference_for, manifest, config, **model_options)
+        require_detectron2("\n  To time the artifact alone, add --no-eager.")
+        # The model as it was trained, without what `tune` took from it.
+        trained = replace(manifest, source={**manifest.source, "shortcuts": None})
+        make_reference = partial(reference_for, trained, config, **model_options)
         make_reference()  # here, bad input gets its own message and exit status
         entries["eager detectron2"] = partial(contenders.eager, make_reference, device=device)
-    name = f"{manifest.format}, {manifest.precision}"
-    name += f", a batch of {manifest.batch}" if manifest.batch else ""
-    entries[name] = partial(contenders.artifact, os.fspath(artifact), device=device)
+    for folder, manifest in zip(folders, manifests):
+        name = f"{folder}: " * (len(folders) > 1) + f"{manifest.format}, {manifest.precision}"
+        name += f", a batch of {manifest.batch}" if manifest.batch else ""
+        entries[name] = partial(contenders.artifact, folder, device=device)
     return race(entries, pixels, threads, rounds, say)

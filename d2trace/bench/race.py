@@ -40,7 +40,9 @@ def race(
     threads: int,
     rounds: int,
     progress: Callable[[str], None],
+    here: dict[str, Callable[[np.ndarray], int]] | None = None,
 ) -> dict[str, Result]:
+    """Those `here` are loaded already, and take their turns in this process."""
     context = multiprocessing.get_context("spawn")
     results = {name: Result() for name in contenders}
     pipes: dict[str, Any] = {}
@@ -77,6 +79,11 @@ def race(
                 if not isinstance(answer := ask(name), str):
                     seconds, results[name].detections, results[name].peak_bytes = answer
                     results[name].seconds.append(seconds)
+            for name, detect in (here or {}).items():
+                time.sleep(_SETTLE_SECONDS)
+                started = time.perf_counter()
+                detect(image)
+                results.setdefault(name, Result()).seconds.append(time.perf_counter() - started)
     finally:
         for worker in workers:
             worker.kill()
@@ -92,6 +99,7 @@ def table(results: dict[str, Result]) -> str:
         "|---|---|---|---|---|---|---|",
     ]
     for name, result in results.items():
+        name = " ".join(name.replace("|", "\\|").split())
         if result.error:
             lines.append(f"| {name} | did not run: {result.error} | | | | | |")
             continue
@@ -119,7 +127,6 @@ def _thread_limit(threads: int) -> Iterator[None]:
 
 
 def _serve(contender: Contender, threads: int, pipe: Any) -> None:
-    os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     try:
         detect = contender(threads)
         while True:

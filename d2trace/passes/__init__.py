@@ -18,7 +18,7 @@ PORTABLE = (
         "half_precision",
         "graph",
         lazily("d2trace.passes.half_precision"),
-        when=lambda settings: settings.precision == "fp16",
+        when=lambda settings: settings.precision in ("fp16", "bf16"),
         optional=False,
     ),
 )

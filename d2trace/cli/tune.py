@@ -1,0 +1,59 @@
+"""`d2trace tune`: the fastest artifact within a budget of accuracy."""
+
+import argparse
+import gc
+import shlex
+from pathlib import Path
+
+from d2trace.cli.console import Progress
+from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.values import integers
+from d2trace.formats import FORMATS
+from d2trace.models.zoo import require_detectron2
+from d2trace.settings import PRECISIONS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--images", required=True, metavar="FOLDER", help="images that training did not see")
+    add("--annotations", metavar="JSON", help="in COCO format (default: the model's own results)")
+    add("--category-ids", type=integers, metavar="1,2,3", help="as for `d2trace eval`")
+    add("--output", default="out", metavar="DIR", help="where to publish it (default: out)")
+    add("--max-ap-loss", type=float, default=0.5, metavar="AP", help="in points (default: 0.5)")
+    add("--max-images", type=int, default=150, metavar="N", help="to use (default: 150)")
+    add("--time-limit", type=float, metavar="MINUTES", help="try fewer candidates to keep to it")
+    only = "try only this one; may be repeated"
+    add("--format", action="append", default=[], choices=list(FORMATS), help=only)
+    add("--precision", action="append", default=[], choices=PRECISIONS, help=only)
+    add("--threads", type=int, metavar="N", help="that you will run it on (default: all cores)")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_detectron2()
+    gc.set_threshold(100_000)  # as for `d2trace trace`
+
+    from d2trace.tuning.report import summary
+    from d2trace.tuning.run import REPORT_FOLDER, tune
+
+    manifest = tune(
+        args.config,
+        args.output,
+        images=args.images,
+        annotations=args.annotations,
+        max_ap_loss=args.max_ap_loss,
+        max_images=args.max_images,
+        time_limit=args.time_limit,
+        formats=args.format,
+        precisions=args.precision,
+        category_ids=args.category_ids,
+        threads=args.threads,
+        progress=Progress(),
+        **model_keywords(args),
+    )
+    print(summary(manifest.tuning or {}))
+    print(f"\nall candidates: {Path(args.output, REPORT_FOLDER, 'report.md')}")
+    print(
+        "next:", shlex.join(["d2trace", "predict", args.output, args.images, "--draw", "pictures"])
+    )
+    return 0

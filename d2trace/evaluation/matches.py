@@ -1,0 +1,107 @@
+"""Results matched with the truth by pycocotools, and the figures that follow from the matches."""
+
+import copy
+import io
+from collections.abc import Collection
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from d2trace.evaluation.truth import Truth
+
+# COCO's rules: how many detections of one class count in one image.
+CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}
+
+
+class Matches:
+    """Of one task, on the images `ids` or on all. Percentages are None where nothing is labelled.
+
+    Without `by_size` there is no AP for small, medium and large objects, and the rest is quicker.
+    """
+
+    def __init__(
+        self,
+        truth: Truth,
+        results: list[dict[str, Any]],
+        task: str,
+        cap: int | None = None,
+        ids: Collection[int] | None = None,
+        by_size: bool = True,
+    ) -> None:
+        # pycocotools takes an object's size from its box if it has one, so masks go without theirs.
+        dropped = "bbox" if task == "segm" else None
+        entries = [{key: value for key, value in row.items() if key != dropped} for row in results]
+        with redirect_stdout(io.StringIO()):  # it prints as it goes
+            labelled = COCO()
+            labelled.dataset = {**truth.data, "info": {}}
+            labelled.createIndex()
+            self._run = COCOeval(labelled, labelled.loadRes(entries) if entries else COCO(), task)
+            params = self._run.params
+            params.maxDets, params.imgIds = [cap or CAPS[task]], list(ids or truth.files)
+            if task == "keypoints":
+                params.kpt_oks_sigmas = truth.sigmas
+            if not by_size:
+                params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
+            self._run.evaluate()
+        names = {one["id"]: str(one.get("name", one["id"])) for one in truth.data["categories"]}
+        self._names = [names[id_] for id_ in params.catIds]
+
+    def metrics(self, details: bool = False) -> dict[str, float | None]:
+        """Not `summarize`, which knows only COCO's own caps."""
+        precision, params = self._precision(), self._run.params
+        overall, overlaps = precision[..., 0], params.iouThrs
+        parts = {"AP": overall, "AP50": overall[overlaps == 0.5], "AP75": overall[overlaps == 0.75]}
+        sizes = list(enumerate(params.areaRngLbl))[1:]
+        parts |= {f"AP{size[0]}": precision[..., index] for index, size in sizes}
+        metrics = {name: _percent(values) for name, values in parts.items()}
+        return metrics | self._by_class(overall) | self._best_f1() if details else metrics
+
+    def ap(self, without: Collection[int] = ()) -> dict[str, float | None]:
+        """Over all classes and for each, with some images left out."""
+        overall = self._precision(without)[..., 0]
+        return {"AP": _percent(overall), **self._by_class(overall)}
+
+    def _precision(self, without: Collection[int] = ()) -> np.ndarray:
+        """By IoU, recall, class and size."""
+        run = copy.copy(self._run)
+        run.evalImgs = [
+            one if one and one["image_id"] not in without else None for one in run.evalImgs
+        ]
+        with redirect_stdout(io.StringIO()):
+            run.accumulate()
+        return run.eval["precision"][..., 0]
+
+    def _by_class(self, precision: np.ndarray) -> dict[str, float | None]:
+        return {f"AP-{name}": _percent(precision[..., n]) for n, name in enumerate(self._names)}
+
+    def _best_f1(self) -> dict[str, float | None]:
+        """At an IoU of 0.5, with one threshold for all classes."""
+        whole = self._run.params.areaRng[0]
+        matched = [one for one in self._run.evalImgs if one and one["aRng"] == whole]
+        objects = sum(int((one["gtIgnore"] == 0).sum()) for one in matched)
+        rows = [
+            (score, partner > 0)
+            for one in matched
+            for score, partner, ignored in zip(
+                one["dtScores"], one["dtMatches"][0], one["dtIgnore"][0]
+            )
+            if not ignored
+        ]
+        if not rows or not objects:
+            return {"F1": 0.0 if objects else None, "F1 threshold": None}
+        scores, right = np.array(sorted(rows, reverse=True)).T
+        f1 = 2 * right.cumsum() / (objects + np.arange(1, len(rows) + 1))
+        f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold parts equal scores
+        best = int(f1.argmax())
+        below = scores[best + 1] if best + 1 < len(scores) else scores[best] - 1e-3
+        return {
+            "F1": float(f1[best]) * 100,
+            "F1 threshold": max(float(scores[best] + below) / 2, 0),
+        }
+
+
+def _percent(values: np.ndarray) -> float | None:
+    return float(values[values >= 0].mean()) * 100 if (values >= 0).any() else None

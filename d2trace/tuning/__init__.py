@@ -1,0 +1,1 @@
+"""`d2trace tune`: the fastest artifact within a budget of accuracy."""

@@ -1,0 +1,71 @@
+"""The formats and precisions that the best shortcuts are exported in, and their race."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from d2trace.bench import contenders
+from d2trace.bench.race import Contender, race
+from d2trace.formats import get_format
+from d2trace.models.shortcuts import Shortcuts
+from d2trace.settings import ExportSettings
+from d2trace.tuning.report import Row
+from d2trace.tuning.workshop import Candidate, Workshop
+
+# What `d2trace trace --format onnx` gives. It always runs, so the winner is never slower.
+PLAIN = Candidate(Shortcuts(), "onnx")
+# The likeliest winners first, in case time runs out.
+_ROUTES = (
+    ("onnx", "fp32"),
+    ("openvino", "fp32"),
+    ("openvino", "int8"),
+    ("onnx", "int8"),
+    ("graphmodule", "bf16"),
+    ("openvino", "mixed"),
+    ("onnx", "mixed"),
+)
+_ROUNDS = 7
+
+
+def finalists(shortcuts: Shortcuts, formats: list[str], precisions: list[str]) -> list[Candidate]:
+    """Those of the `formats` and `precisions` that this machine can run; an empty list is all."""
+
+    def is_offered(name: str, precision: str) -> bool:
+        calibrate = "." if precision in ("int8", "mixed") else None
+        needs = get_format(name).needs(ExportSettings(name, precision, calibrate=calibrate))
+        wanted = name in (formats or [name]) and precision in (precisions or [precision])
+        return wanted and all(map(find_spec, needs)) and (precision != "bf16" or _has_bf16())
+
+    for name in formats:
+        get_format(name).check(ExportSettings(name))
+    routes = [*_ROUTES, *((name, "fp32") for name in formats if (name, "fp32") not in _ROUTES)]
+    return [Candidate(shortcuts, *route) for route in routes if is_offered(*route)]
+
+
+def _has_bf16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "bf16" in description.read_text()
+
+
+def time_in_turns(
+    rows: list[Row], shop: Workshop, threads: int, say: Callable[[str], None]
+) -> None:
+    """Sets the speed of each row, on the searched image that has the median number of results."""
+    baseline, _ = shop.results(Candidate(Shortcuts()))
+    ids = sorted(
+        shop.data.searched, key=lambda id_: sum(one["image_id"] == id_ for one in baseline)
+    )
+    ((_, _, image),) = shop.data.truth.pictures(shop.data.channels, [ids[len(ids) // 2]])
+    entries: dict[str, Contender] = {
+        str(row.candidate): partial(contenders.artifact, os.fspath(shop.exported(row.candidate)))
+        for row in rows
+    }
+    # Eager takes its turns in this process: not every model can be sent to another.
+    eager = contenders.eager(lambda: shop.reference(Shortcuts()), threads)
+    results = race(entries, image, threads, _ROUNDS, say, here={"eager": eager})
+    for row in rows:
+        result = results[str(row.candidate)]
+        row.refusal = result.error or ""
+        row.speed = 0.0 if result.error else results["eager"].median / result.median

@@ -1,0 +1,64 @@
+"""How much AP a candidate loses against the model as trained, and how sure that figure is."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from d2trace.evaluation.matches import Matches
+from d2trace.evaluation.truth import Truth
+
+Results = list[dict[str, Any]]
+_MOST_GROUPS = 20
+# Student's t at 97.5%, for 1 to 19 degrees of freedom.
+_STUDENT = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23]
+_STUDENT += [2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09]
+
+
+class Loss(NamedTuple):
+    """In points of AP; a gain is negative. `low` and `high` bound a 95% interval."""
+
+    before: float
+    lost: float
+    error: float
+    low: float
+    high: float
+
+
+class Yardstick:
+    """Compares on the images `ids`. Errors come from a jackknife over groups of images."""
+
+    def __init__(self, truth: Truth, ids: Sequence[int], baseline: Results) -> None:
+        self.truth, self.ids = truth, ids
+        self._groups = [set(ids[n::_MOST_GROUPS]) for n in range(min(len(ids), _MOST_GROUPS))]
+        self._baseline = self._figures(baseline)
+
+    def losses(self, results: Results) -> dict[str, dict[str, Loss]]:
+        """By task, and then "AP" or "AP-" and a class. A class with no objects is left out."""
+        losses: dict[str, dict[str, Loss]] = {task: {} for task in self.truth.tasks}
+        for (task, metric), figures in self._figures(results).items():
+            before = self._baseline[task, metric]
+            whole, *partial = before - figures
+            if np.isnan(whole):
+                continue
+            count = len(partial)
+            # NaN for a class that one group of images holds alone: then nothing is known.
+            error = float(np.nan_to_num(np.sqrt((count - 1) * np.var(partial)), nan=100))
+            reach = _STUDENT[count - 2] * error
+            low, high = max(whole - reach, before[0] - 100), min(whole + reach, before[0])
+            losses[task][metric] = Loss(*map(float, (before[0], whole, error, low, high)))
+        return losses
+
+    def worst(self, results: Results) -> Loss:
+        """Of the task that may have lost the most."""
+        overall = [by_metric["AP"] for by_metric in self.losses(results).values()]
+        return max(overall, key=lambda loss: loss.lost + loss.error)
+
+    def _figures(self, results: Results) -> dict[tuple[str, str], np.ndarray]:
+        """Each on all the images, and then without each group."""
+        figures = {}
+        for task in self.truth.tasks:
+            matches = Matches(self.truth, results, task, ids=self.ids, by_size=False)
+            runs = [matches.ap(without) for without in (set(), *self._groups)]
+            figures |= {(task, m): np.array([run[m] for run in runs], float) for m in runs[0]}
+        return figures

@@ -1,0 +1,126 @@
+"""`d2trace.tune`: screen shortcuts in eager, race their exports, and publish the winner."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from d2trace.capture.working_copy import working_copy
+from d2trace.errors import InputError, tell
+from d2trace.formats import format_for, get_format
+from d2trace.manifest import Manifest
+from d2trace.models.handed_over import resolve
+from d2trace.models.info import ModelInfo
+from d2trace.models.scenes import drawn_scene
+from d2trace.models.shortcuts import Shortcuts
+from d2trace.publish import staged
+from d2trace.quantized.simulate import is_quantized
+from d2trace.settings import ExportSettings
+from d2trace.tracing.state import random_state_kept
+from d2trace.tuning.contest import Contest
+from d2trace.tuning.data import read_data
+from d2trace.tuning.finals import PLAIN, finalists
+from d2trace.tuning.search import descend, steps_for
+from d2trace.tuning.workshop import Workshop
+from d2trace.verify.reference import Reference
+
+REPORT_FOLDER = "tuning"
+# Of the time limit. The rest is for what cannot be left out: the race and the winner's checks.
+_SCREENING_ENDS, _EXPORTS_END = 0.4, 0.7
+
+
+def tune(
+    model: Any,
+    output: str | os.PathLike[str],
+    *,
+    images: str | os.PathLike[str],
+    annotations: str | os.PathLike[str] | None = None,
+    max_ap_loss: float = 0.5,
+    max_images: int = 150,
+    time_limit: float | None = None,
+    formats: Sequence[str] = (),
+    precisions: Sequence[str] = (),
+    category_ids: Sequence[int] | None = None,
+    threads: int | None = None,
+    progress: Callable[[str], None] | None = None,
+    config: Any = None,
+    **model_options: Any,
+) -> Manifest:
+    """Publish in `output` the fastest artifact that loses at most `max_ap_loss` points of AP.
+
+    `model` is as for `export`, and `model_options` are those of `build_model`. `time_limit` is in
+    minutes. The manifest's `tuning` says what was chosen, and what it lost on images that the
+    search did not use. Without `annotations`, the model's confident detections count as true.
+    """
+    started, say = time.monotonic(), progress or (lambda _message: None)
+    threads = (os.cpu_count() or 1) if threads is None else threads
+    if not 0 <= max_ap_loss <= 100 or threads < 1 or not (time_limit is None or time_limit > 0):
+        raise InputError("--max-ap-loss is from 0 to 100; --threads and --time-limit are over 0")
+
+    late = []
+
+    def is_before(share: float) -> bool:
+        late.append(time.monotonic() - started >= share * 60 * (time_limit or math.inf))
+        return not late[-1]
+
+    format_for(ExportSettings(str(PLAIN.format)))
+    if not finalists(Shortcuts(), list(formats), list(precisions)):
+        raise InputError(
+            "this machine can run none of those formats in those precisions\n"
+            "  Leave out --format and --precision to try all that it can."
+        )
+    with staged(output, [name for one in ("onnx", *formats) for name in get_format(one).files]):
+        pass  # a folder that cannot take the winner is refused before the search
+    say("building the model")
+    before = torch.get_num_threads()
+    try:
+        with random_state_kept():
+            torch.set_num_threads(threads)
+            model, info = resolve(model, config, model_options)
+            kinds = _kinds(model, info)
+            data = read_data(
+                annotations,
+                images,
+                max_images,
+                info.labels,
+                info.rule.channels,
+                kinds,
+                category_ids,
+            )
+            shop = Workshop(model, info, data, Path(output).expanduser() / REPORT_FOLDER)
+            contest = Contest(shop, max_ap_loss, annotations is not None, say)
+            steps = steps_for(model, info.rule)
+            best = descend(steps, contest.screen, lambda: is_before(_SCREENING_ENDS))
+            wanted = finalists(
+                best, list(formats), ["fp32"] if is_quantized(model) else list(precisions)
+            )
+            plain = [PLAIN] if "onnx" in (formats or ["onnx"]) else []
+            for number, candidate in enumerate(dict.fromkeys([*wanted[:1], *plain, *wanted[1:]])):
+                if number <= len(plain) or is_before(_EXPORTS_END):
+                    contest.try_export(candidate)
+            if any(late):
+                contest.notes.append("the time limit cut the search short; repeat it to go on")
+            return contest.publish(output, threads)
+    finally:
+        torch.set_num_threads(before)
+
+
+def _kinds(model: Any, info: ModelInfo) -> set[str]:
+    found = None
+    if info.proposal_limit is None:
+        found = Reference(working_copy(model, None, False), info)(
+            drawn_scene(96, 400, 0, info.rule.channels)
+        )
+    if found is None or "scores" not in found.outputs or found.boxes.shape[1] != 4:
+        raise InputError(
+            "tuning goes by COCO AP, which needs a model that finds upright boxes in an image\n"
+            "  Export with other sizes yourself, and compare the artifacts with `d2trace bench`."
+        )
+    if found.semantic is not None or found.panoptic is not None:
+        tell("only the detections are measured, and not what the semantic and panoptic maps lose")
+    present = {"box": True, "mask": found.has_masks, "keypoints": found.keypoints is not None}
+    return {kind for kind in present if present[kind]}
