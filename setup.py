@@ -11,6 +11,8 @@ ONNX = ["onnx", "onnx-ir", "onnxscript", "onnxruntime"]
 OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from the ONNX one
 RAY = ["ray[data]"]
 QAT = ["torchao"]
+SERVE = ["fastapi", "uvicorn"]
+VIDEO = ["av"]
 
 setup(
     name="d2trace",
@@ -29,26 +31,36 @@ setup(
     },
     # Not detectron2, which is not on PyPI, nor torch: running an ONNX artifact needs neither.
     install_requires=[
+        "contourpy",
         "numpy",
         "pillow",
         "pycocotools",
         "pyyaml",
         "safetensors",
-        "scipy",
         "tabulate",
         "tifffile",
         "tqdm",
     ],
     extras_require={
+        "onnxruntime": ["onnxruntime"],  # only to run an ONNX artifact
         "onnx": ONNX,
+        "onnx-gpu": [*ONNX[:-1], "onnxruntime-gpu"],
         "openvino": OPENVINO,
         "ray": RAY,
         "qat": QAT,
+        "serve": SERVE,
+        "video": VIDEO,
+        "supervision": ["supervision"],
+        "reference": ["huggingface_hub"],  # for tools/train_reference.py
         # detectron2's PointRend imports OpenCV without declaring it.
         "test": [
             *OPENVINO,
             *RAY,
             *QAT,
+            *SERVE,
+            *VIDEO,
+            "supervision",
+            "tritonclient[http,grpc]",
             "torch-pruning",
             "hypothesis",
             "opencv-python-headless",

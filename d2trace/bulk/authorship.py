@@ -4,9 +4,11 @@ JSON has no comments, and readers of COCO results take no further entry. So a fi
 exact form: its keys, their order, its spacing, and numbers that a float32 holds.
 """
 
+import csv
 import json
 import re
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,37 +18,68 @@ import numpy as np
 from d2trace.errors import InputError
 
 _LONGEST_LINE = 2**30
-_RECORD = re.compile(r"file height width detections( semantic)?( segments)?( image_extras)?")
+_RECORD = re.compile(
+    r"file( frame time)? height width detections( semantic)?( segments)?( image_extras)?"
+)
 _DETECTION = re.compile(
     r"class class_name( category_id)? score (rotated_)?box"
     r"( mask)?( keypoints)?( features)?( densepose)?( extras)?"
 )
 _RESULT = re.compile(r"image_id category_id bbox score( segmentation)?( keypoints)?")
+_CSV_HEADER = re.compile(r"\ufefffile,(frame,time,)?class,class_name,score,[\w,]+\r\n")
+_DATA_SET_LINE = re.compile(
+    rb'(\{"id": \d+, ("image_id": .*"score": \d\.?\d*(e-\d+)?.*|"(file_)?name": .*)\},?'
+    rb'|\], "(images|categories)": \[|\]\}|)\n'
+)
 _JOURNAL = {"run": ["id", "settings"], "done": ["file", "stamp", "text"]}
 
 
-def require_results(path: Path, as_list: bool) -> None:
-    if path.exists() and not (path.is_file() and _has_form(path, as_list)):
+def require_results(path: Path, wrote: Callable[..., bool]) -> None:
+    if path.exists() and not (path.is_file() and wrote(path)):
         raise _refusal(path)
 
 
-def require_unfinished_run(partial: Path, journal: Path, as_list: bool) -> None:
+def require_unfinished_run(partial: Path, journal: Path, wrote: Callable[..., bool]) -> None:
     if journal.exists() and not _is_journal(journal):
         raise _refusal(journal)
     if partial.exists():
         is_vouched_for = journal.exists() and journal.stat().st_size > 0
-        if not (partial.is_file() and (is_vouched_for or _has_form(partial, as_list, cut=True))):
+        if not (partial.is_file() and (is_vouched_for or wrote(partial, cut=True))):
             raise _refusal(partial)
 
 
 def _refusal(path: Path) -> InputError:
     return InputError(
         f"{path} would be replaced, and d2trace did not write it\n"
-        "  Choose another name for --json, or move that file away."
+        "  Choose another name for the results, or move that file away."
     )
 
 
-def _has_form(path: Path, as_list: bool, cut: bool = False) -> bool:
+def has_csv_form(path: Path) -> bool:
+    """A spreadsheet that saves the file again shortens its numbers."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        if not _CSV_HEADER.fullmatch(header := file.readline(200)):
+            return not header
+        columns = header.split(",")
+        try:
+            return all(
+                len(row) == len(columns) and _are_float32(float(row[columns.index("score")]), [])
+                for row in csv.reader(file)
+            )
+        except (ValueError, csv.Error):
+            return False
+
+
+def has_data_set_form(path: Path, start: str, cut: bool) -> bool:
+    """A labelling tool that saves the file again lays it out in its own way."""
+    with path.open("rb") as file:
+        if file.readline(len(start)) not in (start.encode(), b""):
+            return False
+        lines = iter(lambda: file.readline(_LONGEST_LINE), b"")
+        return cut or all(_DATA_SET_LINE.fullmatch(line) for line in lines)
+
+
+def has_json_form(path: Path, as_list: bool, cut: bool = False) -> bool:
     """Whether every line is just as d2trace writes it. If `cut`, the last may be unfinished."""
     start, is_entry = (b'{"image_id": ', _is_result) if as_list else (b'{"file": ', _is_record)
     with path.open("rb") as file:

@@ -6,9 +6,21 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.runtime.coco import read_json
+from d2trace.runtime.annotations import read_json
 from d2trace.runtime.images import SUFFIXES
 from d2trace.signature import Signature
+
+_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"\xffO\xffQ", b"\0\0\0\x0cjP  ")
+_BMP_HEADERS = [size.to_bytes(4, "little") for size in (12, 40, 52, 56, 64, 108, 124)]
+
+
+def common_folder(inputs: Sequence[str]) -> str:
+    """The deepest folder that holds all the inputs."""
+    return os.path.commonpath(list(map(folder_of, inputs)))
+
+
+def folder_of(path: str) -> str:
+    return os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path))
 
 
 def find_images(inputs: Sequence[str], skip: Path | None = None) -> Iterator[str]:
@@ -52,10 +64,11 @@ def _starts_like_image(path: str) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            start = file.read(12)
+            start = file.read(18)
     except OSError:
         return False
-    return start.startswith((b"\xff\xd8\xff", b"\x89PNG")) or start[8:] == b"WEBP"
+    is_bmp = start[:2] == b"BM" and start[14:] in _BMP_HEADERS
+    return is_bmp or start.startswith(_MAGIC) or start[8:12] in (b"WEBP", b"avif", b"heic")
 
 
 class FileIndex:

@@ -47,7 +47,7 @@ def predict_on_ray(
         _Worker,
         fn_constructor_args=(os.path.abspath(artifact), options, predictor.manifest.checksums),
         compute=ray.data.ActorPoolStrategy(size=workers),
-        batch_size=None,
+        batch_size=_FILES_PER_TASK,
         num_cpus=threads,
         num_gpus=0 if device == "cpu" else 1,
     )
@@ -63,9 +63,10 @@ class _Worker:
         columns: dict[str, list[Any]] = {"file": [], "ok": [], "json": []}
         items = decode_ahead(map(os.fsdecode, batch["file"]), self._predictor.signature.channels)
         for item in predict_each(self._predictor, items):
+            place = item.moment._asdict() if item.moment else {}
             try:
                 if item.found is not None:
-                    line = to_json(to_record(item.found, item.file))
+                    line = to_json(to_record(item.found, item.file, **place))
             except D2TraceError as error:
                 item.error = error
             if item.error is not None:

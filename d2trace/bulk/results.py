@@ -1,5 +1,6 @@
 """The results file of a long run: replaced only when complete, and resumable until then."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,77 +9,68 @@ from pathlib import Path
 from typing import TextIO
 
 from d2trace.bulk import authorship
+from d2trace.bulk.layouts import JsonLines
+from d2trace.bulk.stream import Item
 from d2trace.errors import InputError
 
 
 class Results:
-    """Writes each image's text as one JSON line, or as part of one JSON list."""
+    """Writes each image's text in a layout. With `progress`, it also remembers it for resuming."""
 
     def __init__(
-        self, stream: TextIO, as_list: bool = False, progress: sqlite3.Connection | None = None
+        self, stream: TextIO, layout: JsonLines, progress: sqlite3.Connection | None = None
     ) -> None:
-        self._stream, self._as_list, self._progress = stream, as_list, progress
-        self._separator = ""
+        self._stream, self.layout, self._progress = stream, layout, progress
         self.images = 0
 
-    def recall(self, file: str) -> str | None:
-        """What an interrupted run found in `file`, unless the file has changed since."""
+    def recall(self, item: Item) -> tuple[list[int], str] | None:
+        """The classes and the text that an interrupted run had, unless the file has changed."""
         if self._progress is None:
             return None
         query = "SELECT text FROM done WHERE file = ? AND stamp = ?"
-        row = self._progress.execute(query, (_key(file), _stamp(file))).fetchone()
-        return row[0] if row else None
+        row = self._progress.execute(query, (_key(item), _stamp(item.file))).fetchone()
+        return json.loads(row[0]) if row else None
 
-    def remember(self, file: str, text: str) -> None:
+    def remember(self, item: Item, classes: list[int], text: str) -> None:
         if self._progress is not None:
-            self._progress.execute(
-                "REPLACE INTO done VALUES (?,?,?)", (_key(file), _stamp(file), text)
-            )
+            row = _key(item), _stamp(item.file), json.dumps([classes, text])
+            self._progress.execute("REPLACE INTO done VALUES (?,?,?)", row)
 
     def write(self, text: str) -> None:
         self.images += 1
         self._emit(text)
 
     def write_failure(self, line: str) -> None:
-        """A COCO results list has no place for one."""
-        if not self._as_list:
+        if self.layout.holds_failures:
             self._emit(line)
 
     def _emit(self, text: str) -> None:
-        if not self._as_list:
-            self._stream.write(text + "\n")
-        elif text:
-            self._stream.write(self._separator + text)
-            self._separator = ",\n"
+        self._stream.write(self.layout.place(text))
         self._stream.flush()
 
 
 @contextmanager
-def results_file(path: Path, settings: str) -> Iterator[Results]:
-    """Results for `path`: a list if it ends in .json, or else lines.
-
-    `settings` is all that the results depend on besides the images. A run resumes another only if
-    they are equal.
-    """
-    as_list = path.suffix.lower() == ".json"
+def results_file(path: Path, layout: JsonLines, settings: str) -> Iterator[Results]:
+    """`settings` is all that the results depend on besides the images. A run resumes another only
+    if they are equal."""
     path = Path(os.path.realpath(path))
-    authorship.require_results(path, as_list)
+    authorship.require_results(path, layout.wrote)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, journal = (path.with_name(path.name + end) for end in (".partial", ".progress"))
     try:
-        authorship.require_unfinished_run(partial, journal, as_list)
+        authorship.require_unfinished_run(partial, journal, layout.wrote)
         # A database, so that looking up a million finished files takes no memory.
         with closing(sqlite3.connect(journal, isolation_level=None, timeout=0)) as progress:
             _prepare(progress, settings, journal)
             with partial.open("w", encoding="utf-8", newline="\n") as stream:
-                stream.write("[\n" if as_list else "")
-                results = Results(stream, as_list, progress)
+                stream.write(layout.start)
+                results = Results(stream, layout, progress)
                 yield results
-                stream.write("\n]\n" if as_list else "")
+                stream.write(layout.end())
                 stream.flush()
                 os.fsync(stream.fileno())
             if results.images or not path.exists():
-                authorship.require_results(path, as_list)  # The run may have taken hours.
+                authorship.require_results(path, layout.wrote)  # The run may have taken hours.
                 partial.replace(path)
             else:  # Every image failed: earlier results are worth more than these.
                 partial.unlink()
@@ -107,8 +99,8 @@ def _prepare(progress: sqlite3.Connection, settings: str, journal: Path) -> None
     progress.execute("REPLACE INTO run VALUES (1, ?)", (settings,))
 
 
-def _key(file: str) -> bytes:
-    return os.fsencode(file)
+def _key(item: Item) -> bytes:
+    return os.fsencode(item.file) + (b"\0%d" % item.moment.frame if item.moment else b"")
 
 
 def _stamp(file: str) -> str:

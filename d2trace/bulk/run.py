@@ -1,10 +1,11 @@
-"""`d2trace.predict`: run an artifact over images and folders."""
+"""`d2trace.predict`: run an artifact over images, folders and videos."""
 
 import io
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from json import dumps, loads
@@ -15,33 +16,40 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from d2trace.bulk.encoders import Encoder, coco_encoder, json_line
-from d2trace.bulk.files import FileIndex, find_images, read_proposals
+from d2trace.bulk.files import FileIndex, common_folder, find_images, read_proposals
+from d2trace.bulk.layouts import CocoDataSet, CocoResults, Csv, JsonLines
 from d2trace.bulk.pictures import PictureFolder
 from d2trace.bulk.results import Results, results_file
-from d2trace.bulk.stream import decode_ahead, describe, predict_each
-from d2trace.errors import D2TraceError, InputError
+from d2trace.bulk.stream import Item, decode_ahead, describe, predict_each
+from d2trace.bulk.video import is_video
+from d2trace.errors import D2TraceError, InputError, tell
+from d2trace.formats.base import require_extra
 from d2trace.publish import sha256
 from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
-from d2trace.runtime.detections import Detections
+from d2trace.runtime.detections import DRAW_THRESHOLD, Detections
 from d2trace.runtime.draw import draw as draw_on
-from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.records import to_json
+from d2trace.runtime.team import Team
+from d2trace.runtime.tiles import Tile
+from d2trace.signature import Signature
 
 PathLike = str | os.PathLike[str]
 Painter = Callable[[np.ndarray, Detections], Image.Image]
+_WORTH_A_TEAM = 8  # images; with fewer, loading the model again takes longer than it saves
 
 
 @dataclass
 class Outcome:
-    """How a run went. `errors` has a message for each file that failed, and `resumed` counts the
-    images that an earlier run had done. `records` holds the results if they went nowhere else."""
+    """How a run went. `total` counts images and frames, and `resumed` those that an earlier run
+    had done. `errors` has a message for each that failed, and `counts` the detections by class.
+    `records` holds the results if they went nowhere else."""
 
-    total: int
+    total: int = 0
     resumed: int = 0
     errors: list[str] = field(default_factory=list)
     exit_status: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
     records: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
@@ -54,16 +62,22 @@ def predict(
     inputs: PathLike | Sequence[PathLike],
     *,
     json: PathLike | TextIO | None = None,
+    csv: PathLike | None = None,
+    dataset: PathLike | None = None,
     draw: PathLike | None = None,
+    draw_threshold: float | None = None,
     densepose: str | None = None,
     annotations: PathLike | None = None,
     category_ids: Sequence[int] | None = None,
     proposals: PathLike | None = None,
+    tile: Tile | None = None,
+    overlap: float | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    workers: int | None = None,
     score_threshold: float | None = None,
 ) -> Outcome:
-    """Do what `d2trace predict` does; docs/predict.md describes the options.
+    """Do what `d2trace predict` does, with its options as keywords.
 
     `json` is a .jsonl or .json file, or a stream for JSON Lines. A bad image does not raise: it is
     reported on stderr and in the outcome, and the run goes on.
@@ -73,25 +87,56 @@ def predict(
     target = Path(json) if isinstance(json, str | os.PathLike) else json
     as_coco = _wants_coco(target, annotations, category_ids)
     folder = None if draw is None else Path(draw)
-    outcome = Outcome(total=sum(1 for _ in find_images(paths, folder)))
+    count = sum(1 for _ in find_images(paths, folder))
+    if has_video := any(map(is_video, paths)):
+        require_extra("video", "av")
+        if as_coco or dataset is not None:
+            raise InputError(
+                "COCO files describe images, not videos\n  Use a .jsonl file, or --csv."
+            )
     pictures = PictureFolder(folder, paths, densepose in NUMERIC_STYLES) if folder else None
-    predictor = Predictor(artifact, device=device, threads=threads, score_threshold=score_threshold)
-    boxes = read_proposals(proposals, predictor.signature)
-    encode = coco_encoder(predictor, annotations, category_ids) if as_coco else json_line
-    paint = _painter(predictor, folder, densepose)
+    if workers is None and count < _WORTH_A_TEAM and not has_video:
+        workers = 1
+    options = {"score_threshold": score_threshold, "tile": tile, "overlap": overlap}
+    team = Team(artifact, workers, threads, device=device, **options)
+    manifest, kept, outcome = team.manifest, io.StringIO(), Outcome()
 
-    kept = io.StringIO()
-    opened: AbstractContextManager[Results]
-    if isinstance(target, Path):
-        model = [predictor.manifest.checksums, vars(predictor.manifest.labels)]
+    with ExitStack() as stack:
+        stack.callback(team.close)
+        boxes = read_proposals(proposals, team.signature)
+        least = next(
+            one for one in (draw_threshold, score_threshold, DRAW_THRESHOLD) if one is not None
+        )
+        paint = _painter(team.signature, folder, densepose, least)
+        files: list[tuple[Path, JsonLines]] = []
+        if isinstance(target, Path):
+            files += [
+                (
+                    target,
+                    CocoResults(manifest, annotations, category_ids) if as_coco else JsonLines(),
+                )
+            ]
+        files += [(Path(csv), Csv(manifest, has_video))] if csv else []
+        files += [(Path(dataset), CocoDataSet(manifest, common_folder(paths)))] if dataset else []
+        if len({os.path.realpath(path) for path, _ in files}) < len(files):
+            raise InputError("two kinds of results would go to one file\n  Give each its own name.")
         side_files = [file and sha256(Path(file)) for file in (annotations, proposals)]
-        settings = [model, side_files, category_ids, score_threshold, str(folder)]
-        settings += [densepose] if densepose else []
-        opened = results_file(target, dumps(settings, default=str))
-    else:
-        opened = nullcontext(Results(target or kept))
-    with opened as results:
-        _Run(predictor, boxes, encode, paint, pictures, results, outcome).over(paths, folder)
+        settings = [manifest.checksums, vars(manifest.labels), side_files, category_ids, options]
+        settings += [str(folder), densepose, least]
+        results = [
+            stack.enter_context(
+                results_file(path, layout, dumps([settings, layout.start], default=str))
+            )
+            for path, layout in files
+        ]
+        if not isinstance(target, Path) and (target is not None or not files):
+            results.append(Results(target or kept, JsonLines()))
+        if pictures:
+            stack.push(lambda failure, *_: pictures.close(keep=failure is None))
+        run = _Run(team, boxes, paint, pictures, results, outcome)
+        run.over(paths, folder, None if has_video else count)
+    if pictures and densepose is None and 0 < run.best_score < least:
+        tell(f"nothing was drawn, as no score reaches {least:g}; set a lower --draw-threshold")
     outcome.records = [loads(line) for line in kept.getvalue().splitlines()]
     return outcome
 
@@ -110,56 +155,76 @@ def _wants_coco(target: object, annotations: object, category_ids: Sequence[int]
     return suffix == ".json"
 
 
-def _painter(predictor: Predictor, folder: Path | None, style: str | None) -> Painter:
+def _painter(signature: Signature, folder: Path | None, style: str | None, least: float) -> Painter:
+    if not 0 <= least <= 1:
+        raise InputError(f"--draw-threshold must be from 0 to 1, not {least}")
     if style is None:
-        return partial(draw_on, channels=predictor.signature.channels)
+        return partial(draw_on, channels=signature.channels, threshold=least)
     check_style(style)
     if folder is None:
         raise InputError("--densepose chooses the kind of picture\n  Add: --draw FOLDER")
-    if not set(DENSEPOSE_OUTPUTS) <= set(predictor.signature.names()):
+    if not set(DENSEPOSE_OUTPUTS) <= set(signature.names()):
         raise InputError("this model predicts no DensePose charts\n  Leave out --densepose.")
     return lambda _pixels, found: DensePose(found.outputs, found.image_size).picture(style)
 
 
 @dataclass
 class _Run:
-    predictor: Predictor
+    team: Team
     proposals: FileIndex | None
-    encode: Encoder
     paint: Painter
     pictures: PictureFolder | None
-    results: Results
+    results: list[Results]
     outcome: Outcome
+    best_score: float = 0.0
 
-    def over(self, paths: list[str], skip: Path | None) -> None:
-        channels, total = self.predictor.signature.channels, self.outcome.total
-        items = decode_ahead(find_images(paths, skip), channels, self._is_wanted)
-        done = predict_each(self.predictor, items, self.proposals)
+    def over(self, paths: list[str], skip: Path | None, total: int | None) -> None:
+        items = decode_ahead(
+            find_images(paths, skip), self.team.signature.channels, self._is_wanted
+        )
+        done = predict_each(self.team, items, self.proposals)
+        names = dict(enumerate(self.team.manifest.labels.class_names))
         for item in tqdm(done, total=total, unit="image", disable=total == 1, mininterval=1):
+            self.outcome.total += 1
             try:
-                if item.error is not None:
-                    raise item.error
-                if item.found is not None and item.pixels is not None:
-                    text = self.encode(item.found, item.file)
-                    if self.pictures:
-                        self.pictures.save(item.file, self.paint(item.pixels, item.found))
-                    self.results.remember(item.file, text)
-                elif (earlier := self.results.recall(item.file)) is not None:
-                    text = earlier
-                    self.outcome.resumed += 1
-                else:
-                    raise InputError("changed during the run\n  Repeat the command.")
-                self.results.write(text)
+                entries = self._entries(item)
             except D2TraceError as error:
                 self._report(error, item.file)
+                continue
+            for results, (_, text) in zip(self.results, entries):
+                results.write(text)
+            self.outcome.counts.update(names.get(n, f"class {n}") for n in entries[0][0])
 
-    def _is_wanted(self, file: str) -> bool:
-        undrawn = self.pictures is not None and not self.pictures.path(file).exists()
-        return undrawn or self.results.recall(file) is None
+    def _entries(self, item: Item) -> list[tuple[list[int], str]]:
+        """For each results file, the classes that were found and the text to write."""
+        if item.error is not None:
+            raise item.error
+        if (found := item.found) is None or item.pixels is None:
+            earlier = [entry for results in self.results if (entry := results.recall(item))]
+            if len(earlier) < len(self.results):
+                raise InputError("changed during the run\n  Repeat the command.")
+            self.outcome.resumed += 1
+            return earlier
+        classes = found.classes.tolist()
+        entries = [
+            (classes, one.layout.encode(found, item.file, item.moment)) for one in self.results
+        ]
+        if self.pictures:
+            self.pictures.save(item.file, self.paint(item.pixels, found), item.moment)
+            self.best_score = max(self.best_score, float(found.scores.max(initial=0)))
+        for results, entry in zip(self.results, entries):
+            results.remember(item, *entry)
+        return entries
+
+    def _is_wanted(self, item: Item) -> bool:
+        if self.pictures and (item.moment or not self.pictures.path(item.file).exists()):
+            return True
+        return not all(results.recall(item) for results in self.results)
 
     def _report(self, error: D2TraceError, file: str) -> None:
         message = describe(error, file)
         self.outcome.errors.append(message)
         self.outcome.exit_status = max(self.outcome.exit_status, error.exit_status)
         tqdm.write(f"error: {message}", file=sys.stderr)
-        self.results.write_failure(to_json({"file": file, "error": message}))
+        for results in self.results:
+            results.write_failure(to_json({"file": file, "error": message}))

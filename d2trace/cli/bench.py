@@ -3,13 +3,13 @@
 import argparse
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, artifacts_named, model_keywords
 from d2trace.errors import D2TraceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("artifact", metavar="DIR", help="the model options default to what it was exported from")
+    add("artifact", metavar="DIR", help="an artifact, or several; eager is the first one's model")
     add("--image", metavar="IMAGE", help="a typical image (default: a drawn one, 480x640)")
     add("--threads", type=int, help="for both sides (default: all cores)")
     add("--rounds", type=int, default=7, help="timed runs of each side (default: 7)")
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     from d2trace.bench.race import table
 
     results = benchmark(
-        args.artifact,
+        artifacts_named(args),
         args.config,
         image=args.image,
         threads=args.threads,

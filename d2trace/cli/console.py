@@ -23,6 +23,14 @@ def notes_on_stderr() -> Iterator[None]:
     """Once each, whatever the user's imported code has done to logging."""
     logger, handler = logging.getLogger("d2trace"), logging.StreamHandler(sys.stderr)
     propagates, logger.propagate = logger.propagate, False
+    told: set[str] = set()
+
+    def is_new(note: logging.LogRecord) -> bool:
+        before = len(told)
+        told.add(note.getMessage())
+        return len(told) > before
+
+    handler.addFilter(is_new)
     logger.addHandler(handler)
     try:
         yield

@@ -3,12 +3,12 @@
 import argparse
 import json
 
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, artifacts_named, model_keywords
 from d2trace.cli.predict import add_run_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="DIR", help="the folder that `d2trace trace` wrote")
+    parser.add_argument("artifact", metavar="DIR", help="an artifact; name several to compare them")
     parser.add_argument("--annotations", required=True, metavar="JSON", help="in COCO format")
     parser.add_argument(
         "--images", required=True, metavar="FOLDER", help="where each file_name starts from"
@@ -35,13 +35,15 @@ def run(args: argparse.Namespace) -> int:
     from d2trace.evaluation.coco_ap import format_scores
 
     scores = evaluate(
-        args.artifact,
+        artifacts_named(args),
         args.annotations,
         args.images,
         category_ids=args.category_ids,
         proposals=args.proposals,
         keypoint_sigmas=args.keypoint_sigmas,
         max_detections=args.max_detections,
+        tile=args.tile,
+        overlap=args.overlap,
         device=args.device,
         threads=args.threads,
         config=args.config,

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.models.zoo import require_detectron2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_detectron2()
+
     from d2trace.analysis.inspection import inspect_model
 
     inspection = inspect_model(

@@ -15,11 +15,14 @@ from d2trace.errors import D2TraceError
 COMMANDS = {
     "trace": "export a detectron2 model, and verify the export",
     "export": "the same as trace",
-    "predict": "run an artifact on images",
+    "predict": "run an artifact on images and videos",
     "verify": "compare an artifact with eager detectron2",
-    "eval": "measure COCO AP of an artifact",
+    "eval": "measure COCO AP of artifacts",
     "inspect": "list and draw a model's layers",
-    "bench": "time an artifact beside eager detectron2",
+    "bench": "time artifacts beside eager detectron2",
+    "tune": "find the fastest artifact within a budget of accuracy",
+    "serve": "answer HTTP requests with an artifact",
+    "triton": "write a model repository for Triton",
 }
 
 

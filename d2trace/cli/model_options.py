@@ -1,6 +1,7 @@
 """The options that name a model, shared by the commands that build one."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING, Any
 
 from d2trace.models.user_code import make_findable
@@ -70,6 +71,16 @@ def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `build_model`, which are all of these options but `--config`."""
     names = "weights overrides random_weights imports trust_code class_names ema without"
     return {name: getattr(args, name) for name in names.split()}
+
+
+def artifacts_named(args: argparse.Namespace) -> list[str]:
+    """For commands that take several. The parser has put all but the first among the overrides."""
+    folders = [args.artifact]
+    while args.overrides and (
+        os.path.isdir(word := args.overrides[0]) or "/" in word.split("=")[0]
+    ):
+        folders.append(args.overrides.pop(0))
+    return folders
 
 
 def model_from_arguments(args: argparse.Namespace) -> "nn.Module":

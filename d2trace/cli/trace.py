@@ -6,21 +6,18 @@ import shlex
 import time
 from pathlib import Path
 
+from d2trace.cli import values
 from d2trace.cli.console import Progress, size_in_words
 from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS, get_format, optional_passes
+from d2trace.manifest import RECORD_NAME
+from d2trace.models.zoo import require_detectron2
+from d2trace.settings import PRECISIONS
 
 _FOR_ARTIFACTS = "score_threshold target skip_pass no_verify"
 _FOR_WHOLE_MODELS = """precision paste_masks features batch static calibrate max_loss run_eval
-class_names"""
-
-
-def _size(text: str) -> tuple[int, int]:
-    height, _, width = text.lower().partition("x")
-    if not (height.isdigit() and width.isdigit()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 640x640")
-    return int(height), int(width)
+class_names record_samples"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,21 +28,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--paste-masks", action="store_true", help="give full-size masks from the graph")
     add("--features", action="store_true", help="add a feature vector for each detection")
     add("--batch", type=int, metavar="N", help="take N images of one size at a time")
-    add("--static", type=_size, metavar="HxW", help="fix all input and output shapes")
+    add("--static", type=values.size, metavar="HxW", help="fix all input and output shapes")
     add("--score-threshold", type=float, metavar="S", help="in place of the config's")
     add("--part", metavar="PATH", help="one module, such as backbone, as a trainable pickle")
     add("--standalone", action="store_true", help="the part as an artifact, as with --format")
 
     add = parser.add_argument_group("speed").add_argument
-    add("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
+    add("--precision", default="fp32", choices=PRECISIONS, help="default: fp32")
     add("--calibrate", metavar="FOLDER", help="typical images, for int8")
     add("--target", default="cpu", choices=("cpu", "gpu"), help="gpu leaves out CPU-only tuning")
-    add("--skip-pass", action="append", default=[], choices=optional_passes(), metavar="PASS")
+    add(
+        "--skip-pass",
+        action="append",
+        default=[],
+        choices=optional_passes(),
+        metavar="PASS",
+        help="switch off one of: %(choices)s; may be repeated",
+    )
 
     add = parser.add_argument_group("verification").add_argument
-    add("--sample-image", action="append", default=[], metavar="IMAGE", help="may be repeated")
-    add("--no-verify", action="store_true")
-    add("--max-loss", type=float, metavar="L", help="for int8 and fp16 (default: 0.15)")
+    add(
+        "--sample-image",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="check on this image too; may be repeated",
+    )
+    add(
+        "--record-samples",
+        action="store_true",
+        help="store those images in the artifact, for `verify --recorded`",
+    )
+    add("--no-verify", action="store_true", help="publish it unchecked; the manifest says so")
+    add("--max-loss", type=float, metavar="L", help="for precisions below fp32 (default: 0.15)")
     add("--run-eval", action="store_true", help="then measure AP on the config's test set")
     add("--export-method", metavar="METHOD", help="accepted from export_model.py; has no effect")
 
@@ -59,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.export_method not in (None, "tracing", "scripting"):
         raise InputError(f"unknown export method {args.export_method!r}\n  Leave the option out.")
+    require_detectron2()
     gc.set_threshold(100_000)  # a trace makes millions of objects; by default 12% goes to this
     if args.part is not None:
         if not (args.format or args.standalone):
@@ -96,8 +112,9 @@ def run(args: argparse.Namespace) -> int:
         skip_passes=args.skip_pass,
         progress=progress,
         part=args.part,
+        record_samples=args.record_samples,
     )
-    files = [Path(args.output, name) for name in manifest.checksums]
+    files = [Path(args.output, name) for name in manifest.checksums if name != RECORD_NAME]
     size = size_in_words(sum(file.stat().st_size for file in files))
     weights = ", RANDOM weights" if manifest.source.get("random_weights") else ""
     main_file = Path(args.output, get_format(args.format).files[0])

@@ -9,9 +9,20 @@ from d2trace.cli.model_options import add_model_arguments, model_keywords
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("artifact", metavar="DIR", help="the model options default to what it was exported from")
-    add("--sample-image", action="append", default=[], metavar="IMAGE", help="may be repeated")
+    add(
+        "--sample-image",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="check on it too; may be repeated",
+    )
     add("--device", default="cpu", help="where the artifact runs; the reference stays on the CPU")
-    add("--max-loss", type=float, metavar="L", help="for int8 and fp16 (default: as at export)")
+    add("--max-loss", type=float, metavar="L", help="below fp32 (default: as at export)")
+    add(
+        "--recorded",
+        action="store_true",
+        help="against results stored at export; needs no detectron2",
+    )
     add_model_arguments(parser, required=False)
 
 
@@ -25,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
         sample_images=args.sample_image,
         device=args.device,
         max_loss=args.max_loss,
+        recorded=args.recorded,
         progress=Progress(),
         **model_keywords(args),
     )

@@ -1,16 +1,28 @@
 """Opens an artifact's folder, once its files are known to be intact."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, tell
 from d2trace.formats import get_format
 from d2trace.formats.base import LoadOptions
 from d2trace.manifest import MANIFEST_NAME, Manifest
+from d2trace.passes.runner import for_cpu
 from d2trace.publish import sha256, whole_artifact
 from d2trace.signature import Signature
+
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def listed_folders(given: Folders) -> list[str]:
+    folders: Sequence[str | os.PathLike[str]] = (
+        [given] if isinstance(given, str | os.PathLike) else given
+    )
+    if not folders:
+        raise InputError("no artifact was named\n  Pass the --output folder of `d2trace trace`.")
+    return list(dict.fromkeys(map(os.fspath, folders)))
 
 
 class Artifact:
@@ -30,13 +42,16 @@ class Artifact:
             raise InputError(f"threads must be 1 or more, not {threads}")
         if score_threshold is not None and not 0 <= score_threshold <= 1:
             raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
+        device = str(device)  # it may be a torch.device
         self._path = Path(path).expanduser().absolute()
-        self._options = {"device": device, "threads": threads, "score_threshold": score_threshold}
-        folder = whole_artifact(self._path)
-        self.manifest = Manifest.read(folder)
+        self._options: dict[str, Any] = {
+            "device": device,
+            "threads": threads,
+            "score_threshold": score_threshold,
+        }
+        folder, self.manifest = intact_artifact(self._path)
         self._check_kind()
         file_format = get_format(self.manifest.format)
-        _check_files(folder, self.manifest, file_format.files)
         if score_threshold is not None and "score" not in self.manifest.thresholds:
             fixed = self.manifest.thresholds.get("fixed_score")
             reason = "" if fixed is None else f": its own code fixed it at {fixed:g} when exported"
@@ -49,6 +64,9 @@ class Artifact:
         passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
         options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity)
         self._session = file_format.open(folder, self.signature, options)
+        for_cpus = {one.name for one in file_format.passes if one.when is for_cpu}
+        if device != "cpu" and for_cpus & set(self.manifest.passes):
+            tell(f"this file was tuned for CPUs; for {device}, export it with --target gpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Runtime sessions cannot be pickled, so the receiver opens the folder again.
@@ -58,9 +76,11 @@ class Artifact:
         """Raises if this class cannot run what the manifest describes."""
 
 
-def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:
+def intact_artifact(path: Path) -> tuple[Path, Manifest]:
+    """The folder to read, and its manifest, once each file has been found to match its checksum."""
+    manifest = Manifest.read(folder := whole_artifact(path))
     advice = "Copy the whole folder again, or export again."
-    for name in needed:
+    for name in get_format(manifest.format).files:
         if name not in manifest.checksums:
             raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
     for name, expected in manifest.checksums.items():
@@ -71,6 +91,7 @@ def _check_files(folder: Path, manifest: Manifest, needed: Iterable[str]) -> Non
                 f"{folder / name} is damaged or was changed: its checksum is not the one in "
                 f"{MANIFEST_NAME}\n  {advice}"
             )
+    return folder, manifest
 
 
 def _reopen(path: Path, options: dict[str, Any], checksums: dict[str, str], cls: Any) -> Any:

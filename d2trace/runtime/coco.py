@@ -1,10 +1,6 @@
-"""COCO's file formats: annotation files in, results out."""
+"""Detections as COCO results, and classes as a data set's categories."""
 
-import json
-import os
-from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,61 +9,10 @@ from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.runtime import rle
 from d2trace.runtime.detections import Detections
+from d2trace.runtime.polygons import polygons_of
 
 # The kinds of output that a results file has a place for.
 RESULT_KINDS = ("box", "score", "class", "mask", "keypoints", "count")
-
-_REQUIRED: dict[str, dict[str, Any]] = {
-    "images": {"id": int | str, "file_name": str},
-    "categories": {"id": int},
-    "annotations": {"image_id": int | str, "category_id": int},
-}
-
-
-def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        # From bytes, json accepts a byte-order mark and UTF-16, as Windows editors save them.
-        return json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}\n  Check the path.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid JSON: {error}\n  Check that it is complete and saved as UTF-8."
-        ) from error
-
-
-def read_annotations(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A COCO data set whose ids are unique and refer to things that exist."""
-    data = read_json(path)
-
-    def refuse(cause: str) -> InputError:
-        return InputError(f"{path}: {cause}\n  Correct the file, or pass a COCO annotation file.")
-
-    if not isinstance(data, dict):
-        raise refuse('expected an object with "images", "categories" and "annotations"')
-    data.setdefault("annotations", [])  # Test splits have none.
-    for section, keys in _REQUIRED.items():
-        if not isinstance(data.get(section), list):
-            raise refuse(f'it has no "{section}" list')
-        for index, entry in enumerate(data[section]):
-            if section == "images" and isinstance(entry, dict) and "coco_url" in entry:
-                # LVIS names its images only by URL.
-                entry.setdefault("file_name", "/".join(str(entry["coco_url"]).split("/")[-2:]))
-            for key, kind in keys.items():
-                if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
-                    raise refuse(f'{section}[{index}] has no valid "{key}"')
-        ids = Counter(str(entry["id"]) for entry in data[section] if "id" in entry)
-        for repeated, count in ids.most_common(1):
-            if count > 1:
-                raise refuse(f"{count} {section} have the id {repeated}")
-    for key, section in (("image_id", "images"), ("category_id", "categories")):
-        known = {entry["id"] for entry in data[section]}
-        for index, entry in enumerate(data["annotations"]):
-            if entry[key] not in known:
-                raise refuse(f"annotations[{index}] has {key} {entry[key]!r}, not in {section}")
-    for image in data["images"]:
-        image["file_name"] = image["file_name"].replace("\\", "/")
-    return data
 
 
 def match_categories(
@@ -146,6 +91,28 @@ def to_results(
             result["keypoints"] = points.ravel().tolist()
         results.append(result)
     return results
+
+
+def to_annotations(found: Detections) -> list[dict[str, Any]]:
+    """Entries of a data set, with a "class" where its ids will go."""
+    entries = []
+    for row, one in enumerate(found):
+        corner, sides = one.box[:2], one.box[2:] - one.box[:2]
+        area, polygons = float(sides.prod()), []
+        if found.has_masks:
+            patch = found.mask_patch(row)
+            area, polygons = int(patch[2].sum()), [p.ravel().tolist() for p in polygons_of(*patch)]
+        entry = {
+            "class": one.class_index,
+            "bbox": [*corner.tolist(), *sides.tolist()],
+            "area": area,
+        }
+        entry |= {"iscrowd": 0, "segmentation": polygons, "score": one.score}
+        if one.keypoints is not None:  # pixel indices, each marked as visible
+            points = [[x - 0.5, y - 0.5, 2] for x, y, _ in one.keypoints.tolist()]
+            entry |= {"keypoints": sum(points, []), "num_keypoints": len(points)}
+        entries.append(entry)
+    return entries
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,21 +1,56 @@
 """What a model found in one image."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from d2trace.errors import InputError
+from d2trace.formats.base import require_extra
 from d2trace.manifest import Labels
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.densepose import DensePose
 from d2trace.runtime.paste import paste
+from d2trace.runtime.polygons import polygons_of
 from d2trace.runtime.small_masks import SmallMasks
 from d2trace.signature import KNOWN_OUTPUTS
 
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from d2trace.runtime.images import ImageSource
+
+PATCHES = "mask_patches"  # of a tiled image: an array of objects, each as `mask_patch` gives it
+DRAW_THRESHOLD = 0.5
 _NO_LABELS = Labels()
 _USUAL_DIVISOR = 1000  # that of all the data sets that detectron2 registers
+
+
+@dataclass(frozen=True, eq=False)
+class Detection:
+    """One row of `Detections`. `class_name` is None where the names are not known."""
+
+    box: np.ndarray
+    score: float
+    class_index: int
+    class_name: str | None
+    keypoints: np.ndarray | None
+    extras: dict[str, np.ndarray]
+    _source: "Detections" = field(repr=False)
+    _row: int = field(repr=False)
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """HxW bool."""
+        masks = self._source[[self._row]].masks
+        return None if masks is None else masks[0]
+
+    @property
+    def polygons(self) -> list[np.ndarray]:
+        """The outline of each piece of the mask, as Kx2 x and y. A cut joins a hole to it."""
+        return polygons_of(*self._source.mask_patch(self._row))
 
 
 class Detections:
@@ -45,12 +80,86 @@ class Detections:
         self.features = outputs.get("features")
         self.semantic = outputs.get("semantic")
         self.panoptic = outputs.get("panoptic")
-        own = [name for name in outputs if name not in KNOWN_OUTPUTS]
+        own = [name for name in outputs if name not in (*KNOWN_OUTPUTS, PATCHES)]
         self.extras = {name: outputs[name] for name in own if name not in per_image}
         self.image_extras = {name: np.asarray(outputs[name]) for name in own if name in per_image}
 
     def __len__(self) -> int:
         return len(self.boxes)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int) -> Detection: ...
+
+    @overload
+    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray) -> "Detections": ...
+
+    def __getitem__(self, rows: Any) -> "Detection | Detections":
+        """One detection by its number; or several by a slice, a list of rows or a boolean mask.
+
+        What describes the whole image, such as `panoptic`, stays as it is.
+        """
+        is_empty_list = isinstance(rows, list) and not rows
+        chosen = np.arange(len(self))[np.zeros(0, int) if is_empty_list else rows]
+        if chosen.ndim == 0:
+            return self._detection(int(chosen))
+        if chosen.ndim > 1:
+            raise IndexError("detections are indexed by one number, list, slice or mask")
+        outputs = {**self.outputs, **{name: self.outputs[name][chosen] for name in self.row_names}}
+        if "segments" in outputs:  # their last place but one is the row of their detection
+            new_row = np.full(len(self) + 1, -1)
+            new_row[chosen] = np.arange(len(chosen))
+            outputs["segments"] = outputs["segments"].copy()
+            outputs["segments"][:, 3] = new_row[outputs["segments"][:, 3]]
+        return Detections(self.image_size, outputs, self.labels, list(self.image_extras))
+
+    def _detection(self, row: int) -> Detection:
+        label, names = int(self.classes[row]), self.labels.class_names
+        return Detection(
+            self.boxes[row],
+            float(self.scores[row]),
+            label,
+            names[label] if 0 <= label < len(names) else None,
+            None if self.keypoints is None else self.keypoints[row],
+            {name: values[row] for name, values in self.extras.items()},
+            self,
+            row,
+        )
+
+    @property
+    def row_names(self) -> list[str]:
+        """The `outputs` that have a row for each detection."""
+        whole = {name for name, (per, _) in KNOWN_OUTPUTS.items() if per != "detection"}
+        return [name for name in self.outputs if name not in (*whole, *self.image_extras)]
+
+    def to_record(self, file: str | None = None) -> dict[str, Any]:
+        """Plain lists and dicts for JSON, as `d2trace predict` writes them."""
+        from d2trace.runtime.records import to_record
+
+        return to_record(self, file)
+
+    def draw(self, image: "ImageSource", threshold: float = DRAW_THRESHOLD) -> "Image.Image":
+        """A copy of the image, with the detections whose score is at least `threshold`."""
+        from d2trace.runtime.draw import draw
+
+        channels = image.shape[2] if isinstance(image, np.ndarray) and image.ndim == 3 else 3
+        return draw(image, self, channels, threshold)
+
+    def to_supervision(self) -> Any:
+        """As `supervision.Detections`, for that library's trackers, zones and annotators."""
+        require_extra("supervision", "supervision")
+        import supervision
+
+        if self.boxes.shape[1] != 4:
+            raise InputError(
+                "supervision takes upright boxes, and these are rotated\n  Use `boxes`."
+            )
+        data = dict(self.extras)
+        if self.labels.class_names:
+            data["class_name"] = np.array([one.class_name for one in self], str)
+        return supervision.Detections(self.boxes, self.masks, self.scores, self.classes, data=data)
 
     def __repr__(self) -> str:
         height, width = self.image_size
@@ -59,7 +168,7 @@ class Detections:
     @property
     def has_masks(self) -> bool:
         """Whether the model predicts masks. Unlike `masks is not None`, this pastes nothing."""
-        return not self.outputs.keys().isdisjoint(("masks", "mask_probs", "small_masks"))
+        return not self.outputs.keys().isdisjoint(("masks", "mask_probs", "small_masks", PATCHES))
 
     @cached_property
     def masks(self) -> np.ndarray | None:
@@ -77,6 +186,8 @@ class Detections:
 
         `shift` is added to its values before the threshold, unless the graph has applied that.
         """
+        if PATCHES in self.outputs:
+            return self.outputs[PATCHES][index]
         if "small_masks" in self.outputs:
             return self._small_masks.patch(index, shift)
         if "masks" in self.outputs:

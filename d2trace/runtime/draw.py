@@ -2,52 +2,73 @@
 
 import colorsys
 import math
-from functools import cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-from d2trace.runtime.detections import Detections
+from d2trace.errors import InputError
+from d2trace.runtime.captions import Colour, Point, write_captions
+from d2trace.runtime.detections import DRAW_THRESHOLD, Detections
 from d2trace.runtime.images import ImageSource, read_image
-
-Colour = tuple[int, int, int]
-Point = tuple[float, float]
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _OPACITY, _PARTS_OPACITY = 110, 180  # of 255
 _KEYPOINT_THRESHOLD = 0.05
+_SHADES = ((0, 0.62, 1), (-0.045, 0.85, 1), (0.02, 0.25, 1), (0.045, 0.9, 0.85))  # hue's turn, S, V
 _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from the first things'.
 
 
-def draw(image: ImageSource, found: Detections, channels: int = 3) -> Image.Image:
+def draw(
+    image: ImageSource, found: Detections, channels: int = 3, threshold: float = DRAW_THRESHOLD
+) -> Image.Image:
     """A copy of the image with label maps, masks, boxes, keypoints and names on it.
 
     Of many channels, the first three are shown as red, green and blue.
     """
     pixels = read_image(image, channels)
+    if pixels.shape[:2] != found.image_size:
+        raise InputError(
+            f"the image is {pixels.shape[:2]}, and these detections are of one that was "
+            f"{found.image_size}\n  Pass the image that the model was given."
+        )
     picture = Image.fromarray(pixels[..., :3] if channels >= 3 else pixels[..., [0, 0, 0]])
-    line = max(1, round(max(picture.size) / 320))
+    order = np.argsort(found.scores, kind="stable")  # The surest last, so that it is on top.
+    found = found[order[found.scores[order] >= threshold]]
+    outlines = np.array([corners_of(box) for box in found.boxes]).reshape(-1, 4, 2)
+    colours = _object_colours(outlines, found.classes)
+    # A large image of small objects is looked at closely, so those set the size of the marks.
+    typical = np.median(np.ptp(outlines, axis=1).max(1)) if len(found) else np.inf
+    view = min(max(picture.size), max(8 * typical, 640))
+    line = max(1, round(view / 320))
     captions = _draw_regions(picture, found, line)
     if found.has_masks and found.panoptic is None:
-        for index in np.argsort(found.scores):
-            _tint(picture, *found.mask_patch(index), _colour(found.classes[index]), line)
+        for index, colour in enumerate(colours):
+            _tint(picture, *found.mask_patch(index), colour, line)
     if found.densepose is not None:
         cover = (found.densepose.labels > 0) * np.uint8(_PARTS_OPACITY)
         picture.paste(found.densepose.picture(), mask=Image.fromarray(cover))
 
     pen = ImageDraw.Draw(picture)
-    for index in np.argsort(found.scores):  # The surest last, so that it is on top.
-        label = int(found.classes[index])
-        corners = _corners(found.boxes[index])
-        pen.line([*corners, *corners[:2]], _colour(label), line, joint="curve")
-        if found.keypoints is not None:
-            _draw_keypoints(pen, found.keypoints[index], found.labels.skeleton, line)
-        text = f"{_name(label, found.labels.class_names)} {found.scores[index]:.2f}"
-        captions.append((min(corners, key=lambda point: point[::-1]), text, _colour(label)))
-    font = _font(max(11, round(max(picture.size) / 60)))
-    for corner, text, colour in captions:
-        _draw_caption(pen, picture.size, corner, text, colour, font)
+    for one, outline, colour in zip(found, outlines, colours):
+        corners = list(map(tuple, outline.tolist()))
+        pen.line([*corners, *corners[:2]], "black", line + 2, joint="curve")
+        pen.line([*corners, *corners[:2]], colour, line, joint="curve")
+        if one.keypoints is not None:
+            _draw_keypoints(pen, one.keypoints, found.labels.skeleton, line)
+        text = f"{_name(one.class_index, found.labels.class_names)} {one.score:.2f}"
+        captions.append((min(corners, key=lambda point: point[::-1]), text, colour))
+    write_captions(picture, captions[::-1], max(11, round(view / 60)))
     return picture
+
+
+def _object_colours(outlines: np.ndarray, classes: np.ndarray) -> list[Colour]:
+    """Each class has a hue, and objects that touch get different shades of it."""
+    low, high = outlines.min(1) - 2, outlines.max(1) + 2
+    shades = np.zeros(len(classes), int)
+    for index, label in enumerate(classes):
+        touching = ((low[:index] < high[index]) & (high[:index] > low[index])).all(1)
+        taken = shades[:index][touching & (classes[:index] == label)]
+        shades[index] = np.bincount(taken, minlength=len(_SHADES)).argmin()
+    return [_colour(label, shade) for label, shade in zip(classes, shades)]
 
 
 def _draw_regions(
@@ -91,7 +112,7 @@ def _tint(
     picture.paste(colour, area, Image.fromarray(alpha))
 
 
-def _corners(box: np.ndarray) -> list[Point]:
+def corners_of(box: np.ndarray) -> list[Point]:
     if len(box) == 4:
         x0, y0, x1, y1 = box.tolist()
         return [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
@@ -119,40 +140,13 @@ def _draw_keypoints(
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), _colour(index), "black")
 
 
-def _draw_caption(
-    pen: ImageDraw.ImageDraw,
-    size: tuple[int, int],
-    corner: Point,
-    text: str,
-    colour: Colour,
-    font: Font,
-) -> None:
-    _, _, width, height = pen.textbbox((0, 0), text, font)
-    x = max(0, min(corner[0], size[0] - width - 4))
-    y = max(0, min(corner[1], size[1]) - height - 2)
-    pen.rectangle((x, y, x + width + 4, y + height + 2), colour)
-    pen.text((x + 2, y), text, "black", font)
-
-
 def _name(label: int, names: list[str]) -> str:
     return " ".join(names[label].split()) if 0 <= label < len(names) else f"class {label}"
 
 
-def _colour(index: int) -> Colour:
+def _colour(index: int, shade: int = 0) -> Colour:
     """Steps of the golden ratio keep neighbouring indices far apart in hue."""
-    red, green, blue = colorsys.hsv_to_rgb((0.13 + int(index) * 0.618034) % 1, 0.62, 1)
+    turn, saturation, value = _SHADES[shade]
+    hue = (0.13 + int(index) * 0.618034 + turn) % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, saturation, value)
     return round(red * 255), round(green * 255), round(blue * 255)
-
-
-@cache
-def _font(size: int) -> Font:
-    # Pillow's own font has few letters beyond ASCII, so try those that systems usually have.
-    for name in ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf"):
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:
-            continue
-    try:
-        return ImageFont.load_default(size)
-    except TypeError:  # Before Pillow 10.1 it has one size.
-        return ImageFont.load_default()

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, tell
 from d2trace.manifest import Manifest
 from d2trace.publish import whole_artifact
 from d2trace.runtime import artifact
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import ImageSource, read_image
+from d2trace.runtime.images import ImageSource, name_of, read_image
+from d2trace.runtime.large_images import check_memory, shrinking_note
 from d2trace.runtime.part import PartPredictor
+from d2trace.runtime.tiles import Tile, Tiling
 
 
 def load(
@@ -23,18 +25,44 @@ def load(
     device: str = "cpu",
     threads: int | None = None,
     score_threshold: float | None = None,
+    tile: Tile | None = None,
+    overlap: float | None = None,
 ) -> "Predictor | Any":
     """Open the artifact in the folder `path`, after checking that its files are intact.
 
-    For the artifact of a part, this is a `PartPredictor`, which takes and gives named arrays.
+    With `tile`, a height and a width or one number, images are run in tiles that share `overlap`
+    (0.25) of their sides. For the artifact of a part, this is a `PartPredictor`, which takes
+    and gives named arrays.
     """
     manifest = Manifest.read(whole_artifact(Path(path).expanduser().absolute()))
-    kind = Predictor if manifest.part is None else PartPredictor
-    return kind(path, device=device, threads=threads, score_threshold=score_threshold)
+    options: dict[str, Any] = {
+        "device": device,
+        "threads": threads,
+        "score_threshold": score_threshold,
+    }
+    if manifest.part is not None and tile is None and overlap is None:
+        return PartPredictor(path, **options)
+    return Predictor(path, **options, tile=tile, overlap=overlap)
 
 
 class Predictor(artifact.Artifact):
     """A loaded artifact: call it with an image. Threads may share it, and it can be pickled."""
+
+    _notes_shrinking = True  # until it has done so once
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        score_threshold: float | None = None,
+        tile: Tile | None = None,
+        overlap: float | None = None,
+    ) -> None:
+        super().__init__(path, device=device, threads=threads, score_threshold=score_threshold)
+        self._tiling = Tiling.of(tile, overlap, self.manifest)
+        self._options |= {"tile": tile, "overlap": overlap}
 
     def _check_kind(self) -> None:
         if self.manifest.part is not None:
@@ -43,19 +71,31 @@ class Predictor(artifact.Artifact):
                 "  Run it with d2trace.load in Python, or export the whole model."
             )
 
-    def __call__(self, image: ImageSource, proposals: np.ndarray | None = None) -> Detections:
-        """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`."""
+    def __call__(
+        self,
+        image: ImageSource,
+        proposals: np.ndarray | None = None,
+        *,
+        score_threshold: float | None = None,
+    ) -> Detections:
+        """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`.
+
+        `score_threshold` keeps only the scores over it. It cannot be lower than the loaded one.
+        """
+        self._check_higher(score_threshold)
         extra = self._side_inputs(proposals)
         pixels = self._read(image)
-        if self.manifest.batch:
-            return self._run_batch([pixels])[0]
-        return self._unpad(pixels, self._session({self.signature.image.name: pixels, **extra}))
+        if self._tiling:
+            found = self._tiling.run(self._detect, pixels, self.manifest.batch or 1)
+        else:
+            (found,) = self._detect([pixels], **extra)
+        return found if score_threshold is None else found[found.scores > score_threshold]
 
     def batch(self, images: Iterable[ImageSource]) -> list[Detections]:
         """Detect in each image. An artifact exported with `--batch` runs equal sizes together."""
         if isinstance(images, str | os.PathLike):
             raise InputError(f"batch takes a list of images\n  Pass [{os.fspath(images)!r}].")
-        if not self.manifest.batch:
+        if not self.manifest.batch or self._tiling:
             return [self(image) for image in images]
         found: dict[int, Detections] = {}
         waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
@@ -70,17 +110,39 @@ class Predictor(artifact.Artifact):
             found.update(zip(group, self._run_batch(list(group.values()))))
         return [found[index] for index in sorted(found)]
 
+    def _check_higher(self, threshold: float | None) -> None:
+        loaded, stored = self._options["score_threshold"], self.manifest.thresholds
+        least = stored.get("score", stored.get("fixed_score", 0)) if loaded is None else loaded
+        if threshold is not None and not least <= threshold <= 1:
+            raise InputError(
+                f"the score threshold of one call must be from {least:g} to 1, not {threshold}\n"
+                "  For a lower one, load the artifact with it."
+            )
+
     def _read(self, image: ImageSource) -> np.ndarray:
-        pixels = read_image(image, self.signature.channels)
-        static = self.manifest.static
-        if static and list(pixels.shape[:2]) != list(static):
-            name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
+        pixels, name = read_image(image, self.signature.channels), name_of(image)
+        (height, width, _), static = pixels.shape, self.manifest.static
+        if self._tiling:
+            height, width = min(height, self._tiling.size[0]), min(width, self._tiling.size[1])
+        if static and [height, width] != list(static):
             raise InputError(
                 f"{name} is {pixels.shape[0]}x{pixels.shape[1]} (height x width), and this "
                 f"artifact takes only {static[0]}x{static[1]}\n"
                 "  Resize or pad the image, or export without --static."
             )
+        check_memory(name, height, width)
+        may_tell = self._notes_shrinking and not (self._tiling or self.signature.side_inputs)
+        if may_tell and (note := shrinking_note(self.manifest, height, width)):
+            self._notes_shrinking = False
+            tell(note)
         return pixels
+
+    def _detect(self, images: list[np.ndarray], **extra: np.ndarray) -> list[Detections]:
+        """At most a batch of images, all of one size."""
+        if self.manifest.batch:
+            return self._run_batch(images)
+        (pixels,) = images
+        return [self._unpad(pixels, self._session({self.signature.image.name: pixels, **extra}))]
 
     def _side_inputs(self, proposals: np.ndarray | None) -> dict[str, np.ndarray]:
         if not self.signature.side_inputs:

@@ -12,10 +12,13 @@ from d2trace.runtime import densepose, rle
 from d2trace.runtime.detections import Detections
 
 
-def to_record(found: Detections, file: str) -> dict[str, Any]:
-    """All that was found in one image, with masks and label maps as COCO RLE."""
+def to_record(found: Detections, file: str | None, **place: Any) -> dict[str, Any]:
+    """All that was found in one image, with masks and label maps as COCO RLE.
+
+    `place` says where in a video the image is.
+    """
     size, labels = found.image_size, found.labels
-    record: dict[str, Any] = {"file": file, "height": size[0], "width": size[1]}
+    record: dict[str, Any] = {"file": file, **place, "height": size[0], "width": size[1]}
     record["detections"] = [_detection(found, index) for index in range(len(found))]
     if found.semantic is not None:
         record["semantic"] = [

@@ -1,0 +1,46 @@
+"""`d2trace serve`: answer HTTP requests with an artifact."""
+
+import argparse
+
+from d2trace.cli.predict import add_load_arguments, add_team_arguments
+from d2trace.serving.limits import Limits
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, usual = parser.add_argument, Limits()
+    add("artifact", metavar="DIR", help="the folder that `d2trace trace` wrote")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--name", default="model", help="the model's name under /v2 (default: %(default)s)")
+    add(
+        "--max-megabytes",
+        type=float,
+        default=usual.megabytes,
+        metavar="MB",
+        help="of a request (default: %(default)s)",
+    )
+    add(
+        "--max-megapixels",
+        type=float,
+        default=usual.megapixels,
+        metavar="MP",
+        help="of an image (default: %(default)s)",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=usual.queue,
+        metavar="N",
+        help="requests that may wait; more get 503 (default: %(default)s)",
+    )
+    add_load_arguments(parser)
+    add_team_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from d2trace.serving.run import serve
+
+    names = "host port name tile overlap device threads workers score_threshold"
+    limits = Limits(args.max_megabytes, args.max_megapixels, args.max_queue)
+    serve(args.artifact, limits=limits, **{name: getattr(args, name) for name in names.split()})
+    return 0

@@ -1,0 +1,36 @@
+"""What a large image costs when it is run whole: detail, and memory."""
+
+import os
+from contextlib import suppress
+
+from d2trace.errors import TooLargeError
+from d2trace.manifest import Manifest
+
+_STRONGLY_SHRUNK = 4  # a phone's 12 megapixels, at detectron2's usual 800, stay just under
+_BYTES_TO_RESIZE = 40  # for each pixel, in the graph
+
+
+def shrinking_note(manifest: Manifest, height: int, width: int) -> str | None:
+    rule, (short, long) = manifest.preprocessing, sorted((height, width))
+    if fixed := rule.get("fixed_size"):
+        factor, tile = max(height / fixed[0], width / fixed[1]), min(fixed)
+    elif tile := rule.get("min_size"):
+        factor = max(short / tile, long / rule["max_size"])
+    if not tile or factor <= _STRONGLY_SHRUNK:
+        return None
+    return (
+        f"an image is shrunk more than {_STRONGLY_SHRUNK} times for this model, and small objects "
+        "may be lost. To look closer, use --tile with the size of your training images, such as "
+        f"--tile {tile}"
+    )
+
+
+def check_memory(name: str, height: int, width: int) -> None:
+    """Refuses at once what would end with the system killing the process."""
+    needed = height * width * _BYTES_TO_RESIZE
+    with suppress(AttributeError, ValueError):  # not every system tells
+        if needed > (there := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise TooLargeError(
+                f"{name}: at {height}x{width} it needs about {needed / 1e9:.0f} GB, and this "
+                f"machine has {there / 1e9:.0f}\n  Use --tile, or shrink it."
+            )

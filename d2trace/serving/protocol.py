@@ -1,0 +1,134 @@
+"""Tensors in the Open Inference Protocol, as JSON or with Triton's binary extension."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import InputError
+from d2trace.manifest import TensorSpec
+from d2trace.runtime.records import to_json
+from d2trace.signature import Signature
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+def datatype(dtype: Any) -> str:
+    return np.dtype(dtype).name.upper().replace("FLOAT", "FP")
+
+
+def described(
+    spec: TensorSpec, signature: Signature, batched: bool, padded: bool
+) -> dict[str, Any]:
+    """As one image's request or answer holds it: no axis for the batch, and no padding."""
+    shape = [size if isinstance(size, int) else -1 for size in spec.shape[batched:]]
+    if padded and spec.name in signature.names("detection"):
+        shape[0] = -1
+    return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": shape}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`inputs` holds arrays, or the bytes of an image file. `outputs` says for each that is
+    wanted whether to send it in binary; without it, `all_binary` says so for all."""
+
+    id: Any
+    inputs: dict[str, Any]
+    outputs: dict[str, bool] | None
+    all_binary: bool
+    score_threshold: float | None
+
+
+def read_request(body: bytes, json_length: str | None, signature: Signature) -> Request:
+    try:
+        end = len(body) if json_length is None else int(json_length)
+        if not 0 <= end <= len(body):
+            raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
+        content, inputs = json.loads(body[:end]), {}
+        for entry in content["inputs"]:
+            size = (entry.get("parameters") or {}).get("binary_data_size")
+            start, end = end, end + (size or 0)
+            inputs[entry["name"]] = _tensor(
+                entry, None if size is None else body[start:end], signature
+            )
+        parameters = content.get("parameters") or {}
+        all_binary, threshold = (
+            bool(parameters.get("binary_data_output")),
+            parameters.get("score_threshold"),
+        )
+        outputs = {
+            str(entry["name"]): bool((entry.get("parameters") or {}).get("binary_data", all_binary))
+            for entry in content.get("outputs") or ()
+        }
+        if signature.image.name not in inputs:
+            raise ValueError(f"it has no input named {signature.image.name}")
+        id_ = None if content.get("id") is None else str(content["id"])
+        return Request(
+            id_,
+            inputs,
+            outputs or None,
+            all_binary,
+            None if threshold is None else float(threshold),
+        )
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+        raise InputError(
+            f"not an inference request: {cause}\n  GET the model's own path to see its inputs."
+        ) from error
+
+
+def _tensor(entry: dict[str, Any], raw: bytes | None, signature: Signature) -> Any:
+    name, kind, shape = entry["name"], entry["datatype"], entry["shape"]
+    spec = next((one for one in signature.inputs if one.name == name), None)
+    if spec is None:
+        raise ValueError(f"the model has no input named {name}")
+    if kind == "BYTES" and spec is signature.image:
+        if raw is None or int.from_bytes(raw[:4], "little") != len(raw) - 4:
+            raise ValueError("BYTES must be one image file, sent as binary data")
+        return raw[4:]
+    if kind != datatype(spec.dtype):
+        raise ValueError(f"{name} is {datatype(spec.dtype)}, not {kind}")
+    values = np.array(entry["data"]) if raw is None else np.frombuffer(raw, spec.dtype)
+    if (
+        not np.can_cast(values.dtype, float)
+        or spec.dtype == "uint8"
+        and (values != values.astype(spec.dtype)).any()
+    ):
+        raise ValueError(f"{name} holds values that are not {kind}")
+    if values.size != math.prod(map(int, shape)):
+        raise ValueError(f"{name} has {values.size} values, and the shape {shape}")
+    return values.astype(spec.dtype).reshape(shape)
+
+
+def write_answer(
+    model: str, request: Request, arrays: dict[str, np.ndarray]
+) -> tuple[bytes, dict[str, str]]:
+    """The body, and its further headers."""
+    entries, blobs = [], []
+    for name, is_binary in (request.outputs or dict.fromkeys(arrays, request.all_binary)).items():
+        if name not in arrays:
+            raise InputError(f"the model has no output named {name}\n  It has: {', '.join(arrays)}")
+        values = arrays[name]
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": datatype(values.dtype),
+            "shape": values.shape,
+        }
+        if is_binary:
+            blobs.append(values.tobytes())
+            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            entry["data"] = values.ravel().tolist()
+        entries.append(entry)
+    identity = {} if request.id is None else {"id": request.id}
+    header = to_json({"model_name": model, **identity, "outputs": entries}).encode()
+    return b"".join([header, *blobs]), {JSON_LENGTH: str(len(header))} if blobs else {}

@@ -1,0 +1,49 @@
+"""A model repository for NVIDIA's Triton Inference Server, from an artifact's manifest."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from d2trace.errors import InputError
+from d2trace.formats import get_format
+from d2trace.manifest import RECORD_NAME, TensorSpec
+from d2trace.runtime.artifact import intact_artifact
+from d2trace.serving.protocol import datatype
+
+
+def write_triton_repository(
+    artifact: str | os.PathLike[str], repository: str | os.PathLike[str], name: str = "model"
+) -> Path:
+    """Add the artifact to `repository` as the model `name`, and give that model's folder."""
+    folder, manifest = intact_artifact(Path(artifact).expanduser())
+    if (backend := get_format(manifest.format).triton_backend) is None:
+        raise InputError(
+            f"Triton cannot run this {manifest.format} artifact\n  Export with --format onnx."
+        )
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise InputError(f"Triton cannot name a model {name!r}\n  Use letters, digits, _, . and -.")
+    target = Path(repository).expanduser() / name
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists\n  Move it away, or choose another --name.")
+    # The graph has its own axis for a batch, or none, so Triton must not add one.
+    lines = [f'name: "{name}"', f'backend: "{backend}"', "max_batch_size: 0"]
+    lines += [_tensor("input", spec) for spec in manifest.inputs]
+    lines += [_tensor("output", spec) for spec in manifest.outputs]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        (version := Path(scratch, name, "1")).mkdir(parents=True)
+        for file in set(manifest.checksums) - {RECORD_NAME}:
+            shutil.copyfile(folder / file, version / file)
+        (version.parent / "config.pbtxt").write_text("\n".join(lines) + "\n", "utf-8")
+        version.parent.rename(target)
+    return target
+
+
+def _tensor(side: str, spec: TensorSpec) -> str:
+    dims = [size if isinstance(size, int) else -1 for size in spec.shape]
+    shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+    name = json.dumps(spec.name, ensure_ascii=False)
+    return f"{side} {{ name: {name} data_type: TYPE_{datatype(spec.dtype)} {shape} }}"
