@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from d2trace.runtime.detections import Detections as Detections
     from d2trace.runtime.predictor import Predictor as Predictor
     from d2trace.runtime.predictor import load as load
+    from d2trace.serving.run import serve as serve
+    from d2trace.serving.triton import write_triton_repository as write_triton_repository
     from d2trace.symbolic.replace import replace_part as replace_part
     from d2trace.symbolic.swap import restore_parts as restore_parts
     from d2trace.symbolic.swap import swap_parts as swap_parts
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from d2trace.training.hook import ExportHook as ExportHook
     from d2trace.training.qat import prepare_qat as prepare_qat
     from d2trace.training.saving import save_model as save_model
+    from d2trace.tuning.run import tune as tune
     from d2trace.verify.part import save_part as save_part
 
 __version__ = "0.1.0"
@@ -67,6 +70,9 @@ _HOMES = {
     "inspect_model": "analysis.inspection",
     "verify_artifact": "recheck",
     "benchmark": "bench.compare",
+    "tune": "tuning.run",
+    "serve": "serving.run",
+    "write_triton_repository": "serving.triton",
     "save_part": "verify.part",
     "replace_part": "symbolic.replace",
     "prepare_qat": "training.qat",

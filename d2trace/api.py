@@ -15,7 +15,7 @@ from d2trace.capture.working_copy import with_repairs, working_copy
 from d2trace.errors import InputError, VerificationError, tell
 from d2trace.formats import check_pass_names, format_for, passes_for
 from d2trace.formats.base import Draft
-from d2trace.manifest import Manifest
+from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.build import build_model
 from d2trace.models.handed_over import resolve
 from d2trace.parts import export as parts
@@ -26,15 +26,17 @@ from d2trace.publish import staged
 from d2trace.quantized.simulate import is_quantized
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
+from d2trace.tracing.precision import full_precision
 from d2trace.tracing.state import random_state_kept
 from d2trace.verify.branches import unchecked
 from d2trace.verify.candidates import routes_to
+from d2trace.verify.cases import Mismatch
+from d2trace.verify.recording import record
 from d2trace.verify.reference import Reference
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
 from d2trace.verify.stages import failing_stage
 from d2trace.verify.starving import Starving
 from d2trace.verify.suite import Suite
-from d2trace.verify.trials import Mismatch
 
 _OF_THE_MODEL = inspect.signature(build_model).parameters
 _INT8_SIMULATED = (
@@ -79,7 +81,7 @@ def trace(
     check_pass_names(settings)
     options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
     options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
-    with random_state_kept():
+    with random_state_kept(), full_precision():
         model, info = resolve(model, config, options)
         captured = capture(model, info, PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), settings))
     tell(*info.notes, *captured.notes, *unchecked(captured.branches))
@@ -115,6 +117,7 @@ def export(
     progress: Callable[[str], None] | None = None,
     part: str | None = None,
     example_inputs: Any = None,
+    record_samples: bool = False,
 ) -> Manifest:
     """Trace, tune, save, reload and verify `model`, then publish it in the folder `output`.
 
@@ -139,8 +142,13 @@ def export(
     )
     if isinstance(model, str | os.PathLike) and not trust_code:  # then it cannot be quantized
         settings = settings.for_model(quantized=False)
-    files = format_for(settings).files
+    files = [*format_for(settings).files, RECORD_NAME]
     check_samples(sample_images)
+    if record_samples and not (verify and len(sample_images) and part is None):
+        raise InputError(
+            "--record-samples stores the pictures that a whole model was verified on\n"
+            "  Give it with --sample-image, and without --no-verify and --part."
+        )
     options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
     options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
 
@@ -150,7 +158,7 @@ def export(
     if example_inputs is not None:
         _refuse_given({**options, "config": config, "part": part, "sample_images": sample_images})
 
-    with staged(output, files) as folder, random_state_kept():
+    with staged(output, files) as folder, random_state_kept(), full_precision():
         if example_inputs is not None:
             subject = parts.standalone_part(model, example_inputs, score_threshold)
             return parts.export_part(subject, settings, folder, verify, say)
@@ -167,11 +175,15 @@ def export(
         reference = Reference(copy, with_repairs(info, copy))
         tell(*info.notes, *reference.info.reference_notes)
         samples = read_samples(sample_images, info.rule.channels)
+        given = list(samples)
         manifest = _write(model, reference, settings, folder, samples, say)
-        report = (
-            _verify(model, reference, manifest, settings, folder, samples, say) if verify else None
+        if not verify:
+            return concluded(manifest, folder, None)
+        recorded = {name: samples[name] for name in given if record_samples}
+        report, notes = _verify(
+            model, reference, manifest, settings, folder, samples, recorded, say
         )
-        return concluded(manifest, folder, report)
+        return concluded(manifest, folder, report, notes)
 
 
 def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> None:
@@ -229,15 +241,26 @@ def _verify(
     settings: ExportSettings,
     folder: Path,
     samples: dict[str, np.ndarray],
+    recorded: dict[str, np.ndarray],
     say: Callable[[str], None],
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[str]]:
+    """The report, and notes on the record. That holds the samples in `recorded`."""
+
     def write_twin(twin: nn.Module, elsewhere: Path) -> Manifest:
         return _write(twin, reference, settings, elsewhere, {}, say)
 
     force = Starving(model, reference, manifest, settings, write_twin)
     suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss, force)
     try:
-        return suite.run(samples)
+        report = suite.run(samples)
+        say("recording results for `verify --recorded`")
+        return report, record(
+            reference,
+            replace(manifest, verification=report),
+            suite.bench.first_route(),
+            recorded,
+            folder,
+        )
     except Mismatch as mismatch:
         if manifest.precision != "fp32":
             raise

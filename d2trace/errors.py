@@ -15,6 +15,10 @@ class InputError(D2TraceError):
     exit_status = 2
 
 
+class TooLargeError(InputError):
+    """An input past a stated limit."""
+
+
 class TraceError(D2TraceError):
     """The model cannot be turned into a graph that is right for every input."""
 

@@ -10,6 +10,7 @@ from d2trace.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
+RECORD_NAME = "recorded.npz"  # eager's results, for `verify --recorded`
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Labels:
     semantic_names: list[str] = field(default_factory=list)
     keypoint_names: list[str] = field(default_factory=list)
     skeleton: list[list[int]] = field(default_factory=list)
-    label_divisor: int | None = None
+    label_divisor: int | None = field(default=None, repr=False)
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     branches: list[dict[str, Any]] = field(default_factory=list)
     part: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> None:
         text = json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"

@@ -1,5 +1,6 @@
 """The manifest of a new artifact: what it holds, and what it was made from."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -10,10 +11,10 @@ from d2trace import __version__
 from d2trace.capture.capture import Captured
 from d2trace.errors import tell
 from d2trace.formats import get_format
-from d2trace.manifest import Manifest
+from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.info import ModelInfo
 from d2trace.passes.runner import PassRunner
-from d2trace.publish import checksums
+from d2trace.publish import checksums, sha256
 from d2trace.verify.branches import unchecked
 
 
@@ -45,11 +46,15 @@ def new_manifest(folder: Path, captured: Captured, info: ModelInfo, passes: Pass
     )
 
 
-def concluded(manifest: Manifest, folder: Path, report: dict[str, Any] | None) -> Manifest:
+def concluded(
+    manifest: Manifest, folder: Path, report: dict[str, Any] | None, notes: Sequence[str] = ()
+) -> Manifest:
     """Records the verification's report, or what goes unchecked without one."""
-    notes = [] if report else unchecked(manifest.branches)
+    notes = notes if report else unchecked(manifest.branches)
     tell(*notes)
     manifest = replace(manifest, verification=report, notes=[*manifest.notes, *notes])
+    if (folder / RECORD_NAME).exists():
+        manifest.checksums = {**manifest.checksums, RECORD_NAME: sha256(folder / RECORD_NAME)}
     manifest.write(folder)
     return manifest
 

@@ -6,8 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.errors import InputError, VerificationError
+from d2trace.formats import get_format
+from d2trace.manifest import RECORD_NAME
+from d2trace.models.zoo import require_detectron2
+from d2trace.runtime.artifact import intact_artifact
 from d2trace.runtime.predictor import load
+from d2trace.verify.candidates import routes_to
 from d2trace.verify.original import reference_for
+from d2trace.verify.record import read_record, replay
 
 
 def verify_artifact(
@@ -17,14 +23,24 @@ def verify_artifact(
     sample_images: Sequence[Any] = (),
     device: str = "cpu",
     max_loss: float | None = None,
+    recorded: bool = False,
     progress: Callable[[str], None] | None = None,
     **model_options: Any,
 ) -> dict[str, Any]:
     """Compare the artifact with eager detectron2, and give the report. Raises if they differ.
 
     `model` is a config or a live model, and `model_options` are the keywords of `build_model`.
-    What they leave out comes from the manifest, except code to run.
+    What they leave out comes from the manifest, except code to run. With `recorded`, the results
+    stored at export stand in for eager, and only the artifact's runtime is needed.
     """
+    if recorded:
+        if model is not None or len(sample_images) or any(model_options.values()):
+            raise InputError(
+                "--recorded compares with stored results, and builds no model\n"
+                "  Leave out the model options and --sample-image, or leave out --recorded."
+            )
+        return _against_record(Path(artifact).expanduser(), str(device), max_loss)
+    require_detectron2("\n  To check the artifact without it, add --recorded.")
     say = progress or (lambda _message: None)
     predictor = load(artifact, device=device)
     manifest = predictor.manifest
@@ -37,14 +53,14 @@ def verify_artifact(
     reference = reference_for(manifest, model, **model_options)
 
     from d2trace.parts.export import part_of
+    from d2trace.tracing.precision import full_precision
     from d2trace.tracing.state import random_state_kept
-    from d2trace.verify.candidates import routes_to
     from d2trace.verify.samples import read_samples
     from d2trace.verify.suite import Suite
 
     limit = (manifest.verification or {}).get("max_loss") if max_loss is None else max_loss
     try:
-        with random_state_kept():
+        with random_state_kept(), full_precision():
             if manifest.part is not None:
                 path = manifest.part["path"]
                 subject = part_of(reference.model, reference.info, path, None, sample_images)
@@ -61,3 +77,30 @@ def verify_artifact(
                 "Pass that model to d2trace.verify_artifact."
             ) from error
         raise
+
+
+def _against_record(path: Path, device: str, max_loss: float | None) -> dict[str, Any]:
+    folder, manifest = intact_artifact(path)
+    if RECORD_NAME not in manifest.checksums:
+        cause = next((note for note in manifest.notes if "--recorded" in note), None)
+        if manifest.part is not None:
+            cause = "results are recorded for whole models only"
+        elif cause is None:
+            how = "by an earlier d2trace" if manifest.verification else "with --no-verify"
+            cause = f"it was exported {how}; a new, verified export has them"
+        raise InputError(
+            f"{path} holds no recorded results: {cause}\n"
+            "  Where detectron2 is installed, `d2trace verify` checks it without --recorded."
+        )
+    scenes, limit = read_record(folder / RECORD_NAME, manifest)
+    route = routes_to(path, manifest, device)[0]
+    try:
+        report = replay(scenes, manifest, route, limit if max_loss is None else max_loss)
+    except VerificationError as error:
+        raise VerificationError(
+            f"{error}\n  It gave the recorded results where it was exported. On {device}, suspect "
+            "a lower precision; a single stray detection may also be rounding, which only "
+            "`d2trace verify` with detectron2 can prove."
+        ) from error
+    engine = get_format(manifest.format).engine(device)
+    return {**report, "device": device, "provider": engine, "precision": manifest.precision}

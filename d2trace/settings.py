@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from d2trace.errors import InputError
 
 MAX_SIDE = 32768
-PRECISIONS = ("fp32", "fp16", "int8")
+# mixed is int8, but for the layers that Winograd tiles speed up: those stay in fp32.
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "mixed")
+_CALIBRATED = ("int8", "mixed")
 TARGETS = ("cpu", "gpu")
 _INT8_NEEDS = (
     "int8 and calibration go together\n  Pass --precision int8 --calibrate FOLDER, "
@@ -38,8 +40,10 @@ class ExportSettings:
             )
         if self.target not in TARGETS:
             raise InputError(f"unknown target {self.target!r}\n  Choose cpu or gpu.")
-        if self.calibrate is not None and self.precision != "int8":
+        if self.calibrate is not None and self.precision not in _CALIBRATED:
             raise InputError(_INT8_NEEDS)
+        if self.precision == "mixed" and not self.tuned_for_cpu:
+            raise InputError("mixed precision is for CPUs and free sizes\n  Use --precision int8.")
         if self.batch is not None and self.batch < 1:
             raise InputError(f"the batch size must be 1 or more, not {self.batch}")
         if self.static and not (
@@ -54,10 +58,10 @@ class ExportSettings:
     def for_model(self, quantized: bool) -> "ExportSettings":
         """These settings, once it is known whether the model is quantized."""
         if not quantized:
-            if self.precision == "int8" and self.calibrate is None:
+            if self.precision in _CALIBRATED and self.calibrate is None:
                 raise InputError(_INT8_NEEDS)
             return self
-        if self.calibrate is not None or self.precision == "fp16":
+        if self.calibrate is not None or self.precision not in ("fp32", "int8"):
             raise InputError(
                 "this model is quantized already, and is exported as int8 with its own scales\n"
                 "  Leave out --precision and --calibrate."
@@ -70,6 +74,11 @@ class ExportSettings:
         return self.batch is not None or self.static is not None
 
     @property
+    def for_accelerators(self) -> bool:
+        """Whether the graph keeps to the types and the kind of int8 that TensorRT takes."""
+        return self.target == "gpu" or self.static is not None
+
+    @property
     def tuned_for_cpu(self) -> bool:
         """Whether the passes apply that only help fp32 at free sizes on a CPU."""
-        return self.target == "cpu" and not self.static and self.precision == "fp32"
+        return not self.for_accelerators and self.precision in ("fp32", "mixed")

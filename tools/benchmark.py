@@ -26,7 +26,7 @@ import d2trace  # noqa: E402
 from d2trace.bench import contenders  # noqa: E402
 from d2trace.bench.race import Contender, Result, race, table  # noqa: E402
 from d2trace.cli.console import Progress  # noqa: E402
-from d2trace.formats import FORMATS  # noqa: E402
+from d2trace.formats import formats_with_free_sizes  # noqa: E402
 from d2trace.verify.scenes import drawn_scene  # noqa: E402
 
 MODELS = {
@@ -35,7 +35,10 @@ MODELS = {
     "retinanet": "COCO-Detection/retinanet_R_50_FPN_1x.yaml",
     "demo": "demo",
 }
-OURS = [(format, "fp32") for format in FORMATS] + [("onnx", "int8"), ("openvino", "int8")]
+OURS = [(format, "fp32") for format in formats_with_free_sizes()] + [
+    ("onnx", "int8"),
+    ("openvino", "int8"),
+]
 SIZE = (800, 1067)
 
 

@@ -31,7 +31,7 @@ def environment(version: str) -> Path:
         if tool is None:
             sys.exit("error: this needs micromamba, mamba or conda on the PATH")
         packages = [f"pytorch={version}.*=cpu*", "detectron2=0.6=cpu*", "torchvision=*=cpu*"]
-        packages += ["setuptools<80", "pytest", "scipy", "safetensors", *PINS[version]]
+        packages += ["setuptools<80", "pytest", "safetensors", *PINS[version]]
         channel = ["--override-channels", "--channel", "conda-forge"]
         command = [tool, "create", "--yes", "--quiet", "--prefix", str(prefix), *channel]
         subprocess.run([*command, *packages], check=True, stdout=sys.stderr)

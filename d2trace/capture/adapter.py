@@ -1,6 +1,6 @@
 """A detectron2 model behind the graph contract: a raw image in, named tensors out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from d2trace.capture.resize import Resize
 from d2trace.capture.threshold import AdjustableThreshold, final_holders
 from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
+from d2trace.rewrites.fixed_rows import Marked, blanked, fixed_rows
 from d2trace.rewrites.postprocess import unpasted_masks
 from d2trace.rewrites.selection import pad_rows
 from d2trace.settings import MAX_SIDE, ExportSettings
@@ -30,8 +31,8 @@ class Findings:
 class Adapter(nn.Module):
     """Runs under the rewrites, and takes ownership of `model`.
 
-    With `one_by_one`, the model never sees more than one image of a batch. Without `adjustable`,
-    its score threshold stays a plain number.
+    A model with `own_code` never sees more than one image of a batch, nor rows of padding. Without
+    `adjustable`, its score threshold stays a plain number.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Adapter(nn.Module):
         model: nn.Module,
         info: ModelInfo,
         settings: ExportSettings,
-        one_by_one: bool,
+        own_code: bool,
         adjustable: bool = True,
     ) -> None:
         super().__init__()
@@ -52,8 +53,9 @@ class Adapter(nn.Module):
             raise InputError(
                 "rotated NMS needs a loop, and a static graph has none\n  Leave out --static."
             )
-        self.model, self.info, self.settings, self.one_by_one = model, info, settings, one_by_one
-        self.resize = Resize(info.rule)
+        self.model, self.info, self.settings, self.own_code = model, info, settings, own_code
+        as_floats = settings.for_accelerators and not own_code  # stock models cast at once
+        self.resize = Resize(replace(info.rule, dtype="float32") if as_floats else info.rule)
         findings = Findings(threshold_is_fixed=not adjustable)
         # Reached through a function, as torch.export puts back the containers that a call changed.
         self.findings = lambda: findings
@@ -68,6 +70,8 @@ class Adapter(nn.Module):
                 holder.test_score_thresh = threshold
 
     def forward(self, image: Tensor, proposals: Tensor | None = None) -> dict[str, Tensor]:
+        if self.settings.for_accelerators:
+            image = image.float()  # TensorRT takes bytes only as the input of a cast
         height, width = (fresh_size(side, 1, MAX_SIDE) for side in image.shape[-3:-1])
         size = self.resize.new_size(height, width)
         inputs = [
@@ -76,8 +80,9 @@ class Adapter(nn.Module):
         ]
         if proposals is not None:
             inputs[0]["proposals"] = self._resized_proposals(proposals, (height, width), size)
-        groups = [[one] for one in inputs] if self.one_by_one else [inputs]
-        results = [self._named(result) for group in groups for result in self.model(group)]
+        groups = [[one] for one in inputs] if self.own_code else [inputs]
+        with fixed_rows(max(size) if self.settings.static and not self.own_code else 0):
+            results = [self._named(result) for group in groups for result in self.model(group)]
         if not self.settings.batch:
             return results[0]
         join = {COUNT: torch.cat}
@@ -102,7 +107,11 @@ class Adapter(nn.Module):
                 del outputs["masks"]
                 outputs = in_order({**outputs, "mask_probs": probs})
             self.findings().per.update(dict.fromkeys(outputs, "detection"))
-            if self.settings.padded:
+            if isinstance(found.image_size, Marked):
+                valid = found.image_size.valid
+                outputs = {name: blanked(rows, valid) for name, rows in outputs.items()}
+                limit, outputs[COUNT] = valid.shape[0], valid.long().sum(0, keepdim=True)
+            elif self.settings.padded:
                 count = outputs["scores"].shape[0]
                 limit = _row_limit(count)
                 outputs = {name: pad_rows(rows, limit) for name, rows in outputs.items()}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from d2trace.capture.accelerators import accelerator_notes
 from d2trace.capture.adapter import Adapter
 from d2trace.capture.memory import check_forgetful
 from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
@@ -76,7 +77,10 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
     passes.run("capture", traced.tunings)
     run_passes(graph, passes)
 
-    findings, notes = adapter.findings(), list(traced.notes)
+    findings, notes = (
+        adapter.findings(),
+        [*traced.notes, *accelerator_notes(graph, settings, bool(own_code))],
+    )
     if findings.threshold_is_fixed:
         notes.append(
             "the model's own code computes with `test_score_thresh`, so the threshold is fixed in "

@@ -168,8 +168,6 @@ class Resize(nn.Module):
 
     def forward(self, image: Tensor, size: tuple[Any, Any]) -> Tensor:
         rule = self.rule
-        if isinstance(image.shape[0], int):
-            image = image.float()  # TensorRT takes bytes only as the input of a cast
         if not (rule.min_size or rule.fixed_size):
             for axis, side in enumerate(size):
                 image = image.index_select(axis, torch.arange(side))

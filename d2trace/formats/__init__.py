@@ -1,9 +1,12 @@
 """Artifact formats by name. Each lives in a folder of its own, and imports its framework late."""
 
+from contextlib import suppress
+
 from d2trace.errors import InputError
 from d2trace.formats.base import Format, require_extra
 from d2trace.formats.onnx import Onnx
 from d2trace.formats.openvino import OpenVino
+from d2trace.formats.torch.aoti import Aoti
 from d2trace.formats.torch.graphmodule import GraphModule
 from d2trace.formats.torch.torchscript import TorchScript
 from d2trace.passes import PORTABLE
@@ -11,8 +14,18 @@ from d2trace.passes.runner import PassRunner
 from d2trace.settings import ExportSettings
 
 FORMATS: dict[str, Format] = {
-    one.name: one for one in (GraphModule(), Onnx(), OpenVino(), TorchScript())
+    one.name: one for one in (GraphModule(), Onnx(), OpenVino(), TorchScript(), Aoti())
 }
+
+
+def formats_with_free_sizes() -> list[str]:
+    """The names of those that can write an artifact for any image size."""
+    names = []
+    for name, format in FORMATS.items():
+        with suppress(InputError):
+            format.check(ExportSettings(name))
+            names.append(name)
+    return names
 
 
 def get_format(name: str) -> Format:
@@ -42,6 +55,7 @@ def format_for(settings: ExportSettings) -> Format:
         able = [name for name, one in FORMATS.items() if settings.precision in one.precisions]
         flags = " or ".join(f"--format {name}" for name in reversed(able))
         raise InputError(f"{settings.precision} needs another runtime\n  Use {flags}.")
+    format.check(settings)
     require_extra(format.extra, *format.needs(settings))
     return format
 

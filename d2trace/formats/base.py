@@ -1,5 +1,6 @@
 """What a format is given, and what it must offer."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -65,10 +66,18 @@ class Format(Protocol):
     devices: Sequence[str]
     passes: Sequence[Pass]
     has_own_loader: bool = False
+    triton_backend: str | None = None
 
     def needs(self, settings: ExportSettings) -> Sequence[str]:
         """The modules that saving and verifying import."""
         return self.libraries
+
+    def check(self, settings: ExportSettings) -> None:
+        """Raises for a choice of settings that this format cannot serve."""
+
+    def engine(self, device: str) -> str:
+        """What runs the file on a device on which it has opened, for reports."""
+        return self.libraries[0]
 
     def save(self, draft: Draft, folder: Path) -> None: ...
 
@@ -76,6 +85,12 @@ class Format(Protocol):
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Comes before each first use of a runtime, so it also turns their telemetry off."""
+    for switch in (
+        "ORT_DISABLE_TELEMETRY",
+        "OPENVINO_TELEMETRY_OPTOUT",
+    ):  # the second is NNCF's too
+        os.environ.setdefault(switch, "1")
     missing = [name for name in modules if find_spec(name) is None]
     if missing:
         raise InputError(

@@ -114,7 +114,7 @@ def build_model(
 def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedConfig":
     for name in listed(imports):
         make_findable(name)  # the project may bring its own detectron2
-    zoo.zoo_folder()  # says what to install if detectron2 is missing
+    zoo.require_detectron2()
     from d2trace.models.config import load_config
 
     return load_config(config, overrides, imports, *options)

@@ -15,15 +15,21 @@ DEMO_IMAGE = _PACKAGE / "demo" / "shapes.png"
 _NOT_DETECTORS = ("Base-", "common/", "quick_schedules/", "mmdet_", "torchvision_imagenet")
 
 
+def require_detectron2(without_it: str = "") -> Path:
+    """Its folder. `without_it` says what can be done on a machine that lacks it."""
+    for name in ("torch", "torchvision", "detectron2"):
+        if (spec := find_spec(name)) is None or spec.origin is None:
+            raise InputError(
+                f"{name} is not installed, and building a model needs it\n"
+                f"  See https://detectron2.readthedocs.io/tutorials/install.html{without_it}"
+            )
+        folder = Path(spec.origin).parent
+    return folder
+
+
 def zoo_folder() -> Path:
     # Not through detectron2.model_zoo, which is slow to import and needs pkg_resources.
-    spec = find_spec("detectron2")
-    if spec is None or spec.origin is None:
-        raise InputError(
-            "detectron2 is not installed, and building a model needs it\n"
-            "  See https://detectron2.readthedocs.io/tutorials/install.html"
-        )
-    return Path(spec.origin).parent / "model_zoo" / "configs"
+    return require_detectron2() / "model_zoo" / "configs"
 
 
 def detection_configs() -> list[str]:

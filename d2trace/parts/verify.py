@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor, nn
 
 from d2trace.errors import VerificationError
@@ -21,8 +20,9 @@ from d2trace.tracing.watch import Side, sides_taken
 from d2trace.verify.branches import gaps
 from d2trace.verify.candidates import Route
 from d2trace.verify.compare import compare
+from d2trace.verify.expected import Expected
 from d2trace.verify.matching import array_problem
-from d2trace.verify.reading import Expected, spread
+from d2trace.verify.reading import spread
 
 Arrays = dict[str, np.ndarray]
 _RENAMED = {"pred_boxes": "boxes", "proposal_boxes": "boxes", "scores": "scores"}
@@ -162,7 +162,7 @@ def _arrays_problem(wanted: Arrays, got: Arrays) -> str | None:
 def _detections(cls: Any, fields: Arrays) -> Any:
     outputs = {_RENAMED.get(name, f"field {name}"): rows for name, rows in fields.items()}
     if "objectness_logits" in fields:
-        outputs.setdefault("scores", expit(fields["objectness_logits"]))
+        outputs.setdefault("scores", np.exp(-np.logaddexp(0, -fields["objectness_logits"])))
     detections = cls((1, 1), outputs)
     if "pred_keypoint_heatmaps" in fields:
         detections.heatmaps = torch.tensor(fields["pred_keypoint_heatmaps"])

@@ -6,6 +6,7 @@ import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from torch import Tensor
 
+from d2trace.rewrites.fixed_rows import blanked, marked, padded_nms, rows_are_fixed
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.rotated_nms import grouped_rotated_nms
 from d2trace.rewrites.selection import finite_rows, grouped_nms, indices_of, top
@@ -28,6 +29,11 @@ def _detect(
     limit = topk_per_image if topk_per_image >= 0 else None
     usable = finite_rows(boxes) & finite_rows(scores)
     class_count = scores.shape[1] - 1
+    if rows_are_fixed():
+        usable = usable & image_shape.valid
+    if rows_are_fixed() and limit:  # without one, the export is refused further on
+        passing = (scores[:, :-1] > score_thresh) & usable[:, None]
+        return _detect_in_fixed_rows(boxes, scores[:, :-1], passing, image_shape, nms_thresh, limit)
     pairs = ((scores[:, :-1] > score_thresh) & usable[:, None]).nonzero()
     proposals, classes = pairs[:, 0], pairs[:, 1]
     per_proposal = boxes.shape[1] // width
@@ -45,6 +51,31 @@ def _detect(
         image_shape, pred_boxes=candidates[kept], scores=scores[kept], pred_classes=classes[kept]
     )
     return found, proposals[kept]
+
+
+def _detect_in_fixed_rows(
+    boxes: Tensor, scores: Tensor, valid: Tensor, image_shape: Any, overlap: float, limit: int
+) -> tuple[Instances, Tensor]:
+    """Every pair of a proposal and a class is a row."""
+    count, class_count = scores.shape
+    candidates = Boxes(boxes.reshape(count, -1, 4).expand(count, class_count, 4).reshape(-1, 4))
+    candidates.clip(image_shape)
+    scores, valid, classes = scores.flatten(), valid.flatten(), torch.arange(class_count)
+    classes = classes[None].expand(count, class_count).flatten()
+    if class_count > _MANY_CLASSES:  # as in `_cut_off`
+        values, best, _ = top(torch.where(valid, scores, -1.0), min(_FIRST_ROUND, len(scores)))
+        rows, alive = padded_nms(
+            candidates.tensor[best], values, classes[best], values >= 0, overlap, limit
+        )
+        valid = valid & (scores >= blanked(values[rows], alive)[-1])
+    rows, valid = padded_nms(candidates.tensor, scores, classes, valid, overlap, limit)
+    found = Instances(
+        marked(image_shape, valid),
+        pred_boxes=Boxes(blanked(candidates.tensor[rows], valid)),
+        scores=scores[rows],
+        pred_classes=classes[rows],
+    )
+    return found, rows // class_count
 
 
 def _cut_off(boxes: Tensor, scores: Tensor, classes: Tensor, overlap: float, limit: int) -> Tensor:

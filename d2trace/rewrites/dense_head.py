@@ -6,6 +6,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from d2trace.rewrites.fixed_rows import marked, padded_nms, rows_are_fixed
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.selection import grouped_nms, indices_of, top
 
@@ -26,7 +27,7 @@ def decode_level(
     _, best_anchors, exists = top(pred_scores.amax(1), topk_candidates)
     shortlist = torch.where(exists[:, None], pred_scores[best_anchors], -torch.inf)
     scores, pairs, _ = top(shortlist.flatten(), topk_candidates)
-    rows = indices_of(scores > score_thresh)
+    rows = slice(None) if rows_are_fixed() else indices_of(scores > score_thresh)
     class_count = pred_scores.shape[1]
     pairs = pairs[rows]
     place = pairs // class_count
@@ -47,4 +48,8 @@ def detect(
         anchors, box_cls, box_delta, self.test_score_thresh, self.test_topk_candidates, image_size
     )
     candidates = found.pred_boxes.tensor, found.scores, found.pred_classes
+    if rows_are_fixed():
+        passing, limit = found.scores > self.test_score_thresh, self.max_detections_per_image
+        rows, valid = padded_nms(*candidates, passing, self.test_nms_thresh, limit)
+        return Instances(marked(image_size, valid), **found[rows].get_fields())
     return found[grouped_nms(*candidates, self.test_nms_thresh, self.max_detections_per_image)]

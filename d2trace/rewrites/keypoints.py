@@ -11,9 +11,11 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from d2trace.rewrites.fixed_rows import longest_side, rows_are_fixed
 from d2trace.rewrites.registry import rewrite
 from d2trace.torch_export.shapes import fresh_size
 
+STATIC_PATCHES = 32  # how many a static graph enlarges; others enlarge all that could win
 _BORDER = 2
 _TIE = 5e-5  # relative; within it, rounding would make every patch of a flat map a contender
 _FAR = 1e30
@@ -59,6 +61,9 @@ def _contenders(
     reached, leader = corners.max(2, keepdim=True)
     ceiling = torch.where(torch.arange(ceiling.shape[2]) == leader, _FAR, ceiling)
     could_win = ceiling > reached + _TIE * reached.abs().clamp(min=1)
+    if rows_are_fixed():
+        heights, patches = ceiling.topk(min(STATIC_PATCHES, ceiling.shape[2]))
+        return patches, heights > -_FAR
     most = could_win.float().sum(2).flatten().amax(0).clamp(min=2)
     # All are ranked, since TensorRT wants a constant k.
     wanted = torch.arange(fresh_size(most.long(), 2, ceiling.shape[2]))
@@ -88,7 +93,9 @@ def best_pixels(maps: Tensor, rois: Tensor) -> Tensor:
     windows, cells, weights = [], [], []
     for axis, chosen in enumerate([patch_rows, patches - patch_rows * (sides[1] + 1)]):
         length, side = lengths[axis], sides[axis]
-        span = fresh_size((length.flatten().amax(0) / side).ceil().long() + 1, low=2)
+        span = -(-longest_side() // side) + 1
+        if not rows_are_fixed():
+            span = fresh_size((length.flatten().amax(0) / side).ceil().long() + 1, low=2)
         first, end = (
             starts[axis].gather(1, chosen.flatten(1) + n).view_as(chosen)[..., None] for n in (0, 1)
         )

@@ -7,6 +7,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from d2trace.errors import TraceError
+from d2trace.rewrites.fixed_rows import Marked
 from d2trace.rewrites.postprocess import paste, unpasted_masks
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.selection import indices_of, pad_rows, top
@@ -53,6 +54,8 @@ def merge(
             "  Add: TEST.DETECTIONS_PER_IMAGE 100"
         )
     scores, order, exists = top(found.scores, limit)
+    if isinstance(found.image_size, Marked):  # the rows that count come first, also by score
+        exists = exists & found.image_size.valid
     confident = order[indices_of(exists & (scores >= instances_score_thresh))]
     probabilities = unpasted_masks(found)
     if probabilities is None:

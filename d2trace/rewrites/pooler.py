@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from d2trace.rewrites.fixed_rows import rows_are_fixed
 from d2trace.rewrites.registry import rewrite
 from d2trace.rewrites.selection import indices_of
 from d2trace.tracing.probes import assert_fx_safe
@@ -23,6 +24,8 @@ def pool(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
     steps = [2.0 ** (self.min_level + n - self.canonical_level) for n in range(1, levels)]
     low, high = torch.tensor([[0.0, *steps], [*steps, torch.inf]])[:, :, None]
     member = (ratio >= low) & (ratio < high)
+    if rows_are_fixed():
+        return _on_every_level(self.level_poolers, x, rois, member)
     pooled = [
         pooler(features, rois[indices_of(member[level])])
         for level, (pooler, features) in enumerate(zip(self.level_poolers, x))
@@ -32,6 +35,17 @@ def pool(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
     flags = member.long()
     position = (flags.flatten().cumsum(0).reshape(flags.shape) * flags).sum(0)
     return stacked.index_select(0, position)
+
+
+def _on_every_level(poolers: Any, maps: list[Tensor], rois: Tensor, member: Tensor) -> Tensor:
+    """On the levels that are not its own, a box is one pixel, which costs next to nothing."""
+    total = None
+    for pooler, features, own in zip(poolers, maps, member.unbind()):
+        boxes = torch.where(own[:, None], rois, torch.tensor([0.0, 0.0, 0.0, 1.0, 1.0]))
+        total = torch.where(
+            own[:, None, None, None], pooler(features, boxes), 0 if total is None else total
+        )
+    return total
 
 
 def _with_image(boxes: Any, image: int) -> Tensor:

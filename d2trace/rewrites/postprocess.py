@@ -8,6 +8,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from d2trace.errors import TraceError
+from d2trace.rewrites.fixed_rows import Marked, packed
 from d2trace.rewrites.registry import rewrite
 from d2trace.torch_export.shapes import size_tensor, version_of
 
@@ -63,7 +64,10 @@ def to_image_pixels(
     boxes = found.get("pred_boxes" if found.has("pred_boxes") else "proposal_boxes")
     boxes.scale(scale_x, scale_y)
     boxes.clip(size)
-    found = found[boxes.nonempty()]
+    if isinstance(results.image_size, Marked):
+        found = packed(found, results.image_size.valid & boxes.nonempty())
+    else:
+        found = found[boxes.nonempty()]
     if found.has("pred_keypoints"):
         factors = torch.stack([scale_x, scale_y, torch.ones_like(scale_x)])
         found.pred_keypoints = found.pred_keypoints * factors

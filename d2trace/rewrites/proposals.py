@@ -9,6 +9,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from torch import Tensor
 
+from d2trace.rewrites.fixed_rows import blanked, marked, padded_nms, rows_are_fixed
 from d2trace.rewrites.registry import original, rewrite
 from d2trace.rewrites.rotated_nms import grouped_rotated_nms
 from d2trace.rewrites.selection import finite_rows, grouped_nms, indices_of, top
@@ -36,7 +37,17 @@ def _select(
         boxes = (RotatedBoxes if rotated else Boxes)(coordinates)
         boxes.clip(image_size)
         usable = exists & finite_rows(torch.cat([coordinates, scores[:, None]], 1))
-        rows = indices_of(usable & boxes.nonempty(threshold=min_box_size))
+        usable = usable & boxes.nonempty(threshold=min_box_size)
+        if rows_are_fixed():
+            rows, valid = padded_nms(
+                boxes.tensor, scores, levels, usable, nms_thresh, post_nms_topk
+            )
+            fields = {"proposal_boxes": Boxes(blanked(boxes.tensor[rows], valid))}
+            results.append(
+                Instances(marked(image_size, valid), **fields, objectness_logits=scores[rows])
+            )
+            continue
+        rows = indices_of(usable)
         suppress = grouped_rotated_nms if rotated else grouped_nms
         kept = suppress(boxes.tensor[rows], scores[rows], levels[rows], nms_thresh, post_nms_topk)
         rows = rows[kept]

@@ -9,9 +9,9 @@ import numpy as np
 
 from d2trace.errors import VerificationError
 from d2trace.signature import Signature
+from d2trace.verify.cases import Trial
 from d2trace.verify.compare import output_problem
 from d2trace.verify.losses import losses
-from d2trace.verify.trials import Trial
 
 DEFAULT_MAX_LOSS = 0.15
 _SPREAD = 3  # standard errors that chance may add to the mean of a small group

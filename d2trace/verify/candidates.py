@@ -20,9 +20,13 @@ class Route:
     open: Callable[..., Any]
 
 
+class _Unremarking(Predictor):
+    _notes_shrinking = False  # the large images are verification's own
+
+
 def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
     """As `d2trace.load` runs the file, and as its runtime alone does if that differs."""
-    kind = Predictor if manifest.part is None else PartPredictor
+    kind = _Unremarking if manifest.part is None else PartPredictor
     routes = [Route("d2trace.load", partial(kind, folder, device=device))]
     if get_format(manifest.format).has_own_loader:
         stock = type(kind.__name__, (kind,), {"_stock": True})

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from d2trace.runtime.detections import Detections
+from d2trace.verify.expected import SCORE_LIMIT, Expected
 from d2trace.verify.maps import map_problem
-from d2trace.verify.matching import MASK_OUTPUTS, SCORE_LIMIT, Matching, box_iou, match
-from d2trace.verify.reference import Expected
+from d2trace.verify.matching import MASK_OUTPUTS, Matching, match
+from d2trace.verify.overlaps import box_iou
 
 # In opposite pairs: whatever sits on a threshold is pushed over it by one of the two.
 _JITTERS = [
@@ -74,9 +75,12 @@ def compare(
 
 def output_problem(expected: Expected, found: Detections) -> str | None:
     """Whether the two sides have other outputs. A model that finds nothing may leave some out."""
-    names = {"masks" if name in MASK_OUTPUTS else name for name in found.outputs}
-    if names != set(expected.outputs) and (len(expected) or not names >= set(expected.outputs)):
-        return f"outputs: {sorted(names)}, not {sorted(expected.outputs)}"
+    names, wanted = (
+        {"masks" if name in MASK_OUTPUTS else name for name in one.outputs}
+        for one in (found, expected)
+    )
+    if names != wanted and (len(expected) or not names >= wanted):
+        return f"outputs: {sorted(names)}, not {sorted(wanted)}"
     return None
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from d2trace.signature import Signature
+from d2trace.verify.cases import Mismatch, Trial
 from d2trace.verify.compare import Verdict, compare
-from d2trace.verify.trials import Mismatch, Trial
 
 
 class ExactJudge:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from d2trace.runtime.detections import Detections
-from d2trace.verify.matching import box_iou, mask_iou, mask_overlaps, whole_mask
-from d2trace.verify.reference import Expected
+from d2trace.verify.expected import Expected
+from d2trace.verify.matching import mask_iou, mask_overlaps, whole_mask
+from d2trace.verify.overlaps import box_iou
 
 _CONFIDENT = 0.5
 _SMALLEST_REGION = 0.02  # of the image; the IoU of a smaller one is mostly its edge

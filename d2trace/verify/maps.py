@@ -3,8 +3,8 @@
 import numpy as np
 
 from d2trace.runtime.detections import Detections
-from d2trace.verify.matching import MASK_IOU_LIMIT, SCORE_LIMIT, Matching, array_problem, mask_iou
-from d2trace.verify.reference import Expected
+from d2trace.verify.expected import Expected
+from d2trace.verify.matching import MASK_IOU_LIMIT, Matching, array_problem, mask_iou
 
 _MOST_TIED = 0.01  # of the image; a model that ties everywhere would otherwise prove nothing
 
@@ -14,15 +14,12 @@ def map_problem(expected: Expected, found: Detections, matching: Matching) -> st
         if problem := array_problem(name, wanted, found.outputs[name]):
             return problem
     tied = np.zeros(expected.image_size, bool)
-    if expected.semantic is not None and expected.semantic_logits is not None:
-        labels, logits = found.outputs["semantic"], expected.semantic_logits
-        if labels.shape != expected.semantic.shape or not 0 <= labels.min() <= labels.max() < len(
-            logits
-        ):
-            return f"semantic: not a map of {expected.image_size} with {len(logits)} labels"
+    if expected.semantic is not None:
+        labels, count = found.outputs["semantic"], expected.label_count
+        if labels.shape != expected.semantic.shape or not 0 <= labels.min() <= labels.max() < count:
+            return f"semantic: not a map of {expected.image_size} with {count} labels"
         tied = labels != expected.semantic
-        best, chosen = logits[:, tied].max(0), logits[(labels[tied], *tied.nonzero())]
-        wrong = np.count_nonzero(~(best - chosen <= SCORE_LIMIT * np.maximum(1, np.abs(best))))
+        wrong = np.count_nonzero(~expected.labels_tie(tied, labels[tied]))
         if wrong or tied.mean() > _MOST_TIED:
             return f"semantic: {wrong or tied.sum()} pixels have another label"
         matching.tied_pixels += int(tied.sum())

@@ -3,18 +3,14 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from scipy.optimize import linear_sum_assignment
-from torch.nn import functional as F
 
-from d2trace.runtime.detections import Detections
-from d2trace.verify.reading import Expected, outline
+from d2trace.runtime.detections import PATCHES, Detections
+from d2trace.verify.expected import BOX_LIMIT, SCORE_LIMIT, Expected, outline
+from d2trace.verify.overlaps import box_iou
 
-BOX_LIMIT = 0.1  # pixels at the network's resolution
-SCORE_LIMIT = 1e-3
 MASK_IOU_LIMIT = 0.99
 _PAIRING_GRID = 160
-MASK_OUTPUTS = ("masks", "mask_probs", "small_masks", "mask_steps")
+MASK_OUTPUTS = ("masks", "mask_probs", "small_masks", "mask_steps", PATCHES)
 _ROW_OUTPUTS = ("boxes", "scores", "classes", *MASK_OUTPUTS, "keypoints")
 
 
@@ -31,15 +27,6 @@ class Matching:
     mask_iou: float = 1.0
     tied_pixels: int = 0
     by_mask: bool = False
-
-
-def box_iou(these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    from detectron2.structures import Boxes, RotatedBoxes, pairwise_iou, pairwise_iou_rotated
-
-    kind, iou = (
-        (Boxes, pairwise_iou) if these.shape[1] == 4 else (RotatedBoxes, pairwise_iou_rotated)
-    )
-    return iou(kind(torch.tensor(these)), kind(torch.tensor(those))).numpy()
 
 
 def mask_iou(one: np.ndarray, other: np.ndarray) -> float:
@@ -79,10 +66,9 @@ def match(expected: Expected, found: Detections, row_names: list[str]) -> Matchi
             distance[:] = [_off_outline(found, j) for j in range(len(found))]
             apart = (1 - mask_overlaps(expected, found)) / (1 - MASK_IOU_LIMIT)
         gap = np.abs(expected.scores[:, None] - found.scores)
-        # Capped, so that one stray detection cannot pull a chain of good pairs apart.
         cost = np.nan_to_num(np.minimum(apart + gap / SCORE_LIMIT, 100), nan=100)
         cost[expected.classes[:, None] != found.classes] = 101
-        for i, j in zip(*map(np.ndarray.tolist, linear_sum_assignment(cost))):
+        for i, j in _nearest_first(cost):
             if expected.classes[i] != found.classes[j]:
                 continue
             if not distance[i, j] <= BOX_LIMIT:
@@ -104,6 +90,20 @@ def match(expected: Expected, found: Detections, row_names: list[str]) -> Matchi
     matching.missing = [i for i in range(len(expected)) if i not in matching.pairs]
     matching.extra = sorted(set(range(len(found))) - set(matching.pairs.values()))
     return matching
+
+
+def _nearest_first(cost: np.ndarray) -> list[tuple[int, int]]:
+    """Pairs in which each row and each column comes once."""
+    pairs: dict[int, int] = {}
+    columns: set[int] = set()
+    for place in cost.argsort(None, kind="stable").tolist():
+        row, column = divmod(place, cost.shape[1])
+        if row not in pairs and column not in columns:
+            pairs[row] = column
+            columns.add(column)
+            if len(pairs) == min(cost.shape):
+                break
+    return sorted(pairs.items())
 
 
 def _off_outline(found: Detections, index: int) -> float:
@@ -156,23 +156,10 @@ def _keypoint_problem(
     distance = np.abs(wanted[:, :2] - got[:, :2]).max(1) * expected.scale
     moved = ~(distance <= BOX_LIMIT)
     if moved.any():
-        if expected.heatmaps is None or not _equally_hot(expected, i, got)[moved].all():
+        if not expected.keypoints_tie(i, got[:, :2])[moved].all():
             return f"keypoints: off by {distance.max():.3g} px (limit {BOX_LIMIT})"
         matching.tied_pixels += int(moved.sum())
     return None
-
-
-def _equally_hot(expected: Expected, i: int, got: np.ndarray) -> np.ndarray:
-    """Whether each point is another pixel, at which the reference's heat map ties with its best."""
-    assert expected.heatmaps is not None and expected.keypoints is not None
-    wanted, low, high = expected.keypoints[i], expected.boxes[i, :2], expected.boxes[i, 2:]
-    size = np.maximum(high - low, 1 / expected.scale)
-    points = (np.stack([wanted[:, :2], got[:, :2]], 1) - low) / size * 2 - 1
-    grid = torch.tensor(points, dtype=torch.float32)[:, None]
-    heat = F.grid_sample(expected.heatmaps[i][:, None], grid, "bicubic", "border", False)
-    best, other = heat[:, 0, 0].numpy().T
-    another_pixel = np.abs(wanted[:, :2] - got[:, :2]).max(1) * expected.scale > 0.5 - BOX_LIMIT
-    return another_pixel & (np.abs(best - other) <= 1e-4 * np.maximum(1, np.abs(best)))
 
 
 def _field_problem(

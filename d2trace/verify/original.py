@@ -26,6 +26,7 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
     from d2trace.capture.working_copy import working_copy
     from d2trace.models.handed_over import resolve
     from d2trace.models.info import INFO_ATTRIBUTE
+    from d2trace.models.shortcuts import Shortcuts
     from d2trace.verify.reference import Reference
 
     bare = isinstance(model, nn.Module) and not hasattr(model, INFO_ATTRIBUTE)
@@ -44,6 +45,9 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
         holder.test_score_thresh = thresholds.get(
             "score", thresholds.get("fixed_score", holder.test_score_thresh)
         )
+    if recorded := source.get("shortcuts"):
+        (shortcuts := Shortcuts(**recorded)).change(copy)
+        info = replace(info, rule=shortcuts.resizing(info.rule))
     return Reference(copy, replace(info, labels=manifest.labels))
 
 

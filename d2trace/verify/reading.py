@@ -9,37 +9,44 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.structures import Instances
+from torch.nn import functional as F
 
 from d2trace.errors import VerificationError
 from d2trace.manifest import Labels
-from d2trace.runtime.detections import Detections
+from d2trace.verify.expected import BOX_LIMIT, SCORE_LIMIT, Expected, outline
 
 _TAKEN = {"image", "proposals", "num_detections", "semantic", "panoptic", "segments"}
 _TAKEN |= {"small_masks", "mask_steps"}
 _TAKEN |= {"boxes", "scores", "classes", "masks", "mask_probs", "keypoints", "features"}
 
 
-class Expected(Detections):
-    """Detections, with the scores behind each choice of a best pixel or a best label."""
+class WithScores(Expected):
+    """Has the scores behind each choice of a best pixel or a best label."""
 
-    scale = 1.0  # network pixels for each pixel of the image
-    network_pixels = 0
-    outlined = False  # whether the model gave no boxes, so that they outline its masks
-    sides: frozenset[tuple[int, bool]] = frozenset()  # of the branches on data, those it took
     heatmaps: torch.Tensor | None = None
-    semantic_logits: np.ndarray | None = None
+    logits = np.zeros(0)
 
-    def peak(self, name: str) -> float:
-        """The largest magnitude in an output."""
-        peaks = vars(self).setdefault("_peaks", {})
-        if name not in peaks:
-            peaks[name] = float(np.abs(self.outputs[name].astype(np.float32)).max(initial=0))
-        return peaks[name]
+    def keypoints_tie(self, row: int, points: np.ndarray) -> np.ndarray:
+        if self.heatmaps is None or self.keypoints is None:
+            return super().keypoints_tie(row, points)
+        wanted, low, high = self.keypoints[row, :, :2], self.boxes[row, :2], self.boxes[row, 2:]
+        size = np.maximum(high - low, 1 / self.scale)
+        grid = torch.tensor((np.stack([wanted, points], 1) - low) / size * 2 - 1).float()[:, None]
+        heat = F.grid_sample(self.heatmaps[row][:, None], grid, "bicubic", "border", False)
+        best, other = heat[:, 0, 0].numpy().T
+        another_pixel = np.abs(wanted - points).max(1) * self.scale > 0.5 - BOX_LIMIT
+        return another_pixel & (np.abs(best - other) <= 1e-4 * np.maximum(1, np.abs(best)))
 
+    def labels_tie(self, where: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        best, chosen = self.logits[:, where].max(0), self.logits[(labels, *where.nonzero())]
+        return best - chosen <= SCORE_LIMIT * np.maximum(1, np.abs(best))
 
-def outline(mask: np.ndarray) -> list[int]:
-    columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
-    return [columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0, 0, 0, 0]
+    def runner_up(self) -> np.ndarray:
+        best, others = self.outputs["semantic"], self.logits.copy()
+        np.put_along_axis(others, best[None], -np.inf, 0)
+        second = others.argmax(0).astype(np.int32)
+        ties = self.labels_tie(np.ones(best.shape, bool), second.ravel()).reshape(best.shape)
+        return np.where(ties, second, best)
 
 
 def read_result(result: Any, size: tuple[int, int], labels: Labels) -> Expected:
@@ -49,7 +56,7 @@ def read_result(result: Any, size: tuple[int, int], labels: Labels) -> Expected:
     heatmaps = fields.pop("pred_keypoint_heatmaps", None)
     outputs, outlined = _detections(fields) if found is not None else ({}, False)
 
-    logits = None
+    logits = np.zeros(0)
     if "sem_seg" in rest:
         logits = _array(rest.pop("sem_seg"))
         outputs["semantic"] = logits.argmax(0).astype(np.int32)
@@ -60,8 +67,8 @@ def read_result(result: Any, size: tuple[int, int], labels: Labels) -> Expected:
     for key, value in rest.items():
         spread(f"image_{key}" if key in taken else f"{key}", value, whole)
 
-    expected = Expected(size, {**outputs, **whole}, labels, per_image=tuple(whole))
-    expected.outlined, expected.semantic_logits = outlined, logits
+    expected = WithScores(size, {**outputs, **whole}, labels, per_image=tuple(whole))
+    expected.outlined, expected.logits, expected.label_count = outlined, logits, len(logits)
     expected.heatmaps = None if heatmaps is None else heatmaps.cpu()
     return expected
 

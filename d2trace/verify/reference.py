@@ -9,7 +9,8 @@ from torch import nn
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.preprocess import eager_inputs
 from d2trace.torch_export.noise import SEED
-from d2trace.verify.reading import Expected, read_result
+from d2trace.verify.expected import Expected
+from d2trace.verify.reading import read_result
 
 __all__ = ["Expected", "Reference"]
 

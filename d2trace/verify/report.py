@@ -14,6 +14,8 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
         count = sum(route in case["routes"] for case in cases)
         share = f" on {count} of them" if count < len(cases) else ""
         lines.insert(1, f"as run by {report['routes'][0]}, and by {route}{share}")
+    if "provider" in report:
+        lines.insert(1, "on {device}, by {provider}, in {precision}".format_map(report))
     lines += [f"note: {note}" for note in report["notes"] if note not in told]
     lines += [f"not covered: {gap}" for gap in report.get("not_covered", ())]
     return "\n  ".join(lines)

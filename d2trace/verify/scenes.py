@@ -39,8 +39,8 @@ def scenes(
             images[name] = np.concatenate(strip)[: size[0]]
         elif sources and not static:
             images[name] = resized(sources[number % len(sources)], size)
-        elif number == 0 and use_photo and channels == 3 and (photo := _photo()) is not None:
-            images[name] = resized(photo, size)
+        elif number == 0 and use_photo and channels == 3 and (portrait := photo()) is not None:
+            images[name] = resized(portrait, size)
         else:
             images[name] = drawn_scene(*size, number, channels)
     return images
@@ -59,7 +59,7 @@ def _variant(image: np.ndarray, number: int) -> np.ndarray:
     return (shifted * (1 - 0.25 * (number * 0.618 % 1))).astype(np.uint8)
 
 
-def _photo() -> np.ndarray | None:
+def photo() -> np.ndarray | None:
     """A portrait that comes with matplotlib, which detectron2 depends on."""
     import matplotlib
 

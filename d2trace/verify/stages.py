@@ -16,10 +16,11 @@ from d2trace.runtime.detections import Detections
 from d2trace.settings import ExportSettings
 from d2trace.signature import IMAGE
 from d2trace.verify.candidates import Route
+from d2trace.verify.cases import Case
 from d2trace.verify.exact import ExactJudge
 from d2trace.verify.reference import Reference
 from d2trace.verify.scenes import companions
-from d2trace.verify.trials import Bench, Case
+from d2trace.verify.trials import Bench
 
 
 def failing_stage(

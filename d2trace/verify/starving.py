@@ -22,9 +22,10 @@ from d2trace.signature import Signature
 from d2trace.torch_export.branches.heap import has_own_attributes
 from d2trace.tracing.watch import Side
 from d2trace.verify.candidates import routes_to
+from d2trace.verify.cases import Case
+from d2trace.verify.judges import judge_for
 from d2trace.verify.reference import Reference
-from d2trace.verify.suite import judge_for
-from d2trace.verify.trials import Bench, Case
+from d2trace.verify.trials import Bench
 
 _THRESHOLD = re.compile(r"thr|_th(_|$)|conf|min_score|cutoff", re.IGNORECASE)
 

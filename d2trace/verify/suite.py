@@ -1,7 +1,7 @@
 """Chooses the cases, has a judge weigh each, and writes the report."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
-from d2trace.verify.agreement import LossyJudge
 from d2trace.verify.branches import gaps, required, untaken, unusual_images
 from d2trace.verify.candidates import Route
-from d2trace.verify.exact import ExactJudge
+from d2trace.verify.cases import Case
+from d2trace.verify.judges import judge_for
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import scenes
-from d2trace.verify.trials import Bench, Case, Refused, Trial
+from d2trace.verify.trials import Bench, Refused
 
 _MORE_SAMPLES = "Pass --sample-image with a picture in which the model finds something."
 
@@ -30,21 +30,6 @@ class _Summary(NamedTuple):
 
 def _summary(expected: Expected) -> _Summary:
     return _Summary(expected.scores, expected.network_pixels, len(expected.segments or ()))
-
-
-class Judge(Protocol):
-    def weigh(self, trial: Trial) -> int:
-        """How many detections were compared. Raises if this trial alone condemns the export."""
-
-    def report(self) -> dict[str, Any]:
-        """The figures over all trials. Raises if they are not good enough."""
-
-
-def judge_for(manifest: Manifest, max_loss: float | None = None) -> Judge:
-    signature = Signature.of(manifest)
-    if manifest.precision == "fp32":
-        return ExactJudge(signature, manifest.thresholds)
-    return LossyJudge(signature, manifest.precision, max_loss)
 
 
 class Suite:

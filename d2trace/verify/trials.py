@@ -1,8 +1,7 @@
 """Runs one case on both sides: every slot of a batch, by every route."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,49 +14,15 @@ from d2trace.signature import Signature
 from d2trace.tracing.source import own_place
 from d2trace.tracing.watch import sides_taken
 from d2trace.verify.candidates import Route
+from d2trace.verify.cases import Case, Mismatch, Trial
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import companions
 
 _LARGE = 500_000  # pixels that the network sees
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    name: str
-    image: np.ndarray
-    threshold: float | None = None  # in place of the model's own, on both sides
-    only_for_its_size: bool = False  # then one route will do, if it is large: all share the graph
-
-    def __str__(self) -> str:
-        return "{} ({}x{})".format(self.name, *self.image.shape[:2])
-
-
-class Mismatch(VerificationError):
-    """Carries the failing case, so that the caller can find out which stage brought it in."""
-
-    def __init__(self, message: str, case: Case) -> None:
-        super().__init__(message)
-        self.case = case
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return VerificationError, self.args
-
-
 class Refused(Exception):
     """The case cannot be run, and that is no fault of the export. The text says why."""
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """One image's two results. `rerun(jitter)` runs the reference again, with noise."""
-
-    case: Case
-    slot: int
-    route: str
-    where: str
-    expected: Expected
-    found: Detections
-    rerun: Callable[[tuple[int, float]], Expected]
 
 
 class Bench:
@@ -80,6 +45,17 @@ class Bench:
             expected = self.reference(case.image, jitter=jitter, **side_inputs)
         expected.sides = frozenset(taken)
         return expected
+
+    def first_route(self) -> Route:
+        """As `routes[0]`, but it opens nothing again that is open."""
+        route = self.routes[0]
+
+        def open_(score_threshold: float | None) -> Any:
+            if score_threshold is None and route.name in self._as_saved:
+                return self._as_saved[route.name]
+            return route.open(score_threshold=score_threshold)
+
+        return Route(route.name, open_)
 
     def trials(self, case: Case, known: Expected | None = None) -> Iterator[Trial]:
         """`known` is the reference's result for the case's own image, if it has been run."""

@@ -4,13 +4,14 @@ from pathlib import Path
 import pytest
 
 import d2trace
-from d2trace.formats import FORMATS
+from d2trace.formats import formats_with_free_sizes
 from tests.families import FAMILIES, build
 
 SUPPORT = Path(__file__).parents[2] / "docs" / "support.md"
 # TorchScript is the quickest to write and read back; `make test-all` runs the others.
 EVERY_FORMAT = [
-    pytest.param(f, marks=[] if f == "torchscript" else pytest.mark.slow) for f in FORMATS
+    pytest.param(f, marks=[] if f == "torchscript" else pytest.mark.slow)
+    for f in formats_with_free_sizes()
 ]
 
 

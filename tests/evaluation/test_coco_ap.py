@@ -97,6 +97,8 @@ def assert_agree(scores, expected):
     for task, metrics in scores.items():
         assert 5 < metrics["AP"] < 95
         for metric, value in metrics.items():
+            if metric.startswith("F1"):  # detectron2 has none
+                continue
             if value is None:
                 assert np.isnan(expected[task][metric])
             else:
@@ -206,7 +208,7 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     assert_agree(scores["artifact"], detectron2_scores(predictor, tmp_path))
 
 
-def test_crowded_images_and_lvis_files(tmp_path, capsys):
+def test_crowded_images_and_lvis_files(tmp_path, caplog):
     corners = np.array([[x, y] for x in range(0, 150, 10) for y in range(0, 100, 10)], np.float32)
     outputs = {"boxes": np.hstack([corners, corners + 8]), "classes": np.zeros(150, int)}
     model = NoisyModel([Detections((100, 150), outputs)])
@@ -219,8 +221,9 @@ def test_crowded_images_and_lvis_files(tmp_path, capsys):
 
     def measure(**options):
         (tmp_path / "truth.json").write_text(json.dumps(data))
+        caplog.clear()
         scores = evaluate(model, tmp_path / "truth.json", tmp_path, **options)
-        return scores["artifact"]["bbox"]["AP"], capsys.readouterr().err
+        return scores["artifact"]["bbox"]["AP"], caplog.text
 
     ap, notes = measure()
     assert ap == pytest.approx(100 * 67 / 101)

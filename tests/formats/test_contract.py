@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import d2trace
-from d2trace.formats import FORMATS, get_format
+from d2trace.formats import formats_with_free_sizes, get_format
 from d2trace.manifest import Labels
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
@@ -49,7 +49,7 @@ def demo():
     return d2trace.build_model("demo")
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=formats_with_free_sizes())
 def artifact(request, demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     manifest = d2trace.export(demo, folder, format=request.param, sample_images=[DEMO_IMAGE])
@@ -82,7 +82,7 @@ def test_stock_runtime_alone_gives_eagers_detections(artifact, demo, tmp_path):
 
 def test_manifest_and_loader(artifact, demo):
     folder, manifest = artifact
-    assert set(manifest.checksums) == set(get_format(manifest.format).files)
+    assert set(manifest.checksums) == {*get_format(manifest.format).files, "recorded.npz"}
     assert manifest.verification["detections"] > 10
     assert 0 in [image["detections"] for image in manifest.verification["images"]]
     assert "detectron2." not in (folder / "manifest.json").read_text()
@@ -113,7 +113,7 @@ def test_the_file_names_no_device_and_no_local_path(artifact):
         assert notes["class_names"] == manifest.labels.class_names != Labels().class_names
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", formats_with_free_sizes())
 def test_version_1_artifacts_still_open(format, demo):
     image = read_image(DEMO_IMAGE)
     assert assert_same(demo, image, d2trace.load(DATA / "v1" / format)(image)) >= 3
@@ -129,7 +129,11 @@ def test_loading_imports_neither_torch_nor_detectron2(format):
 
 
 @pytest.mark.parametrize(
-    "format", [pytest.param(f, marks=[] if f == "onnx" else pytest.mark.slow) for f in FORMATS]
+    "format",
+    [
+        pytest.param(f, marks=[] if f == "onnx" else pytest.mark.slow)
+        for f in formats_with_free_sizes()
+    ],
 )
 def test_trained_keypoints_and_panoptic_maps(format, tmp_path):
     name = DATA / "panoptic_keypoints"

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from d2trace.bulk import run
 from d2trace.errors import InputError
-from d2trace.manifest import TensorSpec
+from d2trace.manifest import Labels, TensorSpec
 from d2trace.runtime.densepose import OUTPUTS
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.draw import draw
@@ -74,7 +74,7 @@ def test_records_and_drawings_hold_the_parts():
 
 
 class Predictor:
-    manifest = SimpleNamespace(batch=None)
+    manifest = SimpleNamespace(batch=None, checksums={}, labels=Labels())
     signature = Signature(
         (TensorSpec("image", "uint8", [*SIZE, 3]),), [TensorSpec(n, "float32", []) for n in OUTPUTS]
     )
@@ -84,7 +84,7 @@ class Predictor:
 
 
 def test_predict_writes_numbers_without_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "load", lambda *_, **__: Predictor())
+    monkeypatch.setattr("d2trace.runtime.team.Predictor", lambda *_, **__: Predictor())
     Image.new("RGB", SIZE[::-1]).save(photo := tmp_path / "a.jpg")
     run.predict("out", photo, draw=tmp_path / "parts", densepose="labels")
     assert np.array_equal(Image.open(tmp_path / "parts/a.jpg.png"), people().densepose.labels)

@@ -191,7 +191,9 @@ def test_a_right_artifact_passes_on_every_kind_of_case(reference, precision, bat
     report = verify(reference, right, precision, batch, stock_fault=right)
     names = {image["name"] for image in report["images"]}
     assert names >= {"tall", "tiny", "odd", "larger", "a higher threshold", "no detections"}
-    assert report["detections"] > 25 and not report["not_covered"]
+    assert report["detections"] > 25
+    # Its background is a segment in every image.
+    assert report["not_covered"] == ["an image without segments: the model always returns some"]
     if precision == "int8":
         outputs = {*ROWS, "semantic", "panoptic", "colour"} - {"classes"}
         assert outputs <= set(report["loss"]) and len(report["class_loss"]) == 3

@@ -8,6 +8,7 @@ import numpy as np
 from d2trace.errors import InputError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
+from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, providers_for
 from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
@@ -27,7 +28,7 @@ TO_ONNX = (
         "accelerator_types",
         "file",
         lazily(_HERE + "accelerator_types"),
-        when=lambda settings: settings.static is not None,
+        when=lambda settings: settings.for_accelerators,
     ),
 )
 LAST = Pass("loop_over_images", "file", lazily(_HERE + "loop_over_images"), optional=False)
@@ -37,9 +38,10 @@ class Onnx(Format):
     name = "onnx"
     files = ("model.onnx",)
     extra = "onnx"
+    triton_backend = "onnxruntime"
     libraries = ("onnx", "onnxruntime")
-    precisions = ("fp32", "fp16", "int8")
-    devices = ("cpu", "cuda")
+    precisions = ("fp32", "fp16", "int8", "mixed")
+    devices = ("cpu", *PROVIDERS)
     passes = (
         *TO_ONNX,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
@@ -56,6 +58,9 @@ class Onnx(Format):
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:
         return "onnx", "onnx_ir", "onnxscript", "onnxruntime"
 
+    def engine(self, device: str) -> str:
+        return CPU if device == "cpu" else PROVIDERS[device.partition(":")[0]][0]
+
     def save(self, draft: Draft, folder: Path) -> None:
         import onnx
 
@@ -68,7 +73,7 @@ class Onnx(Format):
         else:
             from d2trace.formats.onnx.int8 import quantise
 
-            quantise(model, draft.calibration(), file)
+            quantise(model, draft.calibration(), file, draft.settings.for_accelerators)
         onnx.checker.check_model(str(file))
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
@@ -86,14 +91,21 @@ class Onnx(Format):
                 np.array(score_threshold, np.float32)
             )
             settings.add_initializer(THRESHOLD_NAME, threshold)
-        providers = _providers(device, onnxruntime.get_available_providers())
-        session = onnxruntime.InferenceSession(
-            str(folder / self.files[0]), settings, providers=providers
-        )
-        if device != "cpu" and session.get_providers()[0] == "CPUExecutionProvider":
-            raise InputError(
-                f"ONNX Runtime could not start on {device}\n  Check its CUDA libraries."
+        providers = providers_for(device, onnxruntime.get_available_providers())
+        if device != "cpu":
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        settings.enable_mem_pattern = False  # it would keep a plan for every image size
+        try:
+            session = onnxruntime.InferenceSession(
+                str(folder / self.files[0]), settings, providers=providers, enable_fallback=0
             )
+        except Exception as error:  # its own classes share no base
+            raise InputError(
+                f"ONNX Runtime cannot open {folder} on {device}: {str(error).strip()}\n"
+                "  Check the device and its libraries, or upgrade onnxruntime."
+            ) from error
+        if device != "cpu":
+            check_in_use(session, device, providers[0][0])
         names, quietly = signature.names(), onnxruntime.RunOptions()
         quietly.log_severity_level = 4  # an error is raised, and need not be printed too
 
@@ -105,19 +117,3 @@ class Onnx(Format):
                 return dict(zip(names, session.run(names, inputs, quietly)))
 
         return run
-
-
-def _providers(device: str, available: list[str]) -> list[Any]:
-    kind, _, index = device.partition(":")
-    if device == "cpu":
-        return ["CPUExecutionProvider"]
-    if kind != "cuda" or not (index or "0").isdigit():
-        raise InputError(f"unknown device {device!r} for ONNX\n  Use cpu, cuda or cuda:N.")
-    if "CUDAExecutionProvider" not in available:
-        raise InputError(
-            f"cannot use device {device}: this onnxruntime has no CUDA support\n"
-            "  Install onnxruntime-gpu in its place, or use device cpu."
-        )
-    # TF32 rounds to 10 bits, which is not the fp32 that was verified.
-    settings = {"device_id": int(index or 0), "use_tf32": 0}
-    return [("CUDAExecutionProvider", settings), "CPUExecutionProvider"]

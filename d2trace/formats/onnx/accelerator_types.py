@@ -10,7 +10,7 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 def apply(model: ir.Model, _settings: ExportSettings) -> bool:
     """Sums of counts stay exact in float32 up to 2^24."""
-    changed = False
+    changed = _sizes_from_floats(model)
     for write, node in each_call(model, "typed", "Clip", "CumSum", "NonZero"):
         (source, *others), (result,) = node.inputs, node.outputs
         if (kind := source.dtype) is None or kind in _FLOATS:
@@ -27,4 +27,18 @@ def apply(model: ir.Model, _settings: ExportSettings) -> bool:
             write.replace(result, "Cast", sums, to=kind)
         else:
             node.replace_input_with(0, source)
+    return changed
+
+
+def _sizes_from_floats(model: ir.Model) -> bool:
+    """Bytes may go only into a Cast, so their shape is read from its result."""
+    changed = False
+    for image in (value for value in model.graph.inputs if value.dtype == ir.DataType.UINT8):
+        readers = list(image.consumers())
+        if cast := next((node for node in readers if node.op_type == "Cast"), None):
+            for shape in (node for node in readers if node.op_type == "Shape"):
+                shape.replace_input_with(0, cast.outputs[0])
+                changed = True
+    if changed:
+        model.graph.sort()
     return changed

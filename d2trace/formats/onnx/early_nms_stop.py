@@ -25,7 +25,17 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
 
 
 def _prefix_length(node: fx.Node) -> int | None:
-    """Recognises `rewrites.selection.first`: index_select at nonzero(arange(n) < limit)."""
+    """Recognises `rewrites.selection.first`: index_select at nonzero(arange(n) < limit).
+
+    And `padded_nms`: cat, and then index_select at arange(limit).
+    """
+    if is_call(node, aten.cat.default) and len(node.users) == 1:
+        (reader,) = node.users
+        is_padding = is_call(reader, aten.index_select.default) and is_call(
+            reader.args[2], aten.arange.default
+        )
+        length = reader.args[2].args[0] if is_padding else None
+        return length if isinstance(length, int) else None
     if not is_call(node, aten.index_select.default):
         return None
     node = node.args[2]

@@ -23,7 +23,10 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self.inputs, None)
 
 
-def quantise(model: ir.Model, inputs: Iterator[dict[str, np.ndarray]], path: Path) -> None:
+def quantise(
+    model: ir.Model, inputs: Iterator[dict[str, np.ndarray]], path: Path, symmetric: bool
+) -> None:
+    """TensorRT takes only the `symmetric` kind: signed, with no zero points and a float bias."""
     operations = []
     for node in model.graph:
         is_layer = node.op_type in ("Conv", "Gemm") and node.inputs[1].is_initializer()
@@ -40,7 +43,8 @@ def quantise(model: ir.Model, inputs: Iterator[dict[str, np.ndarray]], path: Pat
             _Reader(inputs),
             nodes_to_quantize=sorted(hidden_layers(operations)),
             per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
+            activation_type=getattr(quantization.QuantType, "QInt8" if symmetric else "QUInt8"),
+            extra_options={"ActivationSymmetric": True, "QuantizeBias": False} if symmetric else {},
             # CPUs without VNNI add pairs of products in 16 bits, which full weights overflow.
             reduce_range=True,
             use_external_data_format=needs_external_data(model),

@@ -15,6 +15,7 @@ from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
 _HERE = "d2trace.formats.openvino."
+_KERNELS_KEPT = 256
 
 
 class OpenVino(Format):
@@ -22,8 +23,8 @@ class OpenVino(Format):
     files = ("model.xml", "model.bin")
     extra = "openvino"
     libraries = ("openvino",)
-    precisions = ("fp32", "fp16", "int8")
-    devices = ("cpu", "gpu", "npu")
+    precisions = ("fp32", "fp16", "int8", "mixed")
+    devices = ("cpu", "gpu", "npu", "auto")
     # No row_pooling: OpenVINO's own RoiAlign is fast.
     passes = (
         *TO_ONNX,
@@ -68,7 +69,9 @@ class OpenVino(Format):
         from openvino import opset13
 
         core, target = openvino.Core(), device.upper().replace(":", ".")
-        if target != "CPU" and not any(name.startswith(target) for name in core.available_devices):
+        if target.startswith(("AUTO", "HETERO", "MULTI")):  # these choose among the others
+            target = device.upper()
+        elif target != "CPU" and not any(one.startswith(target) for one in core.available_devices):
             raise InputError(
                 f"OpenVINO has no device {device}\n  It finds: {', '.join(core.available_devices)}"
             )
@@ -81,11 +84,20 @@ class OpenVino(Format):
             "INFERENCE_PRECISION_HINT": "f32",
             "PERFORMANCE_HINT": "LATENCY",
         }
-        if threads and target == "CPU":
-            settings["INFERENCE_NUM_THREADS"] = threads
+        # It keeps kernels for the sizes that it has seen, by default thousands of each kind.
+        on_cpu: dict[str, Any] = {"CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
+        if threads:  # pinned, two predictors could share a core while others are idle
+            on_cpu |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        core.set_property("CPU", on_cpu)
 
         def new_request() -> Any:
-            return core.compile_model(model, target, settings).create_infer_request()
+            try:
+                return core.compile_model(model, target, settings).create_infer_request()
+            except RuntimeError as error:
+                raise InputError(
+                    f"OpenVINO cannot run this on {device}: {str(error).strip().splitlines()[-1]}\n"
+                    "  Use device cpu; or export with --static, which more devices take."
+                ) from error
 
         sound, names, in_use = [new_request()], signature.names(), threading.Lock()
 

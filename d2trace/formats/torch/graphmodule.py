@@ -17,7 +17,7 @@ class GraphModule(Format):
     files = ("model.pt2",)
     extra = "torch"
     libraries = ("torch", "torchvision")
-    precisions = ("fp32", "fp16")
+    precisions = ("fp32", "fp16", "bf16")
     devices = ("cpu", "cuda")
     passes = (
         CHANNELS_LAST,

@@ -20,6 +20,8 @@ def session_for(
     """Without a `signature`, inputs are passed in the order that they are given."""
     import torch
 
+    from d2trace.tracing.precision import full_precision
+
     device, threads, score_threshold = options.device, options.threads, options.score_threshold
     try:
         module.to(device)
@@ -34,7 +36,7 @@ def session_for(
         if changed := threads not in (None, before):
             torch.set_num_threads(threads)
         try:
-            with torch.no_grad(), scope():
+            with torch.no_grad(), full_precision(device), scope():
                 names = [spec.name for spec in signature.inputs] if signature else inputs
                 arrays = (np.require(inputs[name], None, ["C", "W"]) for name in names)
                 outputs = module(*(torch.from_numpy(array).to(device) for array in arrays))

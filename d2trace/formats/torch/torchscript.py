@@ -14,7 +14,7 @@ class TorchScript(Format):
     files = ("model.ts",)
     extra = "torch"
     libraries = ("torch", "torchvision")
-    precisions = ("fp32", "fp16")
+    precisions = ("fp32", "fp16", "bf16")
     devices = ("cpu", "cuda")
     passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
 

@@ -1,0 +1,85 @@
+"""`model.aoti.pt2`: an AOTInductor package, compiled for this kind of CPU. It runs from C++ too."""
+
+from pathlib import Path
+from typing import Any
+
+from d2trace.errors import InputError, TraceError
+from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.torch.session import session_for
+from d2trace.passes import CHANNELS_LAST
+from d2trace.settings import ExportSettings
+from d2trace.signature import Signature
+
+
+class Aoti(Format):
+    name = "aoti"
+    files = ("model.aoti.pt2",)
+    extra = "torch"
+    libraries = ("torch", "torchvision")
+    precisions = ("fp32",)
+    devices = ("cpu",)
+    passes = (CHANNELS_LAST,)
+
+    def check(self, settings: ExportSettings) -> None:
+        if settings.static is None:
+            raise InputError(
+                "AOTInductor compiles graphs with free sizes to wrong results\n"
+                "  Add --static HEIGHTxWIDTH, or use --format onnx."
+            )
+        if settings.target != "cpu":
+            raise InputError("aoti packages are compiled for the CPU only\n  Use --format onnx.")
+
+    def save(self, draft: Draft, folder: Path) -> None:
+        import torch
+
+        from d2trace.capture.accelerators import varying_nodes
+        from d2trace.torch_export.program import to_program
+
+        if varying_nodes(draft.graph):
+            raise TraceError(
+                "this model's inner shapes depend on the data, which AOTInductor may compile to "
+                "wrong results\n  Use --format onnx."
+            )
+        # A constant would be compiled in, so the threshold is a last input.
+        stored = {
+            name: str(value.item())
+            for name, value in draft.graph.named_buffers()
+            if name == THRESHOLD_NAME
+        }
+        options = {"aot_inductor.metadata": stored, "cpp.dynamic_threads": True}
+        try:
+            torch._inductor.aoti_compile_and_package(
+                to_program(draft.graph, tuple(stored)),
+                package_path=str(folder / self.files[0]),
+                inductor_configs=options,
+            )
+        except Exception as error:
+            raise TraceError(
+                f"AOTInductor cannot compile this graph: {str(error).strip().splitlines()[0]}\n"
+                "  It needs a C++ compiler; --traceback shows torch's own report."
+            ) from error
+
+    def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
+        require_extra(self.extra, *self.libraries)
+        import torch
+        import torch._inductor
+        import torchvision  # noqa: F401 (registers NMS and ROI operators)
+
+        if options.device != "cpu":
+            raise InputError(f"an aoti package runs on the CPU, not {options.device}\n  Use cpu.")
+        try:
+            compiled = torch._inductor.aoti_load_package(str(folder / self.files[0]))
+        except RuntimeError as error:
+            raise InputError(
+                f"torch {torch.__version__} cannot open {folder}: {str(error).splitlines()[0]}\n"
+                "  A package fits one release of torch and one kind of CPU: export again here."
+            ) from error
+
+        class Package(torch.nn.Module):
+            def forward(self, *inputs: Any) -> Any:
+                return compiled(*inputs, *self.buffers())
+
+        module = Package()
+        if (threshold := compiled.get_metadata().get(THRESHOLD_NAME)) is not None:
+            module.register_buffer(THRESHOLD_NAME, torch.tensor(float(threshold)))
+        return session_for(module, options, signature)

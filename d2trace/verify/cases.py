@@ -1,0 +1,46 @@
+"""What verification runs, and what it gets back. Imports no framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from d2trace.errors import VerificationError
+from d2trace.runtime.detections import Detections
+from d2trace.verify.expected import Expected
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    name: str
+    image: np.ndarray
+    threshold: float | None = None  # in place of the model's own, on both sides
+    only_for_its_size: bool = False  # then one route will do, if it is large: all share the graph
+
+    def __str__(self) -> str:
+        return "{} ({}x{})".format(self.name, *self.image.shape[:2])
+
+
+class Mismatch(VerificationError):
+    """Carries the failing case, so that the caller can find out which stage brought it in."""
+
+    def __init__(self, message: str, case: Case) -> None:
+        super().__init__(message)
+        self.case = case
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VerificationError, self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One image's two results. `rerun(jitter)` runs the reference again, with noise."""
+
+    case: Case
+    slot: int
+    route: str
+    where: str
+    expected: Expected
+    found: Detections
+    rerun: Callable[[tuple[int, float]], Expected]
