@@ -9,7 +9,7 @@ endif
 
 demo: $(ENV)
 	$(PYTHON) -m d2trace trace --config demo --sample-image d2trace/demo/shapes.png --output out/demo
-	$(PYTHON) -m d2trace predict out/demo d2trace/demo/shapes.png --draw out/pictures
+	$(PYTHON) -m d2trace predict out/demo d2trace/demo/shapes.png --draw out/pictures --json out/found.jsonl
 
 test: $(ENV)
 	$(PYTHON) -m pytest -n 2

@@ -1,6 +1,9 @@
 """The errors d2trace raises on purpose. Each names its cause and the next step."""
 
+import errno
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class D2TraceError(Exception):
@@ -25,6 +28,19 @@ class TraceError(D2TraceError):
 
 class VerificationError(D2TraceError):
     """The export does not find what the original finds."""
+
+
+@contextmanager
+def naming_full_disk(place: object) -> Iterator[None]:
+    """A failed write does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(
+            f"cannot write to {place}: {error.strerror}\n  Free some space, or choose another disk."
+        ) from error
 
 
 def tell(*notes: str) -> None:

@@ -44,6 +44,13 @@ class Labels:
     skeleton: list[list[int]] = field(default_factory=list)
     label_divisor: int | None = field(default=None, repr=False)
 
+    def __post_init__(self) -> None:
+        """Data sets also have numbers for names, and ids in quotes."""
+        for name in ("class_names", "semantic_names", "keypoint_names"):
+            object.__setattr__(self, name, [str(value) for value in getattr(self, name)])
+        object.__setattr__(self, "class_ids", [int(value) for value in self.class_ids])
+        object.__setattr__(self, "skeleton", [list(map(int, limb)) for limb in self.skeleton])
+
 
 @dataclass
 class Manifest:

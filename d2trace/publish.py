@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, naming_full_disk
 from d2trace.manifest import MANIFEST_NAME
 
 _SCRATCH = ".d2trace-staging-"
@@ -74,7 +74,8 @@ def staged(output: str | os.PathLike[str], names: Iterable[str] = ()) -> Iterato
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
         except OSError as error:
             raise _unwritable(target, error) from error
-        yield staging
+        with naming_full_disk(target):
+            yield staging
         try:
             _publish(staging, target)
         except OSError as error:

@@ -69,9 +69,9 @@ def verify_artifact(
             suite = Suite(reference, manifest, routes, say, limit)
             return suite.run(read_samples(sample_images, predictor.signature.channels))
     except VerificationError as error:
-        recorded, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
+        stored, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
         if manifest.source.get("live") and not reference.info.source.get("live"):
-            cause = "changes that no checkpoint holds" if recorded == used else "other weights"
+            cause = "changes that no checkpoint holds" if stored == used else "other weights"
             raise VerificationError(
                 f"{error}\n  It was exported from a live model, which may have had {cause}. "
                 "Pass that model to d2trace.verify_artifact."

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from d2trace.analysis.layer_graph import LayerGraph, Step
@@ -20,18 +21,23 @@ def check_destination(file: Path) -> None:
         raise InputError(f"cannot draw {file}: its name must end in {', '.join(_FORMATS)}")
     if not file.parent.is_dir():
         raise InputError(f"cannot draw {file}: there is no folder {file.parent}")
-    if file.suffix.lower() != ".dot" and shutil.which("dot") is None:
+    if file.suffix.lower() != ".dot" and _dot() is None:
         raise InputError(
             "drawing needs Graphviz's `dot` on the PATH\n"
             f"  Install graphviz, or write the source with --graph {file.with_suffix('.dot')}"
         )
 
 
+def _dot() -> str | None:
+    """This environment's own first: it need not have been activated."""
+    return shutil.which("dot", path=str(Path(sys.executable).parent)) or shutil.which("dot")
+
+
 def draw(graph: LayerGraph, file: Path) -> None:
     check_destination(file)
     content, kind = to_dot(graph).encode(), file.suffix.lower()[1:]
     if kind != "dot":
-        done = subprocess.run(["dot", f"-T{kind}"], input=content, capture_output=True)
+        done = subprocess.run([str(_dot()), f"-T{kind}"], input=content, capture_output=True)
         if done.returncode:
             raise D2TraceError(f"Graphviz could not draw {file}\n  {done.stderr.decode().strip()}")
         content = done.stdout

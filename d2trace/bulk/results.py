@@ -11,7 +11,7 @@ from typing import TextIO
 from d2trace.bulk import authorship
 from d2trace.bulk.layouts import JsonLines
 from d2trace.bulk.stream import Item
-from d2trace.errors import InputError
+from d2trace.errors import InputError, naming_full_disk
 
 
 class Results:
@@ -62,7 +62,10 @@ def results_file(path: Path, layout: JsonLines, settings: str) -> Iterator[Resul
         # A database, so that looking up a million finished files takes no memory.
         with closing(sqlite3.connect(journal, isolation_level=None, timeout=0)) as progress:
             _prepare(progress, settings, journal)
-            with partial.open("w", encoding="utf-8", newline="\n") as stream:
+            with (
+                naming_full_disk(path),
+                partial.open("w", encoding="utf-8", newline="\n") as stream,
+            ):
                 stream.write(layout.start)
                 results = Results(stream, layout, progress)
                 yield results

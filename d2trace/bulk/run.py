@@ -22,7 +22,7 @@ from d2trace.bulk.pictures import PictureFolder
 from d2trace.bulk.results import Results, results_file
 from d2trace.bulk.stream import Item, decode_ahead, describe, predict_each
 from d2trace.bulk.video import is_video
-from d2trace.errors import D2TraceError, InputError, tell
+from d2trace.errors import D2TraceError, InputError, naming_full_disk, tell
 from d2trace.formats.base import require_extra
 from d2trace.publish import sha256
 from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
@@ -121,7 +121,13 @@ def predict(
         if len({os.path.realpath(path) for path, _ in files}) < len(files):
             raise InputError("two kinds of results would go to one file\n  Give each its own name.")
         side_files = [file and sha256(Path(file)) for file in (annotations, proposals)]
-        settings = [manifest.checksums, vars(manifest.labels), side_files, category_ids, options]
+        settings: list[Any] = [
+            manifest.checksums,
+            vars(manifest.labels),
+            side_files,
+            category_ids,
+            options,
+        ]
         settings += [str(folder), densepose, least]
         results = [
             stack.enter_context(
@@ -134,7 +140,10 @@ def predict(
         if pictures:
             stack.push(lambda failure, *_: pictures.close(keep=failure is None))
         run = _Run(team, boxes, paint, pictures, results, outcome)
-        run.over(paths, folder, None if has_video else count)
+        with naming_full_disk(
+            " or ".join(map(str, filter(None, [folder, *dict(files)]))) or "stdout"
+        ):
+            run.over(paths, folder, None if has_video else count)
     if pictures and densepose is None and 0 < run.best_score < least:
         tell(f"nothing was drawn, as no score reaches {least:g}; set a lower --draw-threshold")
     outcome.records = [loads(line) for line in kept.getvalue().splitlines()]

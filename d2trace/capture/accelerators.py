@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from d2trace.passes.editing import aten, is_call
+from d2trace.passes.varying import is_nms, varying_nodes
 from d2trace.rewrites.keypoints import STATIC_PATCHES
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.shapes import upper_bound
@@ -18,7 +18,7 @@ def accelerator_notes(graph: fx.GraphModule, settings: ExportSettings, own_code:
         [
             upper_bound(node.args[1].meta["val"].shape[0])
             for node in graph.graph.nodes
-            if _is_nms(node)
+            if is_nms(node)
         ],
     )
     if any(size is None or size > _TENSORRT_NMS for size in sizes):
@@ -40,21 +40,3 @@ def accelerator_notes(graph: fx.GraphModule, settings: ExportSettings, own_code:
             "of its heat map; on a map with more peaks of about one height it may take another"
         )
     return notes
-
-
-def _is_nms(node: fx.Node) -> bool:
-    """torchvision's, or the form that a format's pass has given it."""
-    return str(node.target).endswith(".nms.default")
-
-
-def varying_nodes(graph: fx.GraphModule) -> list[fx.Node]:
-    """Those whose shape depends on data, other than an NMS and its padding."""
-
-    def varies(node: fx.Node) -> bool:
-        shape = getattr(node.meta.get("val"), "shape", ())
-        return not all(isinstance(size, int) or size.node.expr.is_number for size in shape)
-
-    def is_excused(node: fx.Node) -> bool:
-        return _is_nms(node) or is_call(node, aten.cat.default) and _is_nms(node.args[0][0])
-
-    return [node for node in graph.graph.nodes if varies(node) and not is_excused(node)]

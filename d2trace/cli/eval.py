@@ -9,7 +9,9 @@ from d2trace.cli.predict import add_run_arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="DIR", help="an artifact; name several to compare them")
-    parser.add_argument("--annotations", required=True, metavar="JSON", help="in COCO format")
+    parser.add_argument(
+        "--annotations", required=True, metavar="JSON", help="the labels, in COCO format"
+    )
     parser.add_argument(
         "--images", required=True, metavar="FOLDER", help="where each file_name starts from"
     )

@@ -52,6 +52,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status if isinstance(error, D2TraceError) else 2
+    except Exception as error:
+        if args.traceback:
+            raise
+        print(f"error: {_unforeseen(error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+
+
+def _unforeseen(error: Exception) -> str:
+    cause = f"{type(error).__name__}: {error}".strip(" :\n")
+    if isinstance(error, MemoryError) or "allocate memory" in cause:
+        return f"out of memory ({cause})\n  Use smaller images or --tile, or a larger machine."
+    if isinstance(error, ImportError):
+        return f"{cause}\n  Install or repair that package; --traceback shows what imports it."
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return (
+        f"{cause}\n  This was not foreseen, at {frame.f_code.co_filename}:{line}. "
+        "--traceback shows how it came about."
+    )

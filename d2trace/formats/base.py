@@ -74,6 +74,7 @@ class Format(Protocol):
 
     def check(self, settings: ExportSettings) -> None:
         """Raises for a choice of settings that this format cannot serve."""
+        return
 
     def engine(self, device: str) -> str:
         """What runs the file on a device on which it has opened, for reports."""

@@ -13,6 +13,7 @@ from d2trace.models.user_code import describe_failure, listed, make_findable, ne
 if TYPE_CHECKING:
     from torch import nn
 
+    from d2trace.models.checkpoints import Checkpoint
     from d2trace.models.config import LoadedConfig
 
 ClassNames = str | os.PathLike | Sequence[str] | None
@@ -73,13 +74,6 @@ def build_model(
     if not random_weights:
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
         checkpoint = read_checkpoint(location, trust_code)
-        if ema:
-            checkpoint = checkpoint.averaged()
-        elif checkpoint.averages:
-            notes.append(
-                f"{checkpoint.name} also holds EMA weights ({checkpoint.averages.place}), which "
-                "training may have been evaluated with; add --ema to use them"
-            )
         if "://" not in location:
             location = os.path.abspath(os.path.expanduser(location))
         # The demo's weights go with its name, wherever d2trace is installed.
@@ -90,6 +84,8 @@ def build_model(
         notes.remove(loaded.inherited_names)
 
     if checkpoint is not None and checkpoint.whole is not None:
+        if ema:
+            checkpoint.averaged()  # says that it has none
         model, info = checkpoint.whole, replace(loaded.info, notes=tuple(notes))
         info = info_for(model, checkpoint.name, info, class_names is not None)
     else:
@@ -101,7 +97,10 @@ def build_model(
 
                 initialise(model, loaded.info)
             else:
-                notes += load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
+                checkpoint, on_choice = _chosen(checkpoint, model, ema)
+                notes += on_choice + load_weights(
+                    model, checkpoint, isinstance(loaded.settings, PythonConfig)
+                )
         info = replace(loaded.info, reference_notes=repairs, notes=tuple(notes))
     info = replace(info, source={**source, "state_sha256": state_digest(model)})
     setattr(model, INFO_ATTRIBUTE, info)
@@ -118,6 +117,20 @@ def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedCo
     from d2trace.models.config import load_config
 
     return load_config(config, overrides, imports, *options)
+
+
+def _chosen(
+    checkpoint: "Checkpoint", model: "nn.Module", ema: bool
+) -> tuple["Checkpoint", list[str]]:
+    checkpoint, notes = checkpoint.fitted(model.state_dict())
+    if ema:
+        return checkpoint.averaged(), notes
+    if checkpoint.averages:
+        notes.append(
+            f"{checkpoint.name} also holds EMA weights ({checkpoint.averages.place}), which "
+            "training may have been evaluated with; add --ema to use them"
+        )
+    return checkpoint, notes
 
 
 def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:

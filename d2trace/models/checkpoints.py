@@ -1,11 +1,11 @@
 """Reads a checkpoint file of any usual kind into a state dict."""
 
 import copy
-import hashlib
+import os
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from d2trace.errors import InputError
-from d2trace.models import ema, unpickle
+from d2trace.models import ema, nesting, unpickle
 from d2trace.models.downloads import cached_file, local_path
 from d2trace.models.saved import whole_model_in
+from d2trace.publish import sha256
 
 _WRAPPERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
 _PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
@@ -38,6 +39,31 @@ class Checkpoint:
     averages: ema.Averages | None = None
     from_zoo: bool = False
     whole: torch.nn.Module | None = None  # in a file of `save_model`
+    location: str = ""
+    everything: nesting.State = field(default_factory=dict)  # each tensor in the file, by its path
+
+    def fitted(self, wanted: nesting.State) -> tuple["Checkpoint", list[str]]:
+        """With the tensors that fit the model, if they are not in a usual place; and notes."""
+        if self.match_names:
+            return self, []
+        prefixes = nesting.fitting_prefixes(self.everything, wanted)
+        plain = [one for one in prefixes if not ema.is_named_in(one)]
+        if 2 * len(wanted.keys() & self.state.keys()) > len(wanted):
+            places = " and ".join(one.removesuffix(".") or "the top" for one in plain)
+            note = f"{self.name} holds weights under {places}; "
+            note += "the usual place was read, and FILE::PLACE picks another"
+            return self, [note] * (len(plain) > 1)
+        if len(own := plain or prefixes) > 1:
+            raise nesting.which_one(self.location, own)
+        if not own:
+            return self, []
+        averaged = [one for one in prefixes if one not in own]
+        averages = (
+            self.averages if self.averages and self.averages.state.keys() & wanted.keys() else None
+        )
+        if averaged:
+            averages = ema.Averages(averaged[0] + "*", nesting.under(averaged[0], self.everything))
+        return replace(self, state=nesting.under(own[0], self.everything), averages=averages), []
 
     def averaged(self) -> "Checkpoint":
         """With the EMA weights in place of the others. What was not averaged stays as it is."""
@@ -55,7 +81,11 @@ class Checkpoint:
 
 
 def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
-    file = local_path(location)
+    """`location` is a file or a URL. After two colons, it may name a place in the file."""
+    start, colons, place = location.rpartition(nesting.CHOICE)
+    if not colons or "/" in place or os.path.exists(location):
+        start, place = location, ""
+    location, file = start, local_path(start)
     if not file.is_file():
         problem = "is a folder" if file.is_dir() else "does not exist"
         raise InputError(
@@ -74,21 +104,31 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
         ) from error
 
     if (whole := whole_model_in(content)) is not None:
-        return Checkpoint(file.name, OrderedDict(), _sha256(file), whole=whole)
+        return Checkpoint(file.name, OrderedDict(), sha256(file), whole=whole)
+    everything = nesting.flattened(content)
+    if place:
+        prefix = f"{place}." if any(key.startswith(f"{place}.") for key in everything) else place
+        if not (chosen := nesting.under(prefix, everything)):
+            tops = ", ".join([*dict.fromkeys(key.partition(".")[0] for key in everything)][:8])
+            raise InputError(f"{location} holds no tensors under {place}\n  It has: {tops}")
+        return Checkpoint(file.name, chosen, sha256(file), location=location, everything=chosen)
     outer = content if isinstance(content, Mapping) else {}
     wrapper = next((key for key in _WRAPPERS if _is_container(outer.get(key))), None)
     entry = ema.entry_name(outer)
     if entry and not wrapper and not any(isinstance(v, _ARRAYS) for v in outer.values()):
         state, entry = _state_dict(_averages_in(outer[entry]), file), None  # there are no others
     else:
-        state = _state_dict(outer[wrapper] if wrapper else content, file)
+        usual = outer[wrapper] if wrapper else content
+        is_deeper = everything and not _tensors(usual) and not isinstance(usual, unpickle.Skipped)
+        state = everything if is_deeper else _state_dict(usual, file)
     averages = ema.among(state)
     if entry:
         averages = ema.in_entry(entry, _tensors(_averages_in(outer[entry])), state)
     caffe2 = outer.get("__author__") == "Caffe2" or "conv1_w" in state
     match_names = caffe2 or outer.get("matching_heuristics") is True
     from_zoo = outer.get("__author__") == "Detectron2 Model Zoo"
-    return Checkpoint(file.name, state, _sha256(file), caffe2, match_names, averages, from_zoo)
+    facts = caffe2, match_names, averages, from_zoo
+    return Checkpoint(file.name, state, sha256(file), *facts, None, location, everything)
 
 
 def _averages_in(entry: Any) -> Any:
@@ -123,13 +163,8 @@ def _read(file: Path, trust_code: bool) -> Any:
 def _tensors(content: Any) -> "OrderedDict[str, torch.Tensor]":
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
-    tensors = OrderedDict()
-    for key, value in content.items() if isinstance(content, Mapping) else ():
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            value = torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
-        if isinstance(value, torch.Tensor):
-            tensors[str(key)] = value
-    return tensors
+    members = content.items() if isinstance(content, Mapping) else ()
+    return nesting.flattened({key: value for key, value in members if isinstance(value, _ARRAYS)})
 
 
 def _state_dict(content: Any, file: Path) -> "OrderedDict[str, torch.Tensor]":
@@ -147,18 +182,7 @@ def _state_dict(content: Any, file: Path) -> "OrderedDict[str, torch.Tensor]":
         raise InputError(
             f"{file} holds no model weights\n  Expected a state dict, bare or as 'model'."
         )
-    # Layers read their version from this, to convert old layouts.
-    versions = dict(getattr(content, "_metadata", {}))
+    tensors._metadata = dict(getattr(content, "_metadata", {}))  # type: ignore[attr-defined]
     while prefix := next((p for p in _PREFIXES if all(k.startswith(p) for k in tensors)), None):
-        tensors = OrderedDict((key.removeprefix(prefix), value) for key, value in tensors.items())
-        versions = {f"{key}.".removeprefix(prefix)[:-1]: value for key, value in versions.items()}
-    tensors._metadata = versions  # type: ignore[attr-defined]
+        tensors = nesting.under(prefix, tensors)
     return tensors
-
-
-def _sha256(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -150,13 +151,45 @@ def _from_file(file: Path, project: Project, trust_code: bool) -> YacsConfig | P
             script = run_script(file)
             return YacsConfig(script.cfg, Project([script, *project.modules]))
         return PythonConfig.from_file(file)
-    settings = read_yaml(file, trust_code)
+    if file.is_file() and _is_pickle(file):
+        return _unpickled(file, project, trust_code)
+    settings = read_yaml(file)
     model = settings.get("model")
     if not (isinstance(model, dict) and "_target_" in model):
-        return YacsConfig.from_settings(settings, str(file), project)
+        return YacsConfig.from_settings(
+            read_yaml(file, True) if trust_code else settings, str(file), project
+        )
     if not trust_code:
         raise InputError(
             f"{file} is a saved LazyConfig, which names Python code to run\n"
             "  If you trust the file, add --trust-code; or pass the .py config it came from."
         )
+    # detectron2 writes this beside it when YAML cannot hold the config, as with a lambda.
+    if (whole := file.with_name(f"{file.name}.pkl")).is_file():
+        return _unpickled(whole, project, trust_code)
     return PythonConfig.from_file(file)
+
+
+def _is_pickle(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(1) == b"\x80"
+
+
+def _unpickled(file: Path, project: Project, trust_code: bool) -> YacsConfig | PythonConfig:
+    if not trust_code:
+        raise InputError(
+            f"{file} is a pickle, and reading one runs Python code\n"
+            "  If it is a config that you trust, add --trust-code. Weights go after --weights."
+        )
+    try:
+        content = pickle.loads(file.read_bytes())
+    except Exception as error:  # a pickle can raise nearly anything
+        raise InputError(
+            f"cannot read the pickled config {file}: {type(error).__name__}: {error}\n"
+            "  Pass the .yaml or .py config that it came from."
+        ) from error
+    if isinstance(content, DictConfig):
+        return PythonConfig(content, str(file))
+    if not isinstance(content, CfgNode):
+        raise InputError(f"{file} holds no config\n  A checkpoint goes after --weights.")
+    return YacsConfig.from_settings(content, str(file), project, whole=True)

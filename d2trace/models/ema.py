@@ -24,6 +24,10 @@ class Averages:
     keys: frozenset[str] = frozenset()
 
 
+def is_named_in(path: str) -> bool:
+    return any(map(_NAME.search, path.split(".")))
+
+
 def entry_name(content: Mapping) -> str | None:
     """The entry of a checkpoint that holds averages, and not a mere setting such as `ema_decay`."""
     names = (key for key in content if _NAME.search(str(key)))

@@ -59,10 +59,11 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
     """Read a `NAME.labels.json`, which has the fields of `Labels`; with notes on what is unused."""
     try:
         given = json.loads(file.read_bytes())
-        labels = Labels(**given)
+        given = {key: value for key, value in dict(**given).items() if value is not None}
         for key, value in given.items():
             if not isinstance(value, kind := int if key == "label_divisor" else list):
                 raise ValueError(f"{key} must be of type {kind.__name__}")
+        labels = Labels(**given)
     except (ValueError, TypeError) as error:
         keys = ", ".join(field.name for field in fields(Labels))
         raise InputError(f"cannot read {file}: {error}\n  Its keys may be: {keys}") from error
@@ -80,9 +81,9 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
 
     points = fitting("keypoint_names", sizes.keypoints)
     return Labels(
-        [str(name) for name in fitting("class_names", sizes.things)],
+        fitting("class_names", sizes.things),
         fitting("class_ids", sizes.things),
-        [str(name) for name in fitting("semantic_names", sizes.stuff)],
+        fitting("semantic_names", sizes.stuff),
         points,
         labels.skeleton if points else [],
         labels.label_divisor,
@@ -143,6 +144,6 @@ def _things(metadata: dict[str, Any]) -> tuple[list[str], list[int]]:
         return names, []
     try:
         categories = sorted(json.loads(file.read_bytes())["categories"], key=lambda c: c["id"])
-        return names or [str(c["name"]) for c in categories], [c["id"] for c in categories]
+        return names or [str(c["name"]) for c in categories], [int(c["id"]) for c in categories]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read the COCO categories in {file}: {error!r}") from error

@@ -39,7 +39,10 @@ class PythonConfig:
         try:
             cfg = LazyConfig.load(str(file))
         except Exception as error:
-            hint = next_step(error, "Correct that line.")
+            is_dump = file.suffix != ".py"
+            hint = next_step(
+                error, "Pass the .py config it came from." if is_dump else "Correct that line."
+            )
             raise InputError(
                 f"cannot load config {file}\n  {describe_failure(error)}\n  {hint}"
             ) from error

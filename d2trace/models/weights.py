@@ -64,9 +64,14 @@ def load_weights(
     if misfits:
         refuse(misfits)
     for key, value in wanted.items():
-        if value.is_floating_point() and value.sum().isnan() and value.isnan().any():
+        if not value.is_floating_point() or value.sum().isfinite():
+            continue
+        # Other buffers, such as attention masks, may hold infinity on purpose.
+        is_learnt = key.endswith(("weight", "bias", "running_mean", "running_var"))
+        if value.isnan().any() or is_learnt and value.isinf().any():
+            what = "NaN" if value.isnan().any() else "infinity"
             raise InputError(
-                f"{checkpoint.name}: {key} holds NaN\n  Training diverged; use an earlier one."
+                f"{checkpoint.name}: {key} holds {what}\n  Training diverged; use an earlier one."
             )
     unused = ", ".join(sorted({str(part) for part in parts.values()}))
     note = f"{checkpoint.name} also holds {unused}, which this config does not use"

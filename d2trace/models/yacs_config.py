@@ -1,6 +1,7 @@
 """Configs of the YAML kind (`CfgNode`): merging, overrides, and what they say about the model."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +13,20 @@ from d2trace.errors import InputError
 from d2trace.models.info import InputRule, input_rule
 from d2trace.models.labels import HeadSizes
 from d2trace.models.projects import Project
+from d2trace.models.yaml_files import NeedsCode
 
-# Keys that one detectron2 version has and another lacks, and that inference never reads.
-_INERT_PREFIXES = (
-    "SOLVER.",
-    "DATALOADER.",
-    "FLOAT32_PRECISION",
-    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS",
-    "MODEL.ROI_BOX_HEAD.FED_LOSS_",
+NEW_KEYS = "ALLOW_NEW_KEYS"  # an override that is no key itself
+# Keys that inference never reads. They may be unknown to this detectron2, or of any type.
+_INERT = re.compile(
+    r"(SOLVER|DATALOADER|GLOBAL|OUTPUT_DIR|SEED|VIS_PERIOD|CUDNN_BENCHMARK|FLOAT32_PRECISION)\b"
+    r"|TEST\.(EVAL_PERIOD|EXPECTED_RESULTS|KEYPOINT_OKS_SIGMAS|PRECISE_BN|AUG\.(?!ENABLED))"
+    r"|DATASETS\.(TRAIN|PROPOSAL_FILES_|\w+_TRAIN$)|INPUT\.(RANDOM_FLIP|MASK_FORMAT|M.._SIZE_TRAIN)"
+    r"|MODEL\.(DEVICE|BACKBONE\.FREEZE_AT|ROI_BOX_HEAD\.(USE_)?FED_LOSS)"
+)
+# The same, but only where the key is known: a project's own may mean anything.
+_FOR_TRAINING = re.compile(
+    r".*(_TRAIN$|LOSS|SMOOTH_L1|BATCH_SIZE_PER_IMAGE|POSITIVE_FRACTION|\.IOU_(LABELS|THRESHOLDS)"
+    r"|BOUNDARY_THRESH|APPEND_GT|TRAIN_ON_PRED|IGNORE_VALUE|MIN_KEYPOINTS)"
 )
 # Keys that do change inference, with the value that means "as in versions without the key".
 _NEUTRAL_VALUES = {"MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False}
@@ -39,9 +46,14 @@ class YacsConfig:
     def __init__(self, cfg: CfgNode, project: Project) -> None:
         self.cfg, self.project = cfg.clone(), project
         self.cfg.defrost()
+        self._unknown: dict[str, tuple[Any, str]] = {}  # each one's value, and where it is from
+        self._added: list[str] = []
 
     @classmethod
-    def from_settings(cls, settings: Mapping, origin: str, project: Project) -> "YacsConfig":
+    def from_settings(
+        cls, settings: Mapping, origin: str, project: Project, whole: bool = False
+    ) -> "YacsConfig":
+        """`whole` settings were a live config, so that each of their keys was meant."""
         cfg = project.default_config()
         config = cls(cfg, project)
         if settings.get("VERSION", cfg.VERSION) not in (cfg.VERSION, str(cfg.VERSION)):
@@ -49,18 +61,27 @@ class YacsConfig:
                 f"{origin} has VERSION {settings['VERSION']}, not {cfg.VERSION}\n"
                 "  Convert it with detectron2.config.upgrade_config."
             )
-        leaves = dict(_leaves(settings))
-        unknown = [key for key, value in leaves.items() if not config._set(key, value, origin)]
-        unknown = [key for key in unknown if not _can_pass_over(key, leaves[key], origin)]
-        if unknown:
-            raise InputError(config._unknown_keys(unknown, origin))
+        for key, value in _leaves(settings):
+            if config._set(key, value, origin) or _can_pass_over(key, value, origin):
+                continue
+            for code in _code_in(value):
+                raise code.refusal(origin)
+            if not (whole and config._set(key, value, origin, may_add=True)):
+                config._unknown[key] = value, origin
         return config
 
     def override(self, words: Sequence[Any]) -> None:
-        for key, value in _pairs(words):
-            known = self._set(key, value, "override")
-            if not known:
-                raise InputError(self._unknown_keys([key], "override"))
+        """Also decides on the file's unknown keys, since an override may allow them."""
+        pairs = dict(_pairs(words))
+        allowed = str(pairs.pop(NEW_KEYS, False)).lower() == "true"
+        unknown = dict(self._unknown)
+        for key, value in pairs.items():
+            if not self._set(key, value, "override"):
+                unknown[key] = value, "override"
+        for key, (value, origin) in unknown.items():
+            if not (allowed and self._set(key, value, origin, may_add=True)):
+                raise InputError(self._unknown_keys(list(unknown), origin))
+        self._added = list(unknown)
 
     def as_json(self) -> dict:
         """The settings that differ from detectron2's defaults; `build_model` takes them back."""
@@ -94,11 +115,16 @@ class YacsConfig:
 
     def left_out(self) -> list[str]:
         """Notes on the settings that change a training run's results, and not the model's."""
+        added = (
+            f"detectron2 does not know {', '.join(self._added)}; only your own code can read that"
+        )
+        notes = [added] if self._added else []
         if not self.cfg.TEST.AUG.ENABLED:
-            return []
+            return notes
         return [
+            *notes,
             "TEST.AUG.ENABLED is set, and test-time augmentation is left out, as in "
-            "DefaultPredictor; expect the AP of one pass at INPUT.MIN_SIZE_TEST"
+            "DefaultPredictor; expect the AP of one pass at INPUT.MIN_SIZE_TEST",
         ]
 
     def head_sizes(self) -> HeadSizes:
@@ -128,22 +154,32 @@ class YacsConfig:
             cfg.MODEL.ROI_BOX_HEAD.USE_FED_LOSS = False  # a training loss that reads the data set
         return self.project.build(cfg)
 
-    def _set(self, key: str, value: Any, origin: str) -> bool:
+    def _set(self, key: str, value: Any, origin: str, may_add: bool = False) -> bool:
         """False if there is no such key."""
         *sections, name = key.split(".")
         node = self.cfg
         for section in sections:
-            if section not in node and node.is_new_allowed():
+            if section not in node and (may_add or node.is_new_allowed()):
                 node[section] = type(node)(new_allowed=True)
             node = node.get(section)
             if not isinstance(node, CfgNode):
-                return False
-        if name not in node and not node.is_new_allowed():
+                return bool(_INERT.match(key))
+        if name not in node and not (may_add or node.is_new_allowed()):
             return False
         old, new = node.get(name), node._decode_cfg_value(value)
         if isinstance(old, CfgNode) and new is None:  # a section with every line commented out
             return True
-        node[name] = _coerce(new, old, f"{origin}: {key}")
+        try:
+            for code in _code_in(new):
+                raise code.refusal(origin)
+            node[name] = _coerce(new, old, f"{origin}: {key}")
+        except InputError:
+            # DeepLab takes the size of its pooling window from the training crop.
+            is_crop = (
+                key.startswith("INPUT.CROP") and "ASPP_CHANNELS" not in self.cfg.MODEL.SEM_SEG_HEAD
+            )
+            if not (is_crop or _INERT.match(key) or _FOR_TRAINING.match(key) and _is_stock(key)):
+                raise
         return True
 
     def _unknown_keys(self, keys: list[str], origin: str) -> str:
@@ -157,9 +193,10 @@ class YacsConfig:
         near = near or [key for key in known if key.endswith(f".{keys[0].upper()}")]
         if near:
             lines.append(f"Did you mean {' or '.join(near)}?")
-        lines.append(
-            "If your own code adds it, pass --import with the module of add_*_config(cfg)."
-        )
+        lines += [
+            "If your own code adds it, pass --import with the module of add_*_config(cfg).",
+            f"If a script only set it, delete it, or keep it by adding: {NEW_KEYS} True",
+        ]
         return "\n  ".join(lines)
 
 
@@ -182,13 +219,25 @@ def _difference(settings: Mapping, defaults: Mapping) -> dict:
     return changed
 
 
+def _code_in(value: Any) -> Iterator[NeedsCode]:
+    if isinstance(value, NeedsCode):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _code_in(inner)
+
+
+def _is_stock(key: str) -> bool:
+    return key in dict(_leaves(get_cfg()))
+
+
 def _can_pass_over(key: str, value: Any, origin: str) -> bool:
     if key in _NEUTRAL_VALUES and value != _NEUTRAL_VALUES[key]:
         raise InputError(
             f"{origin}: {key} is {value}, which changes the results, and the installed detectron2 "
             "does not have it\n  Export with the detectron2 version that trained the model."
         )
-    return key in _NEUTRAL_VALUES or key.startswith(_INERT_PREFIXES)
+    return key in _NEUTRAL_VALUES or bool(_INERT.match(key))
 
 
 def _coerce(new: Any, old: Any, what: str) -> Any:
@@ -198,8 +247,12 @@ def _coerce(new: Any, old: Any, what: str) -> Any:
         return type(old)(new)
     if type(old) is float and type(new) is int:
         return float(new)
-    if type(old) is bool and str(new).lower() in ("true", "false"):
-        return str(new).lower() == "true"
+    if type(old) is int and type(new) is float and new.is_integer():
+        return int(new)
+    if type(old) is bool and str(new).lower() in ("true", "false", "1", "0"):
+        return str(new).lower() in ("true", "1")
+    if what.endswith("DATASETS.TEST") and isinstance(new, str | None):  # a comma was left out
+        return (new,) if new else ()
     if new is None and isinstance(old, str):  # as in NORM: None
         return None
     if isinstance(old, CfgNode):

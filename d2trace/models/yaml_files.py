@@ -1,6 +1,7 @@
 """Reads a YAML config and its `_BASE_` chain into one dict, running no code."""
 
 import codecs
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,21 @@ from d2trace.models.downloads import local_path
 from d2trace.models.zoo import zoo_folder
 
 _ZOO_SCHEME = "zoo://"
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2_000_000, 200_000, 50
 _PYTHON = "tag:yaml.org,2002:python/"
 
 
-class _NeedsCode(Exception):
-    pass
+@dataclass(frozen=True)
+class NeedsCode:
+    """Stands for a value that only Python code could make. It is an error where it is needed."""
+
+    cause: str
+
+    def refusal(self, origin: object) -> InputError:
+        return InputError(
+            f"{origin} would run Python code ({self.cause})\n"
+            "  If you trust the file, add --trust-code."
+        )
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,8 +45,8 @@ def _python_tag(loader: _Loader, tag: str, node: Any) -> Any:
             (text,) = loader.construct_sequence(node)
             return arithmetic.evaluate(str(text))
         except ValueError as error:
-            raise _NeedsCode(f"line {line}: {error}") from error
-    raise _NeedsCode(f"line {line}: !!python/{tag}")
+            return NeedsCode(f"line {line}: {error}")
+    return NeedsCode(f"line {line}: !!python/{tag}")
 
 
 _Loader.add_multi_constructor(_PYTHON, _python_tag)
@@ -50,6 +61,8 @@ def read_yaml(file: Path, trust_code: bool = False, _chain: tuple[Path, ...] = (
     bases = settings.pop("_BASE_", [])
     merged: dict = {}
     for base in bases if isinstance(bases, list) else [bases]:
+        if isinstance(base, NeedsCode):
+            raise base.refusal(file)
         _merge(merged, read_yaml(_base_file(str(base), file), trust_code, chain))
     _merge(merged, settings)
     return merged
@@ -66,14 +79,18 @@ def _decode(data: bytes) -> str:
 
 def _parse(file: Path, trust_code: bool) -> dict:
     try:
-        text = _decode(file.read_bytes())
-        settings = yaml.load(text, yaml.UnsafeLoader if trust_code else _Loader)
+        if file.stat().st_size > _MOST_BYTES:
+            raise InputError(
+                f"{file} is over the {_MOST_BYTES / 1e6:g} MB that a config may have\n"
+                "  A checkpoint goes after --weights, not --config."
+            )
+        loader = (yaml.UnsafeLoader if trust_code else _Loader)(_decode(file.read_bytes()))
+        _check_extent(tree := loader.get_single_node(), file)
+        settings = tree and loader.construct_document(tree)
     except OSError as error:
         raise InputError(f"cannot read config {file}: {error.strerror}") from error
-    except _NeedsCode as error:
-        raise InputError(
-            f"{file} would run Python code ({error})\n  If you trust the file, add --trust-code."
-        ) from error
+    except RecursionError as error:
+        raise _too_deep(file) from error
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{file} is not valid YAML\n  {where}{error.problem}") from error
@@ -81,11 +98,37 @@ def _parse(file: Path, trust_code: bool) -> dict:
         raise InputError(
             f"{file} is not a YAML text file\n  A checkpoint goes after --weights, not --config."
         ) from error
+    if isinstance(settings, NeedsCode):
+        raise settings.refusal(file)
     if not isinstance(settings, dict) or not settings:
         raise InputError(
             f"{file} holds no settings\n  A config has sections such as `MODEL:` or `_BASE_:`."
         )
     return settings
+
+
+def _check_extent(tree: Any, file: Path) -> None:
+    """An alias counts each time it is used: a few lines of them can stand for billions."""
+    waiting, count = [(tree, 0)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > _DEEPEST:
+            raise _too_deep(file)
+        if (count := count + 1) > _MOST_VALUES:
+            raise InputError(
+                f"{file} holds over {_MOST_VALUES:,} values, with its aliases written out\n"
+                "  Check that it is a detectron2 config."
+            )
+        if isinstance(node, yaml.CollectionNode):
+            members = (one if isinstance(one, tuple) else [one] for one in node.value)
+            waiting += [(inner, depth + 1) for pair in members for inner in pair]
+
+
+def _too_deep(file: Path) -> InputError:
+    return InputError(
+        f"{file} refers to itself, or is nested more than {_DEEPEST} deep\n"
+        "  Check its anchors (&name) and aliases (*name)."
+    )
 
 
 def _base_file(base: str, child: Path) -> Path:

@@ -114,10 +114,10 @@ def _variations(first: Call) -> Iterator[Call]:
         noise = torch.randn(value.shape, generator=generator)  # an example is often all zeros
         return value + (noise * (float(value.std().nan_to_num()) / 2 or 1)).to(value.dtype)
 
-    for *sizes, trim in [*((*one, 0) for one in _VARIATIONS), (2, 2, 2, 1)]:
-        title = "{} times the batch, {} times as tall and {} times as wide".format(*sizes)
-        call = first.mapped(partial(grown, *sizes, trim))
-        yield replace(call, images=first.images * sizes[0], title="odd sizes" if trim else title)
+    for copies, taller, wider, trim in [*((*one, 0) for one in _VARIATIONS), (2, 2, 2, 1)]:
+        title = f"{copies} times the batch, {taller} times as tall and {wider} times as wide"
+        call = first.mapped(partial(grown, copies, taller, wider, trim))
+        yield replace(call, images=first.images * copies, title="odd sizes" if trim else title)
 
 
 def _refusal(part: nn.Module, call: Call) -> str | None:

@@ -22,7 +22,7 @@ from d2trace.verify.candidates import Route
 from d2trace.verify.compare import compare
 from d2trace.verify.expected import Expected
 from d2trace.verify.matching import array_problem
-from d2trace.verify.reading import spread
+from d2trace.verify.reading import WithScores, spread
 
 Arrays = dict[str, np.ndarray]
 _RENAMED = {"pred_boxes": "boxes", "proposal_boxes": "boxes", "scores": "scores"}
@@ -138,7 +138,7 @@ def _problem(
         else:  # ties may change the order of boxes, and which of them are kept
             detections = _detections(Detections, got)
             problem = compare(
-                _detections(Expected, wanted),
+                _detections(WithScores, wanted),
                 detections,
                 list(detections.outputs),
                 thresholds,
@@ -150,7 +150,7 @@ def _problem(
 
 
 def _witness(rerun: Any, image: int, jitter: tuple[int, float]) -> Expected:
-    return _detections(Expected, rerun(jitter)[image])
+    return _detections(WithScores, rerun(jitter)[image])
 
 
 def _arrays_problem(wanted: Arrays, got: Arrays) -> str | None:

@@ -8,6 +8,7 @@ PORTABLE = (
     Pass("fold_batch_norm", "graph", lazily("d2trace.passes.fold_batch_norm")),
     Pass("fold_int8_weights", "graph", lazily("d2trace.passes.fold_int8_weights")),
     Pass("own_class_masks", "graph", lazily("d2trace.passes.own_class_masks")),
+    Pass("labels_in_groups", "graph", lazily("d2trace.passes.labels_in_groups")),
     Pass(
         "small_masks",
         "graph",

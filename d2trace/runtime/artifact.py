@@ -22,7 +22,7 @@ def listed_folders(given: Folders) -> list[str]:
     )
     if not folders:
         raise InputError("no artifact was named\n  Pass the --output folder of `d2trace trace`.")
-    return list(dict.fromkeys(map(os.fspath, folders)))
+    return list(dict.fromkeys(os.fspath(folder) for folder in folders))
 
 
 class Artifact:

@@ -156,7 +156,7 @@ class Detections:
             raise InputError(
                 "supervision takes upright boxes, and these are rotated\n  Use `boxes`."
             )
-        data = dict(self.extras)
+        data: dict[str, Any] = dict(self.extras)
         if self.labels.class_names:
             data["class_name"] = np.array([one.class_name for one in self], str)
         return supervision.Detections(self.boxes, self.masks, self.scores, self.classes, data=data)

@@ -56,7 +56,7 @@ class Yardstick:
 
     def _figures(self, results: Results) -> dict[tuple[str, str], np.ndarray]:
         """Each on all the images, and then without each group."""
-        figures = {}
+        figures: dict[tuple[str, str], np.ndarray] = {}
         for task in self.truth.tasks:
             matches = Matches(self.truth, results, task, ids=self.ids, by_size=False)
             runs = [matches.ap(without) for without in (set(), *self._groups)]

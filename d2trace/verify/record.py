@@ -92,9 +92,14 @@ def to_bytes(scenes: Sequence[Scene], max_loss: float | None) -> bytes:
         patches = (
             [result.mask_patch(row) for row in range(len(result))] if result.has_masks else None
         )
-        masks = patches and [
-            (top, left, mask.shape[1], kept(np.packbits(mask, 1))) for top, left, mask in patches
-        ]
+        masks: Any = (
+            None
+            if patches is None
+            else [
+                (top, left, mask.shape[1], kept(np.packbits(mask, 1)))
+                for top, left, mask in patches
+            ]
+        )
         ties = [kept(result.tied_points), kept(result.tied_labels)]
         return {
             "facts": facts,
@@ -163,7 +168,7 @@ def replay(
     scenes: Sequence[Scene], manifest: Manifest, route: Route, max_loss: float | None
 ) -> dict[str, Any]:
     """The report, unless the results differ. In a batch, each scene fills every slot."""
-    judge, rows, predictors = judge_for(manifest, max_loss), [], {}
+    judge, rows, predictors = judge_for(manifest, max_loss), list[Any](), {}
     for scene in scenes:
         case = Case(scene.name, scene.image, scene.threshold)
         if scene.threshold not in predictors:  # all are kept, as they may share their weights

@@ -76,8 +76,9 @@ def record(
         if weakest is usual:
             yield [usual, nothing]
         scores = np.unique(weakest.results[None].scores if weakest else [])[::-1]
-        for count in _RECORDED if weakest and len(scores) else ():
-            yield [_cut(weakest, scores, count, run), nothing]
+        for count in _RECORDED:
+            if weakest and len(scores):
+                yield [_cut(weakest, scores, count, run), nothing]
 
     fitting = (
         scenes

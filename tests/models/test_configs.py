@@ -97,9 +97,11 @@ def test_broken_files_name_the_cause(write, content, message):
     "tag", ["apply:os.mkdir ['{}']", 'apply:eval [\'__import__("os").mkdir("{}")\']']
 )
 def test_yaml_runs_code_only_when_trusted(write, tmp_path, tag):
-    file = write(f"SOLVER:\n  X: !!python/object/{tag.format(tmp_path / 'ran')}")
-    with pytest.raises(InputError, match="line 2.*\n.*--trust-code"):
-        describe(file)
+    value = f"!!python/object/{tag.format(tmp_path / 'ran')}"
+    for key in ("MODEL:\n  WEIGHTS", "MODEL:\n  UNKNOWN"):
+        with pytest.raises(InputError, match="line 2.*\n.*--trust-code"):
+            describe(write(f"{key}: {value}"))
+    describe(file := write(f"SOLVER:\n  X: {value}"))  # inference never reads it
     assert not (tmp_path / "ran").exists()
     describe(file, trust_code=True)
     assert (tmp_path / "ran").exists()

@@ -56,7 +56,7 @@ def check_in_use(session: Any, device: str, provider: str) -> None:
             f"ONNX Runtime could not start {provider} for device {device}\n"
             "  Check that its libraries are installed, or use device cpu."
         )
-    parts = getattr(session, "get_provider_graph_assignment_info", list)()
+    parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
     if parts and all(part.ep_name != provider for part in parts):
         raise InputError(
             f"{provider} takes no part of this graph\n"

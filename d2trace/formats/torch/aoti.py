@@ -32,7 +32,7 @@ class Aoti(Format):
     def save(self, draft: Draft, folder: Path) -> None:
         import torch
 
-        from d2trace.capture.accelerators import varying_nodes
+        from d2trace.passes.varying import varying_nodes
         from d2trace.torch_export.program import to_program
 
         if varying_nodes(draft.graph):
