@@ -15,6 +15,7 @@ test: $(ENV)
 	$(PYTHON) -m pytest -n 2
 
 test-all: test
+	$(if $(ENV),$(PYTHON) -m pip install --quiet --editable ".[test-all]")
 	$(PYTHON) -m pytest -n 2 -m slow
 
 test-versions: $(ENV)

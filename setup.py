@@ -67,6 +67,7 @@ setup(
             "pytest",
             "pytest-xdist",
         ],
+        "test-all": ["tensorrt-rtx-cu13; sys_platform == 'linux'"],
         "lint": ["import-linter", "mypy", "ruff", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["d2trace = d2trace.cli.main:main"]},

@@ -52,29 +52,33 @@ def install_with_rattler(prefix: Path, channels: list[str], specs: list[str]) ->
     asyncio.run(solve_and_install())
 
 
-def rerun_with_rattler(prefix: Path) -> None:
+def rerun_with_rattler(prefix: Path, file: Path) -> None:
     """py-rattler goes in a throwaway venv, which leaves the user's Python as it was."""
     with tempfile.TemporaryDirectory() as folder:
         has_pip = find_spec("pip") is not None
         venv.create(folder, system_site_packages=has_pip, with_pip=not has_pip, symlinks=True)
         python = str(Path(folder, "bin", "python"))
         subprocess.run([python, "-m", "pip", "install", "--quiet", RATTLER], check=True)
-        subprocess.run([python, __file__, str(prefix), "--with", "rattler"], check=True)
+        options = ["--with", "rattler", "--file", str(file)]
+        subprocess.run([python, __file__, str(prefix), *options], check=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="the environment's folder")
-    parser.add_argument("--with", dest="tool", choices=[*CONDA_TOOLS, "rattler"])
+    parser.add_argument(
+        "--with", dest="tool", choices=[*CONDA_TOOLS, "rattler"], help="default: the first found"
+    )
+    parser.add_argument("--file", type=Path, default=ENVIRONMENT, help="another environment file")
     args = parser.parse_args()
     prefix = args.prefix.resolve()
     tool = args.tool or next(filter(shutil.which, CONDA_TOOLS), "rattler")
-    channels, specs = read_list(ENVIRONMENT, "channels"), read_list(ENVIRONMENT, "dependencies")
+    channels, specs = read_list(args.file, "channels"), read_list(args.file, "dependencies")
     try:
         if tool == "rattler" and find_spec("rattler") is None:
-            rerun_with_rattler(prefix)
+            rerun_with_rattler(prefix, args.file)
             return 0
-        print(f"Installing {ENVIRONMENT.name} in {prefix} with {tool}", file=sys.stderr)
+        print(f"Installing {args.file.name} in {prefix} with {tool}", file=sys.stderr)
         if tool == "rattler":
             install_with_rattler(prefix, channels, specs)
         else:

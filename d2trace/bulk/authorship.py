@@ -26,7 +26,10 @@ _DETECTION = re.compile(
     r"( mask)?( keypoints)?( features)?( densepose)?( extras)?"
 )
 _RESULT = re.compile(r"image_id category_id bbox score( segmentation)?( keypoints)?")
-_CSV_HEADER = re.compile(r"\ufefffile,(frame,time,)?class,class_name,score,[\w,]+\r\n")
+_CSV_HEADER = re.compile(
+    r"\ufefffile,(frame,time,)?class,class_name,score,"
+    r"(x0,y0,x1,y1|x,y,width,height,degrees)(,mask_area)?\r\n"
+)
 _DATA_SET_LINE = re.compile(
     rb'(\{"id": \d+, ("image_id": .*"score": \d\.?\d*(e-\d+)?.*|"(file_)?name": .*)\},?'
     rb'|\], "(images|categories)": \[|\]\}|)\n'

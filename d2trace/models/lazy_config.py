@@ -39,10 +39,9 @@ class PythonConfig:
         try:
             cfg = LazyConfig.load(str(file))
         except Exception as error:
-            is_dump = file.suffix != ".py"
-            hint = next_step(
-                error, "Pass the .py config it came from." if is_dump else "Correct that line."
-            )
+            hint = next_step(error, "Correct that line.")
+            if file.suffix != ".py":  # a saved one may name modules that no longer exist
+                hint = "Pass the .py config that it came from."
             raise InputError(
                 f"cannot load config {file}\n  {describe_failure(error)}\n  {hint}"
             ) from error

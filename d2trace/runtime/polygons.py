@@ -2,8 +2,8 @@
 
 import numpy as np
 
-# Just outside the centres of the outermost pixels. Readers that test each pixel's centre get the
-# mask back, and those that round the corners and include the edge add little.
+# Through the centres of the outermost pixels, and a hair outside them at the left and the top.
+# Readers that test each pixel's centre get the mask back, and those that round add little.
 _LEVEL = 0.99
 
 
@@ -20,6 +20,7 @@ def polygons_of(top: int, left: int, patch: np.ndarray) -> list[np.ndarray]:
         for hole in holes:
             nearest = int(np.abs(outline - hole[0]).sum(1).argmin())
             outline = np.concatenate([outline[: nearest + 1], hole, hole[:1], outline[nearest:]])
+        outline = np.minimum(outline, outline.round())
         polygons.append((outline + (left - 0.5, top - 0.5)).round(2))
     return polygons
 

@@ -13,10 +13,15 @@ EVERY_FORMAT = [
     pytest.param(f, marks=[] if f == "torchscript" else pytest.mark.slow)
     for f in formats_with_free_sizes()
 ]
+# These use no stand-in that another family does not, or other tests export them.
+VARIANTS = {"faster_rcnn", "mask_rcnn", "dc5", "sync_bn", "class_agnostic", "resnext", "regnet"}
+VARIANTS |= {"deformable_v1", "panoptic", "keypoint"}
 
 
 @pytest.mark.parametrize("format", EVERY_FORMAT)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f in VARIANTS)) for f in FAMILIES]
+)
 def test_family_finds_what_eager_finds_at_unseen_sizes(family, format, tmp_path):
     manifest = d2trace.export(build(family), tmp_path, format=format)
     report, outputs = manifest.verification, [spec.name for spec in manifest.outputs]

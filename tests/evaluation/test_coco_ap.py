@@ -13,8 +13,10 @@ import d2trace
 from d2trace.cli.main import main
 from d2trace.errors import InputError
 from d2trace.evaluation.adapter import ArtifactModel
-from d2trace.evaluation.coco_ap import evaluate
+from d2trace.evaluation.coco_ap import evaluate, format_scores
 from d2trace.evaluation.instances import to_instances, to_outputs
+from d2trace.evaluation.matches import Matches
+from d2trace.evaluation.truth import Truth
 from d2trace.manifest import Labels, Manifest, TensorSpec
 from d2trace.runtime import coco
 from d2trace.runtime.detections import Detections
@@ -123,6 +125,48 @@ def test_a_sparse_file_from_windows_scores_the_same(scene, tmp_path, encoding):
     assert evaluate(model, tmp_path / "saved.json", tmp_path) == expected
 
 
+def quoted(value):
+    return [quoted(item) for item in value] if isinstance(value, list) else str(value)
+
+
+@pytest.mark.parametrize(
+    ("section", "edit"),
+    [
+        ("images", lambda entry: {"width": None, "height": 0}),
+        ("images", lambda entry: {key: quoted(entry[key]) for key in ("id", "width", "height")}),
+        ("images", lambda entry: {"id": float(entry["id"]), "width": 320.0}),
+        ("categories", lambda entry: {"id": quoted(entry["id"])}),
+        ("annotations", lambda entry: {key: quoted(value) for key, value in entry.items()}),
+        ("annotations", lambda entry: dict.fromkeys(("id", "area", "iscrowd", "num_keypoints"))),
+        ("annotations", lambda entry: {"iscrowd": "false", "area": 0, "bbox": []}),
+        ("annotations", lambda entry: {"segmentation": entry["segmentation"][0]}),
+    ],
+)
+def test_files_from_labelling_tools_score_as_the_clean_one(scene, tmp_path, section, edit):
+    model, data = scene
+    for entry in data[section][::2]:
+        entry.update(edit(entry))
+    (tmp_path / "saved.json").write_text(json.dumps(data))
+    expected = evaluate(model, tmp_path / "truth.json", tmp_path)["artifact"]
+    assert_agree(evaluate(model, tmp_path / "saved.json", tmp_path)["artifact"], expected)
+
+
+def test_the_best_f1_and_its_threshold():
+    boxes = [[20 * n, 0, 10, 10] for n in range(5)]
+    objects = [
+        {"id": n + 1, "image_id": 1, "category_id": 1, "bbox": box, "area": 100, "iscrowd": 0}
+        for n, box in enumerate(boxes[:3])
+    ]
+    data = {"images": [{"id": 1}], "categories": [{"id": 1, "name": "007"}], "annotations": objects}
+    results = [
+        {"image_id": 1, "category_id": 1, "bbox": boxes[n], "score": score}
+        for n, score in ((0, 0.9), (1, 0.7), (3, 0.5), (4, 0.3))
+    ]
+    metrics = Matches(Truth(data, {1: ""}, ["bbox"]), results, "bbox").metrics(details=True)
+    assert (metrics["F1"], metrics["F1 threshold"]) == pytest.approx((80, 0.6))
+    assert format_scores({"1e3": {"bbox": metrics}}).split()[-2:] == ["007", "66.34"]
+
+
 def test_finding_nothing_scores_zero(scene, tmp_path):
     def blind(image):
         return Detections(image.shape[:2], {})
@@ -203,6 +247,12 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     assert "note: TEST.AUG.ENABLED" in printed.err
     scores = json.loads(printed.out)
     assert scores["eager"]["bbox"]["AP50"] > 5
+    assert (
+        main([*words[:2], other := str(ARTIFACT.with_name("openvino")), *words[2:], "--as-json"])
+        == 0
+    )
+    both = json.loads(capsys.readouterr().out)
+    assert both[other]["bbox"] == pytest.approx(both[str(ARTIFACT)]["bbox"], abs=1e-3)
     assert main(words) == 0
     assert f"{scores['artifact']['segm']['AP']:.2f}" in capsys.readouterr().out
     assert_agree(scores["artifact"], detectron2_scores(predictor, tmp_path))

@@ -3,22 +3,13 @@
 import pickle
 
 import numpy as np
-import onnx
 import pytest
 from PIL import Image
 
 import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.runtime.images import read_image
-from d2trace.verify.scenes import drawn_scene, resized
+from d2trace.verify.scenes import drawn_scene
 from tests.parity import as_predictor, assert_same, discs
-
-# Those that our graphs use, of the operators that onnx-tensorrt lists for TensorRT 10.0.
-TENSORRT = """Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Conv ConvTranspose CumSum
-Div Equal Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual
-Identity Less LessOrEqual MatMul Max MaxPool Min Mul Neg NonMaxSuppression NonZero Not Pad Range
-ReduceMax ReduceMin ReduceSum Relu Reshape Resize RoiAlign Shape Sigmoid Slice Softmax Split Sqrt
-Squeeze Sub TopK Transpose Unsqueeze Where"""
 
 
 @pytest.fixture(scope="module")
@@ -33,24 +24,6 @@ def test_the_plain_graph_survives_pickling(demo):
         assert assert_same(demo, image, predict(image)) == count
 
 
-def test_static_graph_suits_accelerators_and_matches_eager(demo, tmp_path):
-    d2trace.export(demo, tmp_path, format="onnx", static=(640, 640), sample_images=[DEMO_IMAGE])
-    graph = onnx.load(tmp_path / "model.onnx").graph
-    assert {node.op_type for node in graph.node} <= set(TENSORRT.split())
-    for value in (*graph.input, *graph.output):
-        assert all(axis.dim_value for axis in value.type.tensor_type.shape.dim)
-    assert graph.output[-1].name == "num_detections"
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    ks = [onnx.numpy_helper.to_array(stored[n.input[1]]) for n in graph.node if n.op_type == "TopK"]
-    assert 0 < max(ks) < 3840
-    typed = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph.value_info
-    types = {value.name: value.type.tensor_type.elem_type for value in typed}
-    floats_only = [n for n in graph.node if n.op_type in ("Clip", "CumSum", "NonZero")]
-    assert {types[node.input[0]] for node in floats_only} == {onnx.TensorProto.FLOAT}
-    image = resized(read_image(DEMO_IMAGE)[::-1], (640, 640))
-    assert assert_same(demo, image, d2trace.load(tmp_path)(image)) >= 3
-
-
 def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
     d2trace.export(demo, tmp_path, format="torchscript", batch=2, paste_masks=True)
     images = [discs(150, 250, count) for count in (3, 0, 1)]
@@ -63,6 +36,8 @@ def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
     ("format", "precision"),
     [
         ("openvino", "int8"),
+        pytest.param("onnx", "mixed", marks=pytest.mark.slow),
+        pytest.param("torchscript", "bf16", marks=pytest.mark.slow),
         pytest.param("onnx", "int8", marks=pytest.mark.slow),
         pytest.param("onnx", "fp16", marks=pytest.mark.slow),
         pytest.param("graphmodule", "fp16", marks=pytest.mark.slow),
@@ -75,7 +50,7 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
     for seed in range(11):
         Image.fromarray(drawn_scene(200, 260, seed)).save(folder / f"{seed:02}.png")
     Image.new("RGB", (260, 200)).save(folder / "03.png")  # nothing for the mask head to see
-    options = {"calibrate": folder} if precision == "int8" else {}
+    options = {"calibrate": folder} if precision in ("int8", "mixed") else {}
     output = tmp_path / "out"
     report = d2trace.export(
         demo, output, format=format, precision=precision, sample_images=[DEMO_IMAGE], **options
@@ -100,6 +75,8 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
         ({"format": "onnx", "precision": "int8"}, "--calibrate"),
         ({"format": "tflite"}, "graphmodule, onnx"),
         ({"skip_passes": ["winogard"]}, "winograd"),
+        ({"format": "aoti"}, "--static"),
+        ({"record_samples": True}, "--sample-image"),
         ({"batch": 0}, "1 or more"),
     ],
 )

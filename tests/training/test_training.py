@@ -80,7 +80,7 @@ def demo_config():
     return cfg
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_twenty_steps_give_eager_losses(processes, shapes, tmp_path):
     eager = train(tmp_path / "eager", shapes, processes, "--eager", "--no-export")
     traced = train(tmp_path / "traced", shapes, processes, "--no-export")

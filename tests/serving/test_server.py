@@ -1,0 +1,150 @@
+"""The real command on a loopback port, with NVIDIA's client."""
+
+import http.client
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from PIL import Image
+
+import d2trace
+from d2trace.cli.main import main
+from d2trace.models.zoo import DEMO_IMAGE
+from d2trace.runtime.images import read_image
+
+ROOT = Path(__file__).parents[2]
+V1 = ROOT / "tests" / "data" / "v1"
+PICTURE = DEMO_IMAGE.read_bytes()
+WITHOUT_TORCH = """import sys; sys.modules.update(torch=None, detectron2=None)
+from d2trace.cli.main import main; sys.exit(main())"""
+
+
+@contextmanager
+def running(*words):
+    command = [sys.executable, "-c", WITHOUT_TORCH, "serve", V1 / "onnx", "--port", "0", *words]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("serving on"))
+            yield process, line.split("//")[1].strip()
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def address():
+    with running("--max-megabytes", "3", "--max-megapixels", "1") as (_, address):
+        assert address.startswith("127.0.0.1:")
+        yield address
+
+
+@pytest.fixture(scope="module")
+def found():
+    return d2trace.load(V1 / "onnx", threads=1)(DEMO_IMAGE)
+
+
+def post(address, path, body, headers=None):
+    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
+        connection.request("POST", path, body, headers or {})
+        answer = connection.getresponse()
+        return answer.status, json.loads(answer.read())
+
+
+def test_predict_gives_the_record(address, found):
+    status, record = post(address, "/predict", PICTURE)
+    assert status == 200 and len(record["detections"]) == len(found) > 2
+    np.testing.assert_allclose([one["box"] for one in record["detections"]], found.boxes, atol=0.01)
+    cut = found.scores[1:3].mean()
+    assert len(post(address, f"/predict?score_threshold={cut}", PICTURE)[1]["detections"]) == 2
+
+
+@pytest.mark.parametrize("how", ["binary", "json", "file"])
+def test_tritonclient_gets_what_python_gets(address, found, how):
+    image = np.array([PICTURE], object) if how == "file" else read_image(DEMO_IMAGE)
+    given = triton.InferInput("image", image.shape, "BYTES" if how == "file" else "UINT8")
+    given.set_data_from_numpy(image, binary_data=how != "json")
+    wanted = [triton.InferRequestedOutput(name, False) for name in found.outputs] * (how == "json")
+    with triton.InferenceServerClient(address) as client:
+        assert client.is_server_ready() and client.is_model_ready("model")
+        assert not client.is_model_ready("other")
+        described = client.get_model_metadata("model")
+        result = client.infer("model", [given], outputs=wanted or None, request_id="7")
+    assert described["inputs"] == [{"name": "image", "datatype": "UINT8", "shape": [-1, -1, 3]}]
+    assert [one["name"] for one in described["outputs"]] == list(found.outputs)
+    assert result.get_response()["id"] == "7"
+    for name, values in found.outputs.items():
+        assert result.as_numpy(name).dtype == values.dtype
+        np.testing.assert_allclose(result.as_numpy(name), values, atol=1e-3)
+
+
+def tensor(**changes):
+    entry = {"name": "image", "datatype": "UINT8", "shape": [1, 1, 3], "data": [1, 2, 3]}
+    return json.dumps({"inputs": [{**entry, **changes}]}).encode()
+
+
+def large():
+    Image.new("L", (2000, 2000)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+INFER = "/v2/models/model/infer"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "words"),
+    [
+        ("/predict", b"", {}, 400, "not an image"),
+        ("/predict", PICTURE[:500], {}, 400, "damaged"),
+        ("/predict", bytes(DEMO_IMAGE), {}, 400, "not an image"),
+        ("/predict", large(), {}, 413, "1 megapixels"),
+        ("/predict", None, {"Content-Length": "4000000"}, 413, "3 MB"),
+        ("/predict", PICTURE, {"Content-Type": "multipart/form-data"}, 415, "--data-binary"),
+        ("/predict?score_threshold=high", PICTURE, {}, 400, "score_threshold"),
+        ("/predict?score_threshold=nan", PICTURE, {}, 400, "from 0.5 to 1"),
+        ("/v2/models/other/infer", tensor(), {}, 404, "'model'"),
+        (INFER, b"[1]", {}, 400, "not an inference request"),
+        (INFER, tensor(), {"Inference-Header-Content-Length": "9999"}, 400, "9999"),
+        (INFER, tensor(data=[1, 2, 300]), {}, 400, "not UINT8"),
+        (INFER, tensor(shape=[3]), {}, 400, "HxWx3"),
+        (INFER, tensor(shape=[10**6, 10**6, 3]), {}, 400, "3 values"),
+        (INFER, tensor(datatype="BYTES", data=[str(DEMO_IMAGE)]), {}, 400, "binary data"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_told_why(address, path, body, headers, status, words):
+    got, answer = post(address, path, body, headers)
+    assert got == status and words in answer["error"]
+
+
+def test_overload_gets_503_and_sigterm_lets_a_request_finish(found):
+    with running("--workers", "1", "--max-queue", "0") as (process, address):
+        slow = http.client.HTTPConnection(address, timeout=60)
+        slow.request("POST", "/predict", PICTURE[:100], {"Content-Length": str(len(PICTURE))})
+        assert any(post(address, "/predict", b"")[0] == 503 for _ in range(100))
+        process.send_signal(signal.SIGTERM)
+        time.sleep(0.5)  # so that the signal comes first; the test does not depend on it
+        slow.send(PICTURE[100:])
+        assert len(json.loads(slow.getresponse().read())["detections"]) == len(found)
+        assert process.wait(60) in (0, -signal.SIGTERM)
+
+
+def test_the_triton_repository_follows_tritons_schema(tmp_path, capsys):
+    from google.protobuf import text_format
+    from tritonclient.grpc import model_config_pb2 as schema
+
+    assert main(["triton", str(V1 / "onnx"), str(tmp_path), "--name", "shapes"]) == 0
+    config = text_format.Parse((tmp_path / "shapes/config.pbtxt").read_text(), schema.ModelConfig())
+    assert (config.name, config.backend, config.max_batch_size) == ("shapes", "onnxruntime", 0)
+    assert (config.input[0].data_type, config.input[0].dims) == (schema.TYPE_UINT8, [-1, -1, 3])
+    assert [(one.name, one.dims) for one in config.output][-1] == ("mask_probs", [-1, 28, 28])
+    assert (tmp_path / "shapes/1/model.onnx").read_bytes() == (V1 / "onnx/model.onnx").read_bytes()
+    assert main(["triton", str(V1 / "onnx"), str(tmp_path), "--name", "shapes"]) == 2
+    assert main(["triton", str(V1 / "torchscript"), str(tmp_path)]) == 2
+    assert "--format onnx" in capsys.readouterr().err

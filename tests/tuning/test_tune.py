@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import d2trace
+from d2trace.cli.main import main
+from d2trace.evaluation.truth import Truth
+from d2trace.models.shortcuts import Shortcuts, spare_levels
+from d2trace.models.zoo import DEMO_IMAGE, DEMO_WEIGHTS
+from d2trace.runtime.images import read_image
+from d2trace.tuning.losses import Yardstick
+from d2trace.tuning.search import descend
+from d2trace.tuning.workshop import Workshop
+from d2trace.verify.reference import Reference
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    subprocess.run(
+        [sys.executable, ROOT / "datasets/shapes.py", folder, "--count", "12"], check=True
+    )
+    return folder
+
+
+def test_shortcuts_equal_the_settings_of_a_config():
+    model = d2trace.build_model("demo")
+    assert spare_levels(model) == 2
+    Shortcuts(proposals=20, dropped_levels=1).change(model)
+    words = """MODEL.RPN.PRE_NMS_TOPK_TEST 20 MODEL.RPN.POST_NMS_TOPK_TEST 20
+    MODEL.RPN.IN_FEATURES ['p3','p4','p5','p6'] MODEL.ROI_HEADS.IN_FEATURES ['p3','p4','p5']
+    MODEL.ANCHOR_GENERATOR.SIZES [[32],[64],[128],[256]]"""
+    configured, image = d2trace.build_model("demo", overrides=words), read_image(DEMO_IMAGE)
+    ours, theirs = (Reference(one)(image) for one in (model, configured))
+    assert len(ours) > 2 and ours.scores.tolist() == theirs.scores.tolist()
+    np.testing.assert_array_equal(ours.masks, theirs.masks)
+
+
+def test_the_descent_steps_over_one_failure_and_stops_at_two():
+    steps, tried = {"size": [9, 8, 7, 6, 5, 4], "proposals": [50, 25]}, []
+
+    def fits(candidate):
+        tried.append(candidate.size)
+        return candidate.size not in (9, 7, 6) and candidate.proposals != 25
+
+    assert descend(steps, fits, lambda: True) == Shortcuts(8, 50) and 5 not in tried
+    assert descend(steps, fits, lambda: False) == Shortcuts()
+
+
+def test_the_interval_of_a_loss_holds_the_true_one():
+    ids, box = list(range(1, 41)), [0, 0, 10, 10]
+    objects = [
+        {"id": n, "image_id": n, "category_id": 1, "bbox": box, "area": 100, "iscrowd": 0}
+        for n in ids
+    ]
+    data = {"images": [{"id": n} for n in ids], "categories": [{"id": 1, "name": "a"}]}
+    truth = Truth({**data, "annotations": objects}, dict.fromkeys(ids, ""), ["bbox"])
+    perfect = [{"image_id": n, "category_id": 1, "bbox": box, "score": 1 - n / 99} for n in ids]
+    yardstick, random = Yardstick(truth, ids, perfect), np.random.default_rng(0)
+    assert yardstick.worst(perfect) == (100, 0, 0, 0, 0)
+    losses = [yardstick.worst([one for one in perfect if random.random() > 0.3]) for _ in range(20)]
+    assert sum(loss.low < 30 < loss.high for loss in losses) >= 17
+    assert np.mean([loss.error for loss in losses]) == pytest.approx(7.2, rel=0.2)  # the binomial's
+
+
+@pytest.mark.parametrize("labelled", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_tune_publishes_a_verified_winner_and_resumes(
+    labelled, shapes, tmp_path, capsys, monkeypatch
+):
+    words = ["tune", "--config", "demo", "--weights", DEMO_WEIGHTS, "--images", shapes / "images"]
+    words += ["--annotations", shapes / "annotations.json"] * labelled
+    words += ["--output", tmp_path, "--max-ap-loss", "30", "--threads", "1", "--precision", "fp32"]
+    words += ["--format", "torchscript" if labelled else "onnx"]
+    words, threads = list(map(str, words)), torch.get_num_threads()
+    with monkeypatch.context() as stopped:
+        stopped.setattr(Workshop, "exported", lambda *_: exec("raise KeyboardInterrupt"))
+        assert main(words) == 130
+    screened = {file: file.stat().st_mtime_ns for file in tmp_path.glob("tuning/*/*.json")}
+    assert main(words) == 0 and torch.get_num_threads() == threads
+    assert len(screened) > 4 and all(file.stat().st_mtime_ns == screened[file] for file in screened)
+
+    manifest, printed = d2trace.load(tmp_path).manifest, capsys.readouterr()
+    assert manifest.verification["detections"] > 10
+    assert manifest.preprocessing["min_size"] == (manifest.source["shortcuts"]["size"] or 192)
+    assert any(manifest.source["shortcuts"].values()) and manifest.tuning["choice"] in printed.out
+    assert (manifest.tuning["searched_images"], manifest.tuning["held_out_images"]) == (8, 4)
+    assert ("without annotations" in printed.err) != labelled
+    for losses in map(manifest.tuning["held_out_loss"].get, ("bbox", "segm")):
+        assert losses["AP"]["before"] > 60 and "AP-circle" in losses
+        assert losses["AP"]["low"] <= losses["AP"]["lost"] <= losses["AP"]["high"]
+    assert "chosen" in (tmp_path / "tuning/report.md").read_text()
+    assert read_image(tmp_path / "tuning/chart.png").std() > 5
+    assert d2trace.verify_artifact(tmp_path)["detections"] > 10
+
+
+def test_bad_input_is_refused_before_the_search(shapes, tmp_path):
+    def tune(**options):
+        d2trace.tune("demo", tmp_path, **{"images": shapes / "images", **options})
+
+    with pytest.raises(d2trace.InputError, match="at least 9 images"):
+        tune(images=DEMO_IMAGE.parent)
+    with pytest.raises(d2trace.InputError, match="from 0 to 100"):
+        tune(max_ap_loss=float("nan"))
+    data = json.loads((shapes / "annotations.json").read_text())
+    for entry in data["annotations"]:
+        entry.update(bbox=[0, 0, 1, 1], segmentation=None)
+    (tmp_path / "wrong.json").write_text(json.dumps(data))
+    with pytest.raises(d2trace.InputError, match="nothing to lose"):
+        tune(annotations=tmp_path / "wrong.json")
