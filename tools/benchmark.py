@@ -26,7 +26,7 @@ import d2trace  # noqa: E402
 from d2trace.bench import contenders  # noqa: E402
 from d2trace.bench.race import Contender, Result, race, table  # noqa: E402
 from d2trace.cli.console import Progress  # noqa: E402
-from d2trace.formats import formats_with_free_sizes  # noqa: E402
+from d2trace.formats import FORMATS, formats_with_free_sizes  # noqa: E402
 from d2trace.verify.scenes import drawn_scene  # noqa: E402
 
 MODELS = {
@@ -35,7 +35,7 @@ MODELS = {
     "retinanet": "COCO-Detection/retinanet_R_50_FPN_1x.yaml",
     "demo": "demo",
 }
-OURS = [(format, "fp32") for format in formats_with_free_sizes()] + [
+OURS = [(format, "fp32") for format in FORMATS] + [
     ("onnx", "int8"),
     ("openvino", "int8"),
 ]
@@ -86,14 +86,17 @@ def prepare(
         if not folder.exists():
             started = time.monotonic()
             # Random weights say nothing about int8's accuracy; docs/speed.md measures that apart.
-            options = (
+            options: dict[str, Any] = (
                 {"calibrate": work / "calibration", "verify": False}
                 if precision == "int8"
                 else {"verify": verify}
             )
+            options |= {} if format in formats_with_free_sizes() else {"static": SIZE}
             d2trace.export(reference.model, folder, format=format, precision=precision, **options)
             print(f"exported {label} in {time.monotonic() - started:.0f} s", file=sys.stderr)
         entries[label] = partial(contenders.artifact, str(folder))
+        if format == "graphmodule" and wanted.search(label := f"{label}, stock torch"):
+            entries[label] = partial(contenders.artifact, str(folder), stock=True)
     return entries
 
 

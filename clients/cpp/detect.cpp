@@ -1,21 +1,18 @@
-// From an image file to boxes and pasted masks, with model.onnx and ONNX Runtime alone.
+// From an image file to boxes and pasted masks, with ONNX Runtime. OpenCV reads and writes files.
 //
 //   detect model.onnx photo.jpg [MASK_FOLDER]
 //
-// Prints "class score x0 y0 x1 y1" for each detection, and writes its mask as N.pgm.
-// stb_image does not apply a photo's EXIF rotation.
+// Prints "class score x0 y0 x1 y1" for each detection, and writes its mask as N.png.
 
 #include <onnxruntime_cxx_api.h>
-#define STB_IMAGE_IMPLEMENTATION
-#include <stb_image.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <map>
-#include <memory>
+#include <opencv2/imgcodecs.hpp>
+#include <opencv2/imgproc.hpp>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -23,12 +20,12 @@
 namespace fs = std::filesystem;
 
 // Stretches side x side probabilities over the box, bilinearly and with zeros around them.
-std::vector<char> paste(const float* probs, int side, const float* box, int height, int width) {
+cv::Mat paste(const float* probs, int side, const float* box, int height, int width) {
   auto at = [&](int row, int column) {
     bool inside = row >= 0 && row < side && column >= 0 && column < side;
     return inside ? probs[row * side + column] : 0.0f;
   };
-  std::vector<char> mask(size_t(height) * width);
+  cv::Mat mask = cv::Mat::zeros(height, width, CV_8U);
   for (int y = std::max(0, int(box[1])); y < std::min<float>(height, box[3]); ++y) {
     for (int x = std::max(0, int(box[0])); x < std::min<float>(width, box[2]); ++x) {
       float v = (y + 0.5f - box[1]) / (box[3] - box[1]) * side - 0.5f;
@@ -37,24 +34,24 @@ std::vector<char> paste(const float* probs, int side, const float* box, int heig
       float down = v - row, across = u - column;
       float upper = at(row, column) * (1 - across) + at(row, column + 1) * across;
       float lower = at(row + 1, column) * (1 - across) + at(row + 1, column + 1) * across;
-      mask[size_t(y) * width + x] = upper * (1 - down) + lower * down >= 0.5f ? char(255) : 0;
+      mask.at<uint8_t>(y, x) = upper * (1 - down) + lower * down >= 0.5f ? 255 : 0;
     }
   }
   return mask;
 }
 
 void run(const fs::path& model, const char* image, const fs::path& mask_folder) {
-  int height, width, channels;
-  std::unique_ptr<stbi_uc, void (*)(void*)> pixels(stbi_load(image, &width, &height, &channels, 3),
-                                                   stbi_image_free);
-  if (!pixels) throw std::runtime_error(std::string(image) + ": " + stbi_failure_reason());
+  cv::Mat pixels = cv::imread(image);
+  if (pixels.empty()) throw std::runtime_error(std::string(image) + " cannot be read as an image");
+  cv::cvtColor(pixels, pixels, cv::COLOR_BGR2RGB);
+  int height = pixels.rows, width = pixels.cols;
 
   Ort::Env env(ORT_LOGGING_LEVEL_ERROR);
   env.DisableTelemetryEvents();
   Ort::Session session(env, model.c_str(), Ort::SessionOptions());
   const int64_t shape[] = {height, width, 3};
   auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-  auto input = Ort::Value::CreateTensor(memory, pixels.get(), size_t(height) * width * 3, shape, 3);
+  auto input = Ort::Value::CreateTensor(memory, pixels.data, size_t(height) * width * 3, shape, 3);
   std::map<std::string, Ort::Value> found;
   std::vector<std::string> names = session.GetOutputNames();
   std::vector<const char*> wanted;
@@ -77,12 +74,10 @@ void run(const fs::path& model, const char* image, const fs::path& mask_folder) 
     if (mask_folder.empty()) continue;
     int side = shape_of("mask_probs")[1];
     const float* probs = found.at("mask_probs").GetTensorData<float>() + n * side * side;
-    std::vector<char> mask = paste(probs, side, box, height, width);
     fs::create_directories(mask_folder);
-    std::ofstream file(mask_folder / (std::to_string(n) + ".pgm"), std::ios::binary);
-    file << "P5\n" << width << ' ' << height << "\n255\n";
-    if (!file.write(mask.data(), mask.size()).flush())
-      throw std::runtime_error("cannot write to " + mask_folder.string());
+    fs::path file = mask_folder / (std::to_string(n) + ".png");
+    if (!cv::imwrite(file.string(), paste(probs, side, box, height, width)))
+      throw std::runtime_error("cannot write " + file.string());
   }
 }
 

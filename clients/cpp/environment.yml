@@ -3,7 +3,7 @@ channels:
   - conda-forge
 dependencies:
   - onnxruntime-cpp=*=*cpu
-  - stb
+  - libopencv=*=headless*
   - cmake
   - make
   - cxx-compiler

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 
 
-def artifact(path: str, threads: int, device: str = "cpu") -> Callable[[np.ndarray], int]:
+def artifact(
+    path: str, threads: int, device: str = "cpu", stock: bool = False
+) -> Callable[[np.ndarray], int]:
+    """With `stock`, as its runtime alone would open it."""
     from d2trace.runtime.predictor import Predictor
 
-    predictor = Predictor(path, threads=threads, device=device)
+    kind = type("Timed", (Predictor,), {"_stock": stock, "_notes_shrinking": False})
+    predictor = kind(path, threads=threads, device=device)
 
     def detect(image: np.ndarray) -> int:
         found = predictor(image, **predictor.signature.side_examples(image))

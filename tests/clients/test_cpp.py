@@ -38,4 +38,4 @@ def test_the_cpp_client_finds_what_python_finds(tmp_path):
     expected = np.column_stack([found.classes, found.scores, found.boxes])
     np.testing.assert_allclose(rows, expected, atol=1e-3)
     for number, mask in enumerate(found.masks):
-        assert mask_iou(np.asarray(Image.open(tmp_path / f"masks/{number}.pgm")) > 0, mask) > 0.999
+        assert mask_iou(np.asarray(Image.open(tmp_path / f"masks/{number}.png")) > 0, mask) > 0.999
