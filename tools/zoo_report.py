@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Exports and verifies many models, and writes the tables of docs/support.md.
+"""Exports and verifies many models, and writes the zoo's result into docs/support.md.
 
     python tools/zoo_report.py zoo        every detection config of the installed model zoo
     python tools/zoo_report.py families   a small model of each family, in every format
@@ -82,24 +82,12 @@ def attempt(sweep: str, name: str, format: str, results: Path) -> dict[str, Any]
         return {**row, "error": " ".join(str(error).split())[:300] or type(error).__name__}
 
 
-def zoo_table(rows: dict[tuple[str, str], dict[str, Any]]) -> list[str]:
-    lines = ["| config | verified | detections compared | note |", "|---|---|---|---|"]
-    for (name, _), row in sorted(rows.items()):
-        note = row.get("error") or "; ".join(row["notes"])
-        note = f"the same model as {row['same_as']}" if "same_as" in row else note
-        verdict = "**no**" if "error" in row else "yes"
-        lines.append(f"| {name} | {verdict} | {row.get('detections') or '-'} | {note} |")
-    return lines
-
-
-def family_table(rows: dict[tuple[str, str], dict[str, Any]]) -> list[str]:
-    lines = [f"| family | {' | '.join(FORMATS)} |", "|---" * (len(FORMATS) + 1) + "|"]
-    for name in sorted({name for name, _ in rows}):
-        found = [rows.get((name, format)) for format in FORMATS]
-        cells = ["not run" if r is None else "**no**" if "error" in r else "yes" for r in found]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    gaps = [f"- {r['name']}, {r['format']}: {r['error']}" for r in rows.values() if "error" in r]
-    return [*lines, "", *gaps] if gaps else lines
+def in_words(rows: list[dict[str, Any]], wanted: int) -> str:
+    """A count, and a line for each failure."""
+    failed = [row for row in rows if "error" in row]
+    rest = f" The other {wanted - len(rows)} were not run." * (len(rows) < wanted)
+    lines = [f"{len(rows) - len(failed)} of the {wanted} verify.{rest}"]
+    return "\n".join(lines + [f"- {r['name']}, {r['format']}: {r['error']}" for r in failed])
 
 
 def main() -> int:
@@ -133,13 +121,12 @@ def main() -> int:
             with args.results.open("a") as file:
                 print("\n" + json.dumps(job.result()), file=file)
 
-    rows = finished()
-    table = "\n".join((zoo_table if args.sweep == "zoo" else family_table)(rows))
-    before, marker, _, _, after = re.split(f"(<!-- {args.sweep} -->)", args.doc.read_text())
-    args.doc.write_text(f"{before}{marker}\n{table}\n{marker}{after}")
-    failed = sum("error" in row for row in rows.values())
-    print(f"{len(rows) - failed} verified, {failed} not; wrote {args.doc}")
-    return int(failed > 0)
+    rows = list(finished().values())
+    print(text := in_words(rows, len(wanted)))
+    if args.sweep == "zoo":
+        before, marker, _, _, after = re.split("(<!-- zoo -->)", args.doc.read_text())
+        args.doc.write_text(f"{before}{marker}\n{text}\n{marker}{after}")
+    return int(any("error" in row for row in rows))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,15 @@ COMMANDS = {
 }
 
 
+def parser_for(name: str) -> argparse.ArgumentParser:
+    command = import_module(f"d2trace.cli.{'trace' if name == 'export' else name}")
+    parser = argparse.ArgumentParser(prog=f"d2trace {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
+    parser.set_defaults(run=command.run)
+    return parser
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
@@ -38,15 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     name = parser.parse_args(words[:1]).command
 
-    command = import_module(f"d2trace.cli.{'trace' if name == 'export' else name}")
-    parser = argparse.ArgumentParser(prog=f"d2trace {name}", description=COMMANDS[name])
-    command.add_arguments(parser)
-    parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
-    args = parser.parse_intermixed_args(words[1:])
+    args = parser_for(name).parse_intermixed_args(words[1:])
     hide_false_alarms()
     try:
         with notes_on_stderr():
-            return command.run(args)
+            return args.run(args)
     except (D2TraceError, OSError) as error:
         if args.traceback:
             traceback.print_exc()

@@ -33,4 +33,4 @@ def test_family_finds_what_eager_finds_at_unseen_sizes(family, format, tmp_path)
 
 def test_every_family_in_the_docs_has_a_test():
     table = SUPPORT.read_text().split("<!-- families -->")[1]
-    assert set(re.findall(r"^\| (\w+) \|", table, re.MULTILINE)) - {"family"} == set(FAMILIES)
+    assert set(re.findall(r"\w+", table)) == set(FAMILIES)
