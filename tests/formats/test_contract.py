@@ -98,6 +98,17 @@ def test_manifest_and_loader(artifact, demo):
         d2trace.load(folder, device="cuda:99")
 
 
+def test_opencv_runs_the_onnx_file(artifact, demo):
+    folder, manifest = artifact
+    if manifest.format != "onnx":
+        pytest.skip("for ONNX alone")
+    network = pytest.importorskip("cv2", minversion="5").dnn.readNetFromONNX(folder / "model.onnx")
+    network.setInput(image := read_image(DEMO_IMAGE))
+    names = [spec.name for spec in manifest.outputs]
+    found = Detections(image.shape[:2], dict(zip(names, network.forward(names))))
+    assert assert_same(demo, image, found) >= 3
+
+
 def test_the_file_names_no_device_and_no_local_path(artifact):
     folder, manifest = artifact
     content = (folder / get_format(manifest.format).files[0]).read_bytes()

@@ -47,6 +47,12 @@ class Onnx(Format):
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
         Pass(
+            "nms_by_rank",
+            "file",
+            lazily(_HERE + "nms_by_rank"),
+            when=lambda settings: not settings.for_accelerators,
+        ),
+        Pass(
             "clip_integers",
             "file",
             lazily(_HERE + "clip_integers"),
