@@ -26,6 +26,7 @@ def test_family_finds_what_eager_finds_at_unseen_sizes(family, format, tmp_path)
     manifest = d2trace.export(build(family), tmp_path, format=format)
     report, outputs = manifest.verification, [spec.name for spec in manifest.outputs]
     assert len({tuple(image["size"]) for image in report["images"]}) == 5
+    assert ("labels_in_groups" in manifest.passes) == ("semantic" in outputs)
     if outputs != ["semantic"]:
         assert report["detections"] >= 10
         assert not any("found nothing" in note for note in report["notes"])

@@ -70,6 +70,14 @@ def test_verify_rebuilds_the_model_and_notices_another_one(tmp_path, capsys):
     assert main(["verify", folder, "INPUT.FORMAT", "RGB"]) == 1
 
 
+def test_bench_takes_several_artifacts(capsys):
+    other = str(ARTIFACT.with_name("openvino"))
+    words = ["bench", str(ARTIFACT), other, "--no-eager", "--rounds", "1", "--threads", "1"]
+    assert main([*words, "--image", str(DEMO_IMAGE)]) == 0
+    first, second = (line.split("|") for line in capsys.readouterr().out.splitlines()[-2:])
+    assert second[1].strip() == f"{other}: openvino, fp32" and int(first[-2]) == int(second[-2]) > 2
+
+
 def test_bench_runs_both_sides_on_the_same_work(capsys):
     assert (
         main(
