@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import PIL
+
 from d2trace.errors import InputError, VerificationError
 from d2trace.formats import get_format
 from d2trace.manifest import RECORD_NAME
@@ -75,6 +77,12 @@ def verify_artifact(
             raise VerificationError(
                 f"{error}\n  It was exported from a live model, which may have had {cause}. "
                 "Pass that model to d2trace.verify_artifact."
+            ) from error
+        if (made_with := manifest.versions.get("pillow")) != PIL.__version__:
+            raise VerificationError(
+                f"{error}\n  It resizes as the Pillow that exported it ({made_with or 'unknown'}), "
+                f"and this is {PIL.__version__}. Releases differ by a grey level on tall images; "
+                "if only those fail, export again here."
             ) from error
         raise
 

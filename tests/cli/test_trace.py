@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from d2trace.capture.pillow_order import installed_order, when_height_loses_more
 from d2trace.cli.main import main
 from d2trace.models.zoo import DEMO_IMAGE
 
@@ -65,8 +66,12 @@ def test_bad_input_has_status_2_and_a_next_step(words, advice, tmp_path, capsys)
 
 def test_verify_rebuilds_the_model_and_notices_another_one(tmp_path, capsys):
     folder = str(shutil.copytree(ARTIFACT, tmp_path / "copy"))
-    assert main(["verify", folder, "--sample-image", str(DEMO_IMAGE)]) == 0
-    assert "detections agree" in capsys.readouterr().out
+    status = main(["verify", folder, "--sample-image", str(DEMO_IMAGE)])
+    printed = capsys.readouterr()
+    if installed_order() is when_height_loses_more:  # the frozen file has the earlier order
+        assert status == 1 and "on tall" in printed.err and "Pillow" in printed.err
+    else:
+        assert status == 0 and "detections agree" in printed.out
     assert main(["verify", folder, "INPUT.FORMAT", "RGB"]) == 1
 
 

@@ -154,8 +154,10 @@ def save_bands(path, pixels, layout="contig", **options):
 @pytest.mark.parametrize("layout", ["contig", "separate", None])
 def test_bands_in_every_layout(tmp_path, layout):
     path = save_bands(tmp_path / "a.tif", BANDS, layout, compression="zlib")
-    preview = {"subfiletype": 1, "photometric": "minisblack", "planarconfig": "contig"}
-    tifffile.imwrite(path, BANDS[::2, ::2, : 5 if layout else 1], append=True, **preview)
+    preview = {"subfiletype": 1, "photometric": "minisblack", "planarconfig": layout and "contig"}
+    tifffile.imwrite(
+        path, BANDS[::2, ::2] if layout else BANDS[::2, ::2, 0], append=True, **preview
+    )
     np.testing.assert_array_equal(read_image(path, 5), BANDS, strict=True)
     for channels in (1, 3, 4):
         with pytest.raises(InputError, match="a.tif: (has 5 bands|holds 6 pages)"):

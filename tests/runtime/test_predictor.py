@@ -85,7 +85,7 @@ def load_session(tmp_path, monkeypatch):
         if {"batch", "static"} & set(fields):
             outputs.append(TensorSpec("num_detections", "int64", [1]))
         Manifest("onnx", inputs, outputs, checksums=checksums(tmp_path), **fields).write(tmp_path)
-        file_format = SimpleNamespace(files=("graph",), open=lambda *_, **__: session)
+        file_format = SimpleNamespace(files=("graph",), passes=(), open=lambda *_, **__: session)
         monkeypatch.setattr("d2trace.runtime.artifact.get_format", lambda _: file_format)
         return d2trace.load(tmp_path)
 

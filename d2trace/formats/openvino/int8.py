@@ -54,7 +54,7 @@ def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) 
             )
     in_float = from_data - hidden_layers(operations)
     calibration = _WithDetections(model, inputs)
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)  # its own call would change shared handlers
     with redirect_stdout(sys.stderr):  # its progress bars
         return nncf.quantize(
             model,
