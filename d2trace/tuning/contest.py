@@ -63,15 +63,17 @@ class Contest:
         self._measure(candidate)
 
     def _measure(self, candidate: Candidate) -> Row | None:
+        is_exact = candidate.shortcuts == Shortcuts() and candidate.precision == "fp32"
         try:
-            results, seconds = self.shop.results(candidate)
+            if is_exact:  # it finds what eager does, and only the race need run it
+                self.shop.exported(candidate)
+            results, seconds = self.shop.results(_AS_TRAINED if is_exact else candidate)
         except (D2TraceError, RuntimeError, AssertionError) as error:
-            if candidate.shortcuts == Shortcuts() and candidate.precision == "fp32":
+            if is_exact:
                 raise
             tell(f"{candidate} is left out: {str(error).strip().splitlines()[0]}")
             return None
         loss = self.searched.worst(results)
-        is_exact = candidate.shortcuts == Shortcuts() and candidate.precision == "fp32"
         fits = is_exact or loss.lost + loss.error <= self.budget
         row = Row(candidate, loss, fits, self.seconds / seconds, raced=candidate.format is not None)
         self.say(

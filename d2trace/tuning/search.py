@@ -28,9 +28,14 @@ def descend(
 ) -> Shortcuts:
     """Takes one step in each setting in turn, and keeps those that fit the budget.
 
-    Every step that is kept makes the later trials quicker.
+    Every step that is kept makes the later trials quicker, so it first tries a leap over the
+    mildest, which are the slowest to try.
     """
     best, left = Shortcuts(), {name: list(values) for name, values in steps.items()}
+    leaps = {name: (len(values) + 1) // 3 for name, values in left.items()}
+    leap = Shortcuts(**{name: left[name][count - 1] for name, count in leaps.items() if count})
+    if leap != best and has_time() and fits(leap):
+        best, left = leap, {name: values[leaps[name] :] for name, values in left.items()}
     failures = dict.fromkeys(steps, 0)
     while names := [name for name in left if left[name] and failures[name] < _PATIENCE]:
         for name in names:

@@ -1,5 +1,6 @@
 """The ways in which an artifact is run for verification."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -26,9 +27,12 @@ class _Unremarking(Predictor):
 
 def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
     """As `d2trace.load` runs the file, and as its runtime alone does if that differs."""
+    # As many threads as the reference has: a process that was given one core keeps to it.
+    threads = sys.modules["torch"].get_num_threads() if sys.modules.get("torch") else None
+    options: dict[str, Any] = {"device": device, "threads": threads}
     kind = _Unremarking if manifest.part is None else PartPredictor
-    routes = [Route("d2trace.load", partial(kind, folder, device=device))]
+    routes = [Route("d2trace.load", partial(kind, folder, **options))]
     if get_format(manifest.format).has_own_loader:
         stock = type(kind.__name__, (kind,), {"_stock": True})
-        routes.append(Route("the stock runtime", partial(stock, folder, device=device)))
+        routes.append(Route("the stock runtime", partial(stock, folder, **options)))
     return routes

@@ -48,9 +48,11 @@ def test_the_descent_steps_over_one_failure_and_stops_at_two():
 
     def fits(candidate):
         tried.append(candidate.size)
-        return candidate.size not in (9, 7, 6) and candidate.proposals != 25
+        return candidate.size not in failing and candidate.proposals != 25
 
-    assert descend(steps, fits, lambda: True) == Shortcuts(8, 50) and 5 not in tried
+    for failing, best in [((7, 6), 8), ((8, 6, 5), 7)]:
+        assert descend(steps, fits, lambda: True) == Shortcuts(best, 50) and 4 not in tried
+        assert (9 in tried) == (8 in failing)  # the leap spares it
     assert descend(steps, fits, lambda: False) == Shortcuts()
 
 
