@@ -63,13 +63,13 @@ def record(
     def own_scenes() -> Iterator[list[Scene | None]]:
         """Ever smaller choices."""
         static = manifest.static and (manifest.static[0], manifest.static[1])
-        strip, size = _strip(signature.channels), static or (_SIDE * 2 - 7, _SIDE * 8 + 5)
-        picture = strip[:, : _SIDE * min(4, max(1, size[1] // size[0]))]
+        strip, size = _strip(signature.channels), static or (_SIDE + 43, _SIDE * 8 + 5)
+        picture = strip[:, : _SIDE * max(1, size[1] // size[0])]
         usual = run("shapes", picture, size)
         if usual is None or "score" not in manifest.thresholds:
             yield [usual]
             return
-        nothing = run("no detections", picture[:, :24], static or (40, 700), 1.0)
+        nothing = run("no detections", picture[:, :24], static or (6, 700), 1.0)
         weakest = (
             usual if len(usual.results[None]) >= _ENOUGH else run("shapes", picture, size, 0.0)
         )
@@ -125,7 +125,7 @@ def _passing_limit(scenes: list[Scene], manifest: Manifest, route: Route) -> flo
 
 
 def _strip(channels: int) -> np.ndarray:
-    tiles = [drawn_scene(_SIDE, _SIDE, seed, channels) for seed in range(20, 24)]
+    tiles = [drawn_scene(_SIDE, _SIDE, seed, channels) for seed in range(20, 26)]
     if channels == 3 and (portrait := photo()) is not None:
         tiles[1] = resized(portrait, (_SIDE, _SIDE))
     return np.concatenate(tiles, 1)
