@@ -48,7 +48,8 @@ def main() -> None:
             truth = Path(folder, "truth.json")
             truth.write_text(json.dumps({**data, "images": listed, "annotations": labels}))
             scores = d2trace.evaluate(args.artifact, truth, place, tile=tile, max_detections=10**4)
-            print("{}: AP {AP:.1f}, AP50 {AP50:.1f}".format(name, **scores["artifact"]["bbox"]))
+            boxes = scores["artifact"]["bbox"]
+            print(f"{name}: AP {boxes['AP'] or 0:.1f}, AP50 {boxes['AP50'] or 0:.1f}")
 
 
 if __name__ == "__main__":

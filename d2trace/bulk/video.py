@@ -76,8 +76,9 @@ class VideoWriter:
         self._file = av.open(os.path.abspath(path), "w", format="mp4")
         self._file.metadata["comment"] = comment
         self._stream = self._file.add_stream("h264", options={"preset": "veryfast", "crf": "20"})
-        self._stream.width, self._stream.height = (side + side % 2 for side in size)
-        self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", _TICK
+        codec = self._stream.codec_context
+        codec.width, codec.height = (side + side % 2 for side in size)
+        codec.pix_fmt, codec.time_base = "yuv420p", _TICK
         self._last = -1
 
     def add(self, picture: Image.Image, time: float) -> None:

@@ -81,7 +81,8 @@ def test_a_file_that_the_user_has_saved_is_kept(option, edit, capsys):
 def film(name, counts, times):
     with av.open(name, "w") as video:
         stream = video.add_stream("h264", options={"crf": "10"})
-        stream.width, stream.height, stream.codec_context.time_base = 300, 150, Fraction(1, 100)
+        codec = stream.codec_context
+        codec.width, codec.height, codec.time_base = 300, 150, Fraction(1, 100)
         for count, time in zip(counts, times):
             frame = av.VideoFrame.from_ndarray(discs(150, 300, count), "rgb24")
             frame.pts, frame.time_base = time, Fraction(1, 100)

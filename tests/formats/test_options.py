@@ -24,6 +24,7 @@ def test_the_plain_graph_survives_pickling(demo):
         assert assert_same(demo, image, predict(image)) == count
 
 
+@pytest.mark.slow
 def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
     d2trace.export(demo, tmp_path, format="torchscript", batch=2, paste_masks=True)
     images = [discs(150, 250, count) for count in (3, 0, 1)]
@@ -32,15 +33,16 @@ def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
     assert found[0].mask_probs is None and found[0].masks.shape == (3, 150, 250)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "precision"),
     [
         ("openvino", "int8"),
-        pytest.param("onnx", "mixed", marks=pytest.mark.slow),
-        pytest.param("torchscript", "bf16", marks=pytest.mark.slow),
-        pytest.param("onnx", "int8", marks=pytest.mark.slow),
-        pytest.param("onnx", "fp16", marks=pytest.mark.slow),
-        pytest.param("graphmodule", "fp16", marks=pytest.mark.slow),
+        ("onnx", "mixed"),
+        ("torchscript", "bf16"),
+        ("onnx", "int8"),
+        ("onnx", "fp16"),
+        ("graphmodule", "fp16"),
     ],
 )
 def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, precision, tmp_path):
