@@ -21,7 +21,8 @@ def accelerator_notes(graph: fx.GraphModule, settings: ExportSettings, own_code:
             if is_nms(node)
         ],
     )
-    if any(size is None or size > _TENSORRT_NMS for size in sizes):
+    most = _TENSORRT_NMS + bool(settings.static and not own_code)  # the last is only padding
+    if any(size is None or size > most for size in sizes):
         notes.append(
             f"an NMS here can get more than {_TENSORRT_NMS} boxes, and TensorRT looks only at the "
             f"best {_TENSORRT_NMS}; it may then miss the weakest detections of a crowded image"

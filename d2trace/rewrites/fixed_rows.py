@@ -55,10 +55,15 @@ def padded_nms(
     """`limit` rows, the survivors first, and which of them are survivors."""
     # The rows that do not count come last, and as one and the same box they cost little.
     boxes = torch.where(valid[:, None], boxes, torch.tensor([0.0, 0.0, 1.0, 1.0]))
-    kept = grouped_nms(boxes, torch.where(valid, scores, _WORST), groups * valid.long(), threshold)
-    kept = torch.cat([kept, torch.full((limit,), -1)]).index_select(0, torch.arange(limit))
-    rows = kept.clamp(min=0)
-    return rows, (kept >= 0) & (valid.float()[rows] > 0)
+    # Compilers take an NMS to keep two rows or more, so one is added that nothing can suppress.
+    given = boxes, torch.where(valid, scores, _WORST), groups * valid.long(), valid.float()
+    boxes, scores, groups, counts = (
+        torch.cat([rows, rows.new_full((1, *rows.shape[1:]), filler)])
+        for rows, filler in zip(given, (0, _WORST, 0, 0))
+    )
+    kept, added = grouped_nms(boxes, scores, groups, threshold), valid.shape[0]
+    kept = torch.cat([kept, torch.full((limit,), added)]).index_select(0, torch.arange(limit))
+    return kept.clamp(max=added - 1), counts[kept] > 0
 
 
 def blanked(values: Tensor, valid: Tensor) -> Tensor:
