@@ -3,16 +3,17 @@
 import torch
 from torch import fx
 
+from d2trace.passes.attention import before_attention
 from d2trace.passes.editing import add_constant, aten, calls, constant, is_call
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
-    changed = False
+    changed, delicate = False, before_attention(module)
     for norm in calls(module, aten._native_batch_norm_legit_no_training.default):
         conv, *statistics, _, eps = norm.args
-        if not is_call(conv, aten.conv2d.default):
+        if not is_call(conv, aten.conv2d.default) or conv in delicate:
             continue
         if any(u is not norm and u.target is not aten.sym_size.int for u in conv.users):
             continue

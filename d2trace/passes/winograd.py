@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import fx
 
-from d2trace.passes.editing import aten, calls, is_call
+from d2trace.passes.attention import before_attention
+from d2trace.passes.editing import aten, calls
 from d2trace.torch_export.program import arguments_of
 from d2trace.torch_export.shapes import upper_bound
 
@@ -56,7 +57,7 @@ def _plan_for(pixels: int, channels: int) -> Plan:
 
 def candidates(module: fx.GraphModule) -> list[fx.Node]:
     """The wide, plain 3x3 convolutions with stored weights, but for those before attention."""
-    found, delicate = [], _before_attention(module)
+    found, delicate = [], before_attention(module)
     for node in calls(module, aten.conv2d.default):
         if node in delicate:
             continue
@@ -68,24 +69,6 @@ def candidates(module: fx.GraphModule) -> list[fx.Node]:
         if plain and shape[2:] == (3, 3) and min(shape[:2]) >= _LEAST_CHANNELS:
             found.append(node)
     return found
-
-
-def _before_attention(module: fx.GraphModule) -> set[fx.Node]:
-    """A trained transformer magnifies rounding: with tiles, DETR's boxes move by over 0.1 px."""
-    found: set[fx.Node] = set()
-    for node in reversed(module.graph.nodes):
-        if node in found or _is_attention(node):
-            found.update(node.all_input_nodes)
-    return found
-
-
-def _is_attention(node: fx.Node) -> bool:
-    if is_call(node, aten.bmm.default, aten.matmul.default):
-        weights = node.all_input_nodes[0]
-        while is_call(weights, aten.dropout.default):
-            weights = weights.all_input_nodes[0]
-        return is_call(weights, aten.softmax.int)
-    return is_call(node, aten.scaled_dot_product_attention.default)
 
 
 def plans(module: fx.GraphModule, least_values: int) -> dict[str, Plan]:
