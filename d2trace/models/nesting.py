@@ -54,10 +54,7 @@ def under(prefix: str, everything: State) -> "OrderedDict[str, Tensor]":
 
 
 def fitting_prefixes(everything: State, wanted: State) -> list[str]:
-    """Those under which the most tensors have the model's names and shapes, if most of its do.
-
-    Of sets with equal values, the first stands for all.
-    """
+    """Those under which the most tensors have the model's names and shapes, if most do."""
     names, shapes = Counter[str](), Counter[str]()
     for key, value in everything.items():
         for start in (0, *(n + 1 for n, sign in enumerate(key) if sign in "./_:")):
@@ -65,16 +62,7 @@ def fitting_prefixes(everything: State, wanted: State) -> list[str]:
                 names[key[:start]] += 1
                 shapes[key[:start]] += value.shape == wanted[key[start:]].shape
     able = [prefix for prefix, count in names.items() if 2 * count > len(wanted)]
-    best: list[str] = []
-    for prefix in able:
-        is_copy = any(_equal(under(prefix, everything), under(other, everything)) for other in best)
-        if shapes[prefix] == max(shapes[one] for one in able) and not is_copy:
-            best.append(prefix)
-    return best
-
-
-def _equal(one: State, other: State) -> bool:
-    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+    return [one for one in able if shapes[one] == max(shapes[other] for other in able)]
 
 
 def which_one(location: str, prefixes: list[str]) -> InputError:

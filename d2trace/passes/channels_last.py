@@ -8,9 +8,11 @@ from functools import partial
 import torch
 from torch import fx
 
+from d2trace.passes.attention import before_attention
 from d2trace.passes.editing import (
     CONVOLUTIONS,
     aten,
+    calls,
     can_copy_at_exits,
     constant,
     grow_region,
@@ -29,6 +31,9 @@ def is_layer(module: fx.GraphModule, node: fx.Node) -> bool:
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
+    norms = calls(module, aten._native_batch_norm_legit_no_training.default)
+    if not before_attention(module).isdisjoint(norms):
+        return False  # they stay unfolded, and each would change the layout twice
     region = grow_region(module, partial(is_layer, module))
     if not region or not can_copy_at_exits(region):
         return False

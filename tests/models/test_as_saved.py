@@ -42,10 +42,9 @@ def bias_from(weights, **options):
         {"state_dict": {**prefixed("net.detector."), "loss.weight": torch.ones(1)}},
         {"run": {"best": {"net": prefixed("module.")}}, "step": torch.tensor(3)},
         [prefixed("_orig_mod.module."), {"state": {0: {"momentum": torch.ones(2)}}}],
-        {"model": {**prefixed("a."), **prefixed("b.")}},
         {"small": {key: value.flatten()[:1] for key, value in STATE.items()}, "large": STATE},
     ],
-    ids=["lightning", "beside others", "nested", "a list", "equal twins", "by shape"],
+    ids=["lightning", "beside others", "nested", "a list", "by shape"],
 )
 def test_the_tensors_are_found_under_any_prefix_or_nesting(content, tmp_path):
     torch.save(content, file := tmp_path / "last.ckpt")
