@@ -66,8 +66,9 @@ def test_a_detector_of_more_than_2_gb_verifies(tmp_path):
     for format, weights in {"onnx": "model.onnx.data", "openvino": "model.bin"}.items():
         manifest = d2trace.export(model, tmp_path, format=format, sample_images=[DEMO_IMAGE])
         assert manifest.verification["detections"] > 5
-        assert set(manifest.checksums) - {"recorded.npz"} == {*FORMATS[format].files, weights}
-        assert {file.name for file in tmp_path.glob("model.*")} == set(manifest.checksums)
+        files = {*FORMATS[format].files, weights}
+        assert set(manifest.checksums) == {*files, "recorded.npz"}
+        assert {file.name for file in tmp_path.glob("model.*")} == files
         assert (tmp_path / weights).stat().st_size > 2**31
     (tmp_path / weights).unlink()
 
