@@ -76,10 +76,11 @@ class Contest:
         loss = self.searched.worst(results)
         fits = is_exact or loss.lost + loss.error <= self.budget
         row = Row(candidate, loss, fits, self.seconds / seconds, raced=candidate.format is not None)
-        self.say(
-            f"{candidate}: {row.speed:.1f}x, loses {loss.lost:.2f} +- {loss.error:.2f} AP"
-            + ", over budget" * (not fits)
-        )
+        if not is_exact:
+            self.say(
+                f"{candidate}: {row.speed:.1f}x, loses {loss.lost:.2f} +- {loss.error:.2f} AP"
+                + ", over budget" * (not fits)
+            )
         self.rows.append(row)
         return row
 
