@@ -11,9 +11,9 @@ def artifact(
 ) -> Callable[[np.ndarray], int]:
     """With `stock`, as its runtime alone would open it."""
     from d2trace.runtime.predictor import Predictor
+    from d2trace.verify.candidates import for_trials
 
-    kind = type("Timed", (Predictor,), {"_stock": stock, "_notes_shrinking": False})
-    predictor = kind(path, threads=threads, device=device)
+    predictor = for_trials(Predictor, stock)(path, threads=threads, device=device)
 
     def detect(image: np.ndarray) -> int:
         found = predictor(image, **predictor.signature.side_examples(image))

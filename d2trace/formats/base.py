@@ -44,7 +44,7 @@ class Draft:
 @dataclass(frozen=True)
 class LoadOptions:
     """`passes` names the "load" passes to apply. With `stock`, the file is opened just as its
-    runtime's own documentation says. Files with equal `identity` have equal content."""
+    runtime's own documentation says. Sessions of one `identity` may share their weights."""
 
     device: str = "cpu"
     threads: int | None = None

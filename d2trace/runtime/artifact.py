@@ -61,7 +61,7 @@ class Artifact:
                 f"  Leave the option out and filter `scores` yourself{advice}."
             )
         self.signature = Signature.of(self.manifest)
-        passes, identity = tuple(self.manifest.load_passes), str(self.manifest.checksums)
+        passes, identity = tuple(self.manifest.load_passes), f"{self.manifest.checksums} {device}"
         options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity)
         self._session = file_format.open(folder, self.signature, options)
         for_cpus = {one.name for one in file_format.passes if one.when is for_cpu}

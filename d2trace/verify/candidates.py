@@ -21,8 +21,10 @@ class Route:
     open: Callable[..., Any]
 
 
-class _Unremarking(Predictor):
-    _notes_shrinking = False  # the large images are verification's own
+def for_trials(kind: type, stock: bool = False) -> Any:
+    """A `kind` of predictor that says nothing of large images, which are not the user's. With
+    `stock`, it opens a file as its runtime alone would."""
+    return type(kind.__name__, (kind,), {"_stock": stock, "_notes_shrinking": False})
 
 
 def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
@@ -30,9 +32,9 @@ def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Rou
     # As many threads as the reference has: a process that was given one core keeps to it.
     threads = sys.modules["torch"].get_num_threads() if sys.modules.get("torch") else None
     options: dict[str, Any] = {"device": device, "threads": threads}
-    kind = _Unremarking if manifest.part is None else PartPredictor
-    routes = [Route("d2trace.load", partial(kind, folder, **options))]
+    kind = Predictor if manifest.part is None else PartPredictor
+    routes = [Route("d2trace.load", partial(for_trials(kind), folder, **options))]
     if get_format(manifest.format).has_own_loader:
-        stock = type(kind.__name__, (kind,), {"_stock": True})
+        stock = for_trials(kind, stock=True)
         routes.append(Route("the stock runtime", partial(stock, folder, **options)))
     return routes

@@ -31,6 +31,8 @@ with mock.patch.object(Node, "start_api_server"), tempfile.TemporaryDirectory() 
     try:
         assert ray.util.get_node_ip_address() == "127.0.0.1"
         rows = predict_on_ray(artifact, images, workers=2).take_all()
+        # Ray checks a plan for GPUs as it is made, and wants a batch size in it.
+        assert isinstance(predict_on_ray(artifact, images, device="cuda"), ray.data.Dataset)
     finally:
         ray.shutdown()
 with open(output, "w") as file:
