@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +66,7 @@ def build_model(
     from d2trace.models.checkpoints import read_checkpoint
     from d2trace.models.fingerprint import state_digest
     from d2trace.models.lazy_config import PythonConfig
+    from d2trace.models.random_weights import ZerosForEmpty, initialise
     from d2trace.models.saved import info_for
     from d2trace.models.weights import load_weights
 
@@ -91,10 +93,9 @@ def build_model(
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(_SEED)
-            model, repairs = _instantiate(loaded)
+            with ZerosForEmpty() if checkpoint is None else nullcontext():
+                model, repairs = _instantiate(loaded)
             if checkpoint is None:
-                from d2trace.models.random_weights import initialise
-
                 initialise(model, loaded.info)
             else:
                 checkpoint, on_choice = _chosen(checkpoint, model, ema)

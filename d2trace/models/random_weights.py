@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from d2trace.models.info import ModelInfo
 from d2trace.models.preprocess import eager_inputs
@@ -25,6 +26,16 @@ _OUTPUT_SIZES = {
 _BOX_DELTAS = 0.2
 _CENTRED = ("cls_score", "objectness_logits", "predictor", "anchor_deltas")
 _SIDE = 192
+
+
+class ZerosForEmpty(TorchFunctionMode):
+    """Some models leave a parameter for their checkpoint to fill, and it may hold NaN till then."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.empty:
+            result.data.zero_()
+        return result
 
 
 def initialise(model: nn.Module, info: ModelInfo) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import compress
 from pathlib import Path
 
 from d2trace.errors import D2TraceError, InputError, VerificationError, tell
@@ -13,6 +14,7 @@ from d2trace.publish import staged
 from d2trace.tuning.data import CONFIDENT, with_own_truth
 from d2trace.tuning.finals import time_in_turns
 from d2trace.tuning.losses import Yardstick
+from d2trace.tuning.processes import in_processes
 from d2trace.tuning.report import Row, write_report
 from d2trace.tuning.workshop import Candidate, Workshop
 
@@ -55,38 +57,52 @@ class Contest:
             )
 
     def screen(self, shortcuts: Shortcuts) -> bool:
-        row = self._measure(Candidate(shortcuts))
-        return row is not None and row.fits
+        candidate = Candidate(shortcuts)
+        if known := [row for row in self.rows if row.candidate == candidate]:
+            return known[0].fits
+        if not self._runs(candidate):
+            return False
+        row = self._judge(candidate)
+        self.say(f"{candidate}: {row.speed:.1f}x, {row.outcome}")
+        return row.fits
 
-    def try_export(self, candidate: Candidate) -> None:
-        self.say(f"exporting {candidate}")
-        self._measure(candidate)
+    def try_exports(self, candidates: list[Candidate], is_due: Callable[[int], bool]) -> bool:
+        """Whether each was still due, by its place in the list, when its turn came."""
 
-    def _measure(self, candidate: Candidate) -> Row | None:
-        is_exact = candidate.shortcuts == Shortcuts() and candidate.precision == "fp32"
+        def attempt(number: int) -> bool | None:
+            if not is_due(number):
+                return None
+            self.say(f"exporting {candidates[number]}")
+            return self._runs(candidates[number])
+
+        outcomes = in_processes(attempt, range(len(candidates)), self.shop.threads)
+        for candidate in compress(candidates, outcomes):
+            self.say(f"{candidate}: {self._judge(candidate).outcome}")
+        return None not in outcomes
+
+    def _runs(self, candidate: Candidate) -> bool:
         try:
-            if is_exact:  # it finds what eager does, and only the race need run it
+            if candidate.format:
                 self.shop.exported(candidate)
-            results, seconds = self.shop.results(_AS_TRAINED if is_exact else candidate)
+            self.shop.results(candidate.measured_as)
         except (D2TraceError, RuntimeError, AssertionError) as error:
-            if is_exact:
+            if candidate.measured_as == _AS_TRAINED:
                 raise
             tell(f"{candidate} is left out: {str(error).strip().splitlines()[0]}")
-            return None
+            return False
+        return True
+
+    def _judge(self, candidate: Candidate) -> Row:
+        results, seconds = self.shop.results(candidate.measured_as)
         loss = self.searched.worst(results)
-        fits = is_exact or loss.lost + loss.error <= self.budget
+        fits = loss.lost + loss.error <= self.budget or candidate.measured_as == _AS_TRAINED
         row = Row(candidate, loss, fits, self.seconds / seconds, raced=candidate.format is not None)
-        if not is_exact:
-            self.say(
-                f"{candidate}: {row.speed:.1f}x, loses {loss.lost:.2f} +- {loss.error:.2f} AP"
-                + ", over budget" * (not fits)
-            )
         self.rows.append(row)
         return row
 
-    def publish(self, output: str | os.PathLike[str], threads: int) -> Manifest:
+    def publish(self, output: str | os.PathLike[str]) -> Manifest:
         finals = [row for row in self.rows if row.raced]
-        time_in_turns(finals, self.shop, threads, self.say)
+        time_in_turns(finals, self.shop, self.say)
         winner, folder = self._fastest_verified(finals)
         losses = self.held_out.losses(self.shop.results(winner.candidate, held_out=True)[0])
         worst = max((by_metric["AP"] for by_metric in losses.values()), key=lambda loss: loss.lost)
@@ -105,7 +121,7 @@ class Contest:
         tuning = {
             "choice": str(winner.candidate),
             "speed": winner.speed,
-            "threads": threads,
+            "threads": self.shop.threads,
             "max_ap_loss": self.budget,
             "truth": self.truth,
             "searched_images": len(self.searched.ids),

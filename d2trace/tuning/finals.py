@@ -26,7 +26,7 @@ _ROUTES = (
     ("openvino", "mixed"),
     ("onnx", "mixed"),
 )
-_ROUNDS = 7
+_ROUNDS = 5
 
 
 def finalists(shortcuts: Shortcuts, formats: list[str], precisions: list[str]) -> list[Candidate]:
@@ -49,9 +49,7 @@ def _has_bf16() -> bool:
     return description.exists() and "bf16" in description.read_text()
 
 
-def time_in_turns(
-    rows: list[Row], shop: Workshop, threads: int, say: Callable[[str], None]
-) -> None:
+def time_in_turns(rows: list[Row], shop: Workshop, say: Callable[[str], None]) -> None:
     """Sets the speed of each row, on the searched image that has the median number of results."""
     baseline, _ = shop.results(Candidate(Shortcuts()))
     ids = sorted(
@@ -63,8 +61,8 @@ def time_in_turns(
         for row in rows
     }
     # Eager takes its turns in this process: not every model can be sent to another.
-    eager = contenders.eager(lambda: shop.reference(Shortcuts()), threads)
-    results = race(entries, image, threads, _ROUNDS, say, here={"eager": eager})
+    eager = contenders.eager(lambda: shop.reference(Shortcuts()), shop.threads)
+    results = race(entries, image, shop.threads, _ROUNDS, say, here={"eager": eager})
     for row in rows:
         result = results[str(row.candidate)]
         row.refusal = result.error or ""

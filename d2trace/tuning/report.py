@@ -21,6 +21,11 @@ class Row:
     raced: bool = False
     refusal: str = ""
 
+    @property
+    def outcome(self) -> str:
+        lost = f"loses {self.loss.lost:.2f} +- {self.loss.error:.2f} AP"
+        return lost + ", over budget" * (not self.fits)
+
 
 def summary(tuning: dict[str, Any]) -> str:
     """From the manifest's `tuning`."""

@@ -91,7 +91,7 @@ def tune(
                 kinds,
                 category_ids,
             )
-            shop = Workshop(model, info, data, Path(output).expanduser() / REPORT_FOLDER)
+            shop = Workshop(model, info, data, Path(output).expanduser() / REPORT_FOLDER, threads)
             contest = Contest(shop, max_ap_loss, annotations is not None, say)
             steps = steps_for(model, info.rule)
             best = descend(steps, contest.screen, lambda: is_before(_SCREENING_ENDS))
@@ -99,12 +99,13 @@ def tune(
                 best, list(formats), ["fp32"] if is_quantized(model) else list(precisions)
             )
             plain = [PLAIN] if "onnx" in (formats or ["onnx"]) else []
-            for number, candidate in enumerate(dict.fromkeys([*wanted[:1], *plain, *wanted[1:]])):
-                if number <= len(plain) or is_before(_EXPORTS_END):
-                    contest.try_export(candidate)
-            if any(late):
+            in_time = contest.try_exports(
+                list(dict.fromkeys([*wanted[:1], *plain, *wanted[1:]])),
+                lambda number: number <= len(plain) or is_before(_EXPORTS_END),
+            )
+            if any(late) or not in_time:
                 contest.notes.append("the time limit cut the search short; repeat it to go on")
-            return contest.publish(output, threads)
+            return contest.publish(output)
     finally:
         torch.set_num_threads(before)
 

@@ -29,10 +29,10 @@ def descend(
     """Takes one step in each setting in turn, and keeps those that fit the budget.
 
     Every step that is kept makes the later trials quicker, so it first tries a leap over the
-    mildest, which are the slowest to try.
+    mildest, which are the slowest to try. It keeps the levels, as most models need them.
     """
     best, left = Shortcuts(), {name: list(values) for name, values in steps.items()}
-    leaps = {name: (len(values) + 1) // 3 for name, values in left.items()}
+    leaps = {name: (len(values) + 1) // 3 for name, values in left.items()} | {"dropped_levels": 0}
     leap = Shortcuts(**{name: left[name][count - 1] for name, count in leaps.items() if count})
     if leap != best and has_time() and fits(leap):
         best, left = leap, {name: values[leaps[name] :] for name, values in left.items()}

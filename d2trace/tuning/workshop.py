@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from d2trace.api import export
@@ -24,6 +25,7 @@ from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 from d2trace.tuning.data import Data
 from d2trace.tuning.losses import Results
+from d2trace.tuning.processes import in_processes
 from d2trace.verify.reference import Reference
 
 _PREFIX = "work-"
@@ -44,6 +46,11 @@ class Candidate:
         )
 
     @property
+    def measured_as(self) -> "Candidate":
+        """An fp32 file finds what eager does, as the winner's verification shows."""
+        return Candidate(self.shortcuts) if self.precision == "fp32" else self
+
+    @property
     def file_name(self) -> str:
         return "-".join(map(str, (*asdict(self.shortcuts).values(), self.format, self.precision)))
 
@@ -51,8 +58,10 @@ class Candidate:
 class Workshop:
     """Works in a folder under `home` that is named after the model and the images."""
 
-    def __init__(self, model: nn.Module, info: ModelInfo, data: Data, home: Path) -> None:
-        self.model, self.info, self.data = model, info, data
+    def __init__(
+        self, model: nn.Module, info: ModelInfo, data: Data, home: Path, threads: int
+    ) -> None:
+        self.model, self.info, self.data, self.threads = model, info, data, threads
         files = [data.truth.files[id_] for id_ in (*data.searched, *data.held_out)]
         facts = [info.source, asdict(info.rule), data.categories, data.searched, data.held_out]
         facts += [[sha256(Path(file)) for file in files], _settings_of(model)]
@@ -73,19 +82,17 @@ class Workshop:
         """On the searched or the held-out images, with the median seconds for one."""
         file = self.folder / f"{candidate.file_name}{'-held-out' * held_out}.json"
         if not file.exists():
-            detect, seconds = self._detector(candidate), []
+            detect = self._detector(candidate)
 
-            def timed(pixels: np.ndarray) -> Detections:
+            def timed(id_: int) -> tuple[Results, float]:
                 started = time.perf_counter()
-                found = detect(pixels)
-                seconds.append(time.perf_counter() - started)
-                return found
+                return self.data.results(detect, [id_]), time.perf_counter() - started
 
-            entries = self.data.results(
-                timed, self.data.held_out if held_out else self.data.searched
-            )
+            ids = sorted(self.data.held_out if held_out else self.data.searched)
+            runs = in_processes(timed, ids, 1 if candidate.format else self.threads)
+            entries = [entry for found, _ in runs for entry in found]
             (partial := file.with_suffix(".partial")).write_text(
-                json.dumps([entries, np.median(seconds)])
+                json.dumps([entries, np.median([seconds for _, seconds in runs])])
             )
             partial.replace(file)
         entries, median = json.loads(file.read_bytes())
@@ -105,7 +112,7 @@ class Workshop:
                 folder,
                 format=str(candidate.format),
                 precision=candidate.precision,
-                calibrate=self._calibration(files) if calibrated else None,
+                calibrate=self._calibration(candidate, files) if calibrated else None,
                 sample_images=files[:2],
                 verify=verify,
             )
@@ -128,10 +135,10 @@ class Workshop:
     def _detector(self, candidate: Candidate) -> Callable[[np.ndarray], Detections]:
         if candidate.format is None:
             return self.reference(candidate.shortcuts)
-        return Predictor(self.exported(candidate))
+        return Predictor(self.exported(candidate), threads=torch.get_num_threads())
 
-    def _calibration(self, files: list[Path]) -> Path:
-        (folder := self.folder / "calibration").mkdir(exist_ok=True)
+    def _calibration(self, candidate: Candidate, files: list[Path]) -> Path:
+        (folder := self.folder / f"{candidate.file_name}-calibration").mkdir(exist_ok=True)
         for number, file in enumerate(files[:_CALIBRATION_IMAGES]):
             shutil.copyfile(file, folder / f"{number}{file.suffix}")
         return folder

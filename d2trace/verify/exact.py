@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
+from d2trace.errors import VerificationError
 from d2trace.signature import Signature
 from d2trace.verify.cases import Mismatch, Trial
 from d2trace.verify.compare import Verdict, compare
+from d2trace.verify.expected import Expected
 
 
 class ExactJudge:
@@ -18,6 +22,11 @@ class ExactJudge:
         if trial.case.threshold is not None:
             thresholds["score"] = trial.case.threshold
         verdict = compare(trial.expected, trial.found, self.rows, thresholds, trial.rerun)
+        if verdict.problem and (broken := _not_finite(trial.expected)):
+            raise VerificationError(
+                f"the model itself gives NaN or infinity in {broken}, on {trial.case}\n"
+                "  Check its weights: training may have diverged."
+            )
         if verdict.problem:
             raise Mismatch(
                 "the export does not find what detectron2 finds\n"
@@ -40,3 +49,8 @@ class ExactJudge:
         if any(spec.kind == "mask" for spec in self.signature.outputs):
             report["mask_iou"] = min(m.mask_iou for m in matchings)
         return report
+
+
+def _not_finite(expected: Expected) -> str:
+    floats = {name: array for name, array in expected.outputs.items() if array.dtype.kind == "f"}
+    return " and ".join(name for name, array in floats.items() if not np.isfinite(array).all())

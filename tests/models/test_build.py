@@ -8,6 +8,7 @@ import torch
 from detectron2 import model_zoo
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
+from detectron2.modeling import FPN
 from PIL import Image
 
 from d2trace.errors import InputError
@@ -77,6 +78,21 @@ def test_random_weights_are_repeatable_and_leave_the_random_state():
     torch.manual_seed(6)
     assert same_weights(first, build_model("demo", random_weights=True))
     assert first.d2trace_info.source["random_weights"] is True
+
+
+def test_random_weights_leave_no_parameter_unset(monkeypatch):
+    stock = FPN.__init__
+
+    def init(self, *args, **kwargs):
+        stock(self, *args, **kwargs)
+        self.unset = torch.nn.Parameter(torch.empty(100))
+
+    monkeypatch.setattr(FPN, "__init__", init)
+    torch.use_deterministic_algorithms(True)  # fills empty tensors with NaN
+    try:
+        assert build_model("demo", random_weights=True).backbone.unset.isfinite().all()
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,27 @@ def test_tune_publishes_a_verified_winner_and_resumes(
     assert d2trace.verify_artifact(tmp_path)["detections"] > 10
 
 
+FORKED = """
+import os, torch, d2trace
+from d2trace.tuning.processes import in_processes
+layer = torch.nn.Conv2d(8, 8, 3)
+def work(n):
+    return os.getpid(), float(layer(torch.full((1, 8, 64, 64), n)).sum().detach())
+here, there = (list(zip(*in_processes(work, [1.0, 2.0, 3.0], cores))) for cores in (1, 2))
+assert set(here[0]) == {os.getpid()} and os.getpid() not in there[0]
+torch.testing.assert_close(there[1], here[1], rtol=1e-4, atol=0)
+try:
+    in_processes(os._exit, [9, 9], 2)
+except d2trace.D2TraceError as error:
+    print(error)
+"""
+
+
+def test_forked_work_gives_the_same_results_and_a_death_is_explained():
+    done = subprocess.run([sys.executable, "-c", FORKED], cwd=ROOT, capture_output=True, text=True)
+    assert "fewer --threads" in done.stdout, done.stderr
+
+
 def test_bad_input_is_refused_before_the_search(shapes, tmp_path):
     def tune(**options):
         d2trace.tune("demo", tmp_path, **{"images": shapes / "images", **options})

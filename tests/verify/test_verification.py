@@ -11,6 +11,7 @@ from d2trace.runtime.images import read_image
 from d2trace.verify.compare import compare
 from d2trace.verify.reference import Reference
 from tests.families import build
+from tests.toy import Toy, toy
 
 ROWS = ["boxes", "scores", "classes", "masks"]
 
@@ -50,6 +51,17 @@ def test_finding_nothing_is_not_taken_for_agreement(tmp_path):
     ).verification
     assert "before the score threshold" in report["notes"][0]
     assert report["detections"] >= 10
+
+
+class Diverged(Toy):
+    def finish(self, found):
+        found.scores = found.scores * np.nan
+        return found
+
+
+def test_a_model_that_gives_nan_is_blamed_and_not_the_export(tmp_path):
+    with pytest.raises(d2trace.VerificationError, match="model itself gives NaN .* in scores"):
+        d2trace.export(toy(Diverged), tmp_path, format="torchscript")
 
 
 def test_order_does_not_matter(eager):
