@@ -31,9 +31,9 @@ def _floor_divide(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 def _sides_in_floats(short: Any, long: Any, rule: InputRule) -> tuple[Any, Any]:
     """The new short and long side, with the rounding errors of detectron2's arithmetic."""
-    stretched = rule.min_size / short * long
-    shrink = np.where(stretched > rule.max_size, rule.max_size / stretched, 1.0)
-    return np.floor(rule.min_size * shrink + 0.5), np.floor(stretched * shrink + 0.5)
+    scaled = rule.min_size / short * long
+    shrink = np.where(scaled > rule.max_size, rule.max_size / scaled, 1.0)
+    return np.floor(rule.min_size * shrink + 0.5), np.floor(scaled * shrink + 0.5)
 
 
 @cache
@@ -123,18 +123,21 @@ def _as_pillow_with_alpha(image: Tensor, size: tuple[Any, Any]) -> Tensor:
     return torch.cat([((colours * 255 + 0.5) / weight).floor().clamp(max=255), alpha])
 
 
+def stretched(values: Tensor, axis: int, new: Any) -> Tensor:
+    """`F.interpolate`'s linear mode along one axis. Between equal values it gives that value."""
+    old = size_tensor(values.shape[axis])
+    places = ((torch.arange(new) + 0.5) * (old / size_tensor(new)) - 0.5).clamp(min=0)
+    below, above = (
+        values.index_select(axis, torch.minimum(places.floor() + step, old - 1).long()).float()
+        for step in (0, 1)
+    )
+    share = (places - places.floor()).reshape(new, *[1] * (values.ndim - 1 - axis))
+    return below + (above - below) * share
+
+
 def _as_floats(image: Tensor, size: tuple[Any, Any]) -> Tensor:
-    """`F.interpolate`'s bilinear mode, spelled out since runtimes place its samples differently."""
-    for axis, new in enumerate(size):
-        old = size_tensor(image.shape[axis])
-        places = ((torch.arange(new) + 0.5) * (old / size_tensor(new)) - 0.5).clamp(min=0)
-        below, above = (
-            image.index_select(axis, torch.minimum(places.floor() + step, old - 1).long()).float()
-            for step in (0, 1)
-        )
-        share = (places - places.floor()).reshape(new, *[1] * (2 - axis))
-        image = below + (above - below) * share
-    return image.permute(2, 0, 1)
+    """Spelled out, since runtimes place the samples of a resize differently."""
+    return stretched(stretched(image, 0, size[0]), 1, size[1]).permute(2, 0, 1)
 
 
 class Resize(nn.Module):

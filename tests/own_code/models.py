@@ -87,6 +87,16 @@ class Pooled(Spots):
         return found
 
 
+class Peaks(Spots):
+    def finish(self, found, one):
+        ramp = torch.arange(9.0).reshape(1, 1, 3, 3) * 0.0371 + 0.1  # its top is in a corner
+        heat = F.interpolate(ramp + (one["image"].amax() > 255), scale_factor=4, mode="bilinear")
+        heat = F.interpolate(heat, (one["height"], one["width"]), mode="bilinear")
+        tops = heat == F.max_pool2d(heat, 7, 1, 3)
+        found.extra = found.pred_classes + tops[0, 0, -8:, -10:].sum()
+        return found
+
+
 class CountFromData(Spots):
     def finish(self, found, one):
         found = found[batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, 0.1)]

@@ -55,7 +55,7 @@ def test_finding_nothing_is_not_taken_for_agreement(tmp_path):
 
 class Diverged(Toy):
     def finish(self, found):
-        found.scores = found.scores * np.nan
+        found.scores = (found.scores - 2).sqrt()
         return found
 
 

@@ -19,6 +19,7 @@ TO_ONNX = (
     Pass("early_nms_stop", "graph", lazily(_HERE + "early_nms_stop")),
     Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
     Pass("exact_sigmoids", "graph", lazily(_HERE + "exact_sigmoids"), optional=False),
+    Pass("level_plateaus", "graph", lazily(_HERE + "level_plateaus"), optional=False),
     Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
     Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
     Pass("whole_axes", "file", lazily(_HERE + "whole_axes"), optional=False),
