@@ -26,7 +26,7 @@ import d2trace  # noqa: E402
 from d2trace.bench import contenders  # noqa: E402
 from d2trace.bench.race import Contender, Result, race, table  # noqa: E402
 from d2trace.cli.console import Progress  # noqa: E402
-from d2trace.formats import FORMATS, formats_with_free_sizes  # noqa: E402
+from d2trace.formats import FORMATS  # noqa: E402
 from d2trace.verify.scenes import drawn_scene  # noqa: E402
 
 MODELS = {
@@ -91,7 +91,7 @@ def prepare(
                 if precision == "int8"
                 else {"verify": verify}
             )
-            options |= {} if format in formats_with_free_sizes() else {"static": SIZE}
+            options |= {"static": SIZE} if FORMATS[format].is_compiled else {}
             d2trace.export(reference.model, folder, format=format, precision=precision, **options)
             print(f"exported {label} in {time.monotonic() - started:.0f} s", file=sys.stderr)
         entries[label] = partial(contenders.artifact, str(folder))

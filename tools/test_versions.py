@@ -61,7 +61,7 @@ def main() -> int:
             continue
         suites = {"symbolic tracing": SYMBOLIC_TESTS}
         if version in ("2.8", "2.10") and not args.no_capture:
-            suites["whole-model capture"] = CAPTURE_TESTS
+            suites["whole-model capture"] = [*CAPTURE_TESTS, "-m", "slow or not slow"]
         for name, paths in suites.items():
             status = subprocess.call(
                 [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths],

@@ -28,10 +28,10 @@ sys.path.insert(0, str(ROOT))
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
 
 import d2trace  # noqa: E402
-from d2trace.formats import formats_with_free_sizes  # noqa: E402
+from d2trace.formats import uncompiled_formats  # noqa: E402
 from d2trace.models.zoo import detection_configs  # noqa: E402
 
-FORMATS = formats_with_free_sizes()
+FORMATS = uncompiled_formats()
 _RESIZE = "dataloader.test.mapper.augmentations.0"
 _SMALL = {
     ".yaml": ["INPUT.MIN_SIZE_TEST", "128", "INPUT.MAX_SIZE_TEST", "192"]

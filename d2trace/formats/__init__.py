@@ -1,7 +1,5 @@
 """Artifact formats by name. Each lives in a folder of its own, and imports its framework late."""
 
-from contextlib import suppress
-
 from d2trace.errors import InputError
 from d2trace.formats.base import Format, require_extra
 from d2trace.formats.onnx import Onnx
@@ -18,14 +16,9 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def formats_with_free_sizes() -> list[str]:
-    """The names of those that can write an artifact for any image size."""
-    names = []
-    for name, format in FORMATS.items():
-        with suppress(InputError):
-            format.check(ExportSettings(name))
-            names.append(name)
-    return names
+def uncompiled_formats() -> list[str]:
+    """The names of those that need no C++ compiler, and so are quick enough to sweep."""
+    return [name for name, format in FORMATS.items() if not format.is_compiled]
 
 
 def get_format(name: str) -> Format:

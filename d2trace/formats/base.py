@@ -66,6 +66,7 @@ class Format(Protocol):
     devices: Sequence[str]
     passes: Sequence[Pass]
     has_own_loader: bool = False
+    is_compiled: bool = False
     triton_backend: str | None = None
 
     def needs(self, settings: ExportSettings) -> Sequence[str]:

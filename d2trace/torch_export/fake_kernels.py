@@ -42,6 +42,18 @@ def _convolution(
     return x.new_empty(x.shape[0], channels, *sides)
 
 
+def _convolution_in_its_layout(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    result = _convolution(x, weight, *rest)
+    # A weight's sizes are known. Of an input's strides, only a 1 is sure to be.
+    last = isinstance(x.stride(1), int) and x.stride(1) == 1
+    last = last or _prims_common.suggest_memory_format(weight) == torch.channels_last
+    if x.ndim != 4 or not last:
+        return result
+    _, channels, height, width = result.shape
+    strides = height * width * channels, 1, width * channels, channels
+    return x.new_empty_strided(result.shape, strides)
+
+
 def _deform_conv(x: Tensor, weight: Tensor, offset: Tensor, *_rest: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], *offset.shape[2:])
 
@@ -129,6 +141,12 @@ _RULES: dict[str, Callable[..., Any]] = {
     "d2trace::join": join_rule,
     "torchvision::deform_conv2d": _deform_conv,
 }
+# A compiler reads results by the strides that these give. For sizes with no example value, torch's
+# rule says that every convolution gives a contiguous result, although it keeps channels last.
+COMPILER_RULES: dict[str, Callable[..., Any]] = {
+    "aten::convolution": _convolution_in_its_layout,
+    "torchvision::nms": _nms,
+}
 
 
 def _beyond_zero_and_one(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -148,11 +166,11 @@ def _beyond_zero_and_one(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 @contextmanager
-def direct_shape_rules() -> Iterator[None]:
+def direct_shape_rules(rules: dict[str, Callable[..., Any]] = _RULES) -> Iterator[None]:
     stock = unpatched(FakeTensorMode.dispatch)
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule = _RULES.get(op.name()) if hasattr(op, "name") else None
+        rule = rules.get(op.name()) if hasattr(op, "name") else None
         if rule is not None:
             with mode:
                 if (result := rule(*args, **(kwargs or {}))) is not NotImplemented:

@@ -4,19 +4,19 @@ from pathlib import Path
 import pytest
 
 import d2trace
-from d2trace.formats import formats_with_free_sizes
+from d2trace.formats import uncompiled_formats
 from tests.families import FAMILIES, build
 
 SUPPORT = Path(__file__).parents[2] / "docs" / "support.md"
 # TorchScript is the quickest to write and read back; `make test-all` runs the others.
 EVERY_FORMAT = [
     pytest.param(f, marks=[] if f == "torchscript" else pytest.mark.slow)
-    for f in formats_with_free_sizes()
+    for f in uncompiled_formats()
 ]
 # Left to `make test-all`: other tests export them, or hold their stand-ins to eager.
 VARIANTS = {"faster_rcnn", "mask_rcnn", "dc5", "sync_bn", "class_agnostic", "resnext", "regnet"}
 VARIANTS |= {"deformable_v1", "panoptic", "keypoint", "group_norm", "deeplab", "point_rend"}
-VARIANTS |= {"c4", "lvis", "rpn", "fcos", "deformable_v2"}
+VARIANTS |= {"c4", "lvis", "rpn", "fcos", "deformable_v2", "rotated", "cascade", "fast_rcnn"}
 
 
 @pytest.mark.parametrize("format", EVERY_FORMAT)

@@ -12,7 +12,7 @@ from detectron2.structures import Boxes, Instances
 
 import d2trace
 from d2trace.cli.main import main
-from d2trace.formats import formats_with_free_sizes
+from d2trace.formats import uncompiled_formats
 from d2trace.models.scenes import drawn_scene
 from tests.parity import assert_same
 from tests.toy import Toy, toy
@@ -43,7 +43,7 @@ class Multispectral(Toy):
         return {"instances": found, "colour": image.mean((1, 2)), "stats": stats}
 
 
-@pytest.mark.parametrize("format", formats_with_free_sizes())
+@pytest.mark.parametrize("format", uncompiled_formats())
 def test_a_dataclass_field_an_image_level_tensor_and_five_channels(format, tmp_path, capsys):
     model, image = toy(Multispectral), drawn_scene(50, 70, seed=7, channels=5)
     manifest = d2trace.export(model, tmp_path / "out", format=format)

@@ -8,6 +8,7 @@ from d2trace.torch_export import exporting
 from tests.families import build
 
 
+@pytest.mark.slow
 def test_mask_rcnn_exports_on_this_torch(tmp_path):
     assert d2trace.export(build("mask_rcnn"), tmp_path).verification["detections"] >= 10
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.passes.varying import varying_nodes
 from d2trace.publish import checksums
 from d2trace.runtime.images import read_image
+from d2trace.torch_export.fake_kernels import COMPILER_RULES
 from d2trace.tracing.precision import _switches, _without_tf32
 from d2trace.verify.overlaps import box_iou
 from d2trace.verify.scenes import resized
@@ -197,6 +199,18 @@ def test_a_torch_device_autocast_and_openvinos_auto():
 
 
 @pytest.mark.slow
-def test_an_aoti_package_verifies_and_takes_a_threshold(demo, tmp_path):
-    report = d2trace.export(demo, tmp_path, format="aoti", static=SIZE).verification
+@pytest.mark.parametrize("static", [SIZE, None])
+def test_an_aoti_package_verifies_and_takes_a_threshold(static, demo, tmp_path):
+    report = d2trace.export(demo, tmp_path, format="aoti", static=static).verification
     assert report["detections"] > 10 and report["images"][-1]["threshold"] == 1
+
+
+@pytest.mark.parametrize(
+    "layouts", list(product([torch.contiguous_format, torch.channels_last], repeat=2))
+)
+@pytest.mark.parametrize("side", [1, 3])
+def test_the_compiler_is_told_the_layout_that_a_convolution_gives(layouts, side):
+    given = torch.ones(2, 4, 9, 7), torch.ones(6, 4, side, side)
+    x, weight = (one.clone(memory_format=layout) for one, layout in zip(given, layouts))
+    call = x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    assert COMPILER_RULES["aten::convolution"](*call).stride() == torch.convolution(*call).stride()

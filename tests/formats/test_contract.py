@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import d2trace
-from d2trace.formats import formats_with_free_sizes, get_format
+from d2trace.formats import get_format, uncompiled_formats
 from d2trace.manifest import Labels
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
@@ -49,7 +49,7 @@ def demo():
     return d2trace.build_model("demo")
 
 
-@pytest.fixture(scope="module", params=formats_with_free_sizes())
+@pytest.fixture(scope="module", params=uncompiled_formats())
 def artifact(request, demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     manifest = d2trace.export(demo, folder, format=request.param, sample_images=[DEMO_IMAGE])
@@ -124,7 +124,7 @@ def test_the_file_names_no_device_and_no_local_path(artifact):
         assert notes["class_names"] == manifest.labels.class_names != Labels().class_names
 
 
-@pytest.mark.parametrize("format", formats_with_free_sizes())
+@pytest.mark.parametrize("format", uncompiled_formats())
 def test_version_1_artifacts_still_open(format, demo):
     image = read_image(DEMO_IMAGE)
     assert assert_same(demo, image, d2trace.load(DATA / "v1" / format)(image)) >= 3
@@ -142,8 +142,8 @@ def test_loading_imports_neither_torch_nor_detectron2(format):
 @pytest.mark.parametrize(
     "format",
     [
-        pytest.param(f, marks=[] if f == "onnx" else pytest.mark.slow)
-        for f in formats_with_free_sizes()
+        pytest.param(f, marks=[pytest.mark.slow] * (f != "torchscript"))
+        for f in uncompiled_formats()
     ],
 )
 def test_trained_keypoints_and_panoptic_maps(format, tmp_path):

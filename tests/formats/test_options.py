@@ -18,7 +18,8 @@ def demo():
 
 
 def test_the_plain_graph_survives_pickling(demo):
-    predict = as_predictor(pickle.loads(pickle.dumps(d2trace.trace(demo))))
+    assert not (graph := d2trace.trace(demo)).meta["helped"]  # that is for users' own code
+    predict = as_predictor(pickle.loads(pickle.dumps(graph)))
     for count, size in (3, (200, 500)), (0, (64, 48)), (1, (200, 201)):
         image = discs(*size, count)
         assert assert_same(demo, image, predict(image)) == count
@@ -77,7 +78,7 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
         ({"format": "onnx", "precision": "int8"}, "--calibrate"),
         ({"format": "tflite"}, "graphmodule, onnx"),
         ({"skip_passes": ["winogard"]}, "winograd"),
-        ({"format": "aoti"}, "--static"),
+        ({"format": "aoti", "target": "gpu"}, "CPU only"),
         ({"record_samples": True}, "--sample-image"),
         ({"batch": 0}, "1 or more"),
     ],

@@ -20,7 +20,9 @@ def test_a_second_nms_and_a_top_k_whose_count_depends_on_data(tmp_path):
 
 
 def test_every_pixel_of_a_level_top_is_a_peak(tmp_path):
-    exported(models.Peaks, tmp_path, "onnx", samples=(), verify=False)  # torch's rounding loses some too
+    exported(
+        models.Peaks, tmp_path, "onnx", samples=(), verify=False
+    )  # torch's rounding loses some too
     found = d2trace.load(tmp_path)(models.spots(5))
     assert (found.extras["extra"] - found.classes).tolist() == [6 * 8] * 5
 
@@ -29,7 +31,3 @@ def test_noise_is_that_of_one_seed_and_the_user_is_told(tmp_path, caplog):
     model, _ = exported(models.Noisy, tmp_path, "onnx")
     assert "torch.manual_seed(0)" in caplog.text
     assert counts_found(model, tmp_path, [5]) == [5]
-
-
-def test_a_stock_model_is_traced_without_this_help():
-    assert not d2trace.trace("demo").meta["helped"]

@@ -12,7 +12,7 @@ from torch import nn
 
 import d2trace
 from d2trace.cli.main import main
-from d2trace.formats import formats_with_free_sizes
+from d2trace.formats import uncompiled_formats
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.parts.arguments import Call, tensors_of
@@ -95,7 +95,7 @@ def test_each_part_runs_in_onnx_runtime_alone_at_unseen_sizes(name, panoptic, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", formats_with_free_sizes())
+@pytest.mark.parametrize("format", uncompiled_formats())
 def test_three_artifacts_chain_into_the_detector(format, tmp_path, capsys):
     choice = ["--standalone"] if format == "graphmodule" else ["--format", format]
     for path in ("backbone", *WHOLE):
@@ -162,7 +162,7 @@ class Crops(nn.Module):
         return results
 
 
-@pytest.mark.parametrize("format", formats_with_free_sizes())
+@pytest.mark.parametrize("format", uncompiled_formats())
 def test_a_loop_over_images_takes_any_batch_in_every_format(format, tmp_path):
     sides = [[2, 5, 6], [1], [], [7, 4]]
     boxes = [Boxes(torch.tensor([[0.0, 0, n, n] for n in row]).view(-1, 4)) for row in sides]

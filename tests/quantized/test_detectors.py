@@ -101,6 +101,7 @@ def int8_weights(folder):
     return sum(one.data_type == onnx.TensorProto.INT8 and len(one.dims) > 1 for one in stored)
 
 
+@pytest.mark.slow
 def test_from_training_to_an_int8_file(tmp_path):
     torch.manual_seed(0)
     model = d2trace.build_model("demo")

@@ -128,7 +128,8 @@ def test_hook_exports_records_its_checkpoint_and_disturbs_nothing(background, tm
         return seeds, [m.training for m in model.modules()]
 
     before = state()
-    run_hook(d2trace.ExportHook(cfg, output=tmp_path, background=background), model, 3)
+    hook = d2trace.ExportHook(cfg, output=tmp_path, background=background, format="torchscript")
+    run_hook(hook, model, 3)
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert all(isinstance(model.get_submodule(path), torch.fx.GraphModule) for path in swapped)

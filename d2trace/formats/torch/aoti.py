@@ -6,7 +6,7 @@ from typing import Any
 from d2trace.errors import InputError, TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST
+from d2trace.passes import CHANNELS_LAST, LOOP_OVER_IMAGES
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
@@ -18,28 +18,21 @@ class Aoti(Format):
     libraries = ("torch", "torchvision")
     precisions = ("fp32",)
     devices = ("cpu",)
-    passes = (CHANNELS_LAST,)
+    passes = (CHANNELS_LAST, LOOP_OVER_IMAGES)
+    is_compiled = True
 
     def check(self, settings: ExportSettings) -> None:
-        if settings.static is None:
-            raise InputError(
-                "AOTInductor compiles graphs with free sizes to wrong results\n"
-                "  Add --static HEIGHTxWIDTH, or use --format onnx."
-            )
         if settings.target != "cpu":
             raise InputError("aoti packages are compiled for the CPU only\n  Use --format onnx.")
 
     def save(self, draft: Draft, folder: Path) -> None:
         import torch
 
-        from d2trace.passes.varying import varying_nodes
+        from d2trace.torch_export.fake_kernels import COMPILER_RULES, direct_shape_rules
         from d2trace.torch_export.program import to_program
+        from d2trace.tracing.quiet import quiet
 
-        if varying_nodes(draft.graph):
-            raise TraceError(
-                "this model's inner shapes depend on the data, which AOTInductor may compile to "
-                "wrong results\n  Use --format onnx."
-            )
+        draft.passes.run("file", draft.graph)
         # A constant would be compiled in, so the threshold is a last input.
         stored = {
             name: str(value.item())
@@ -48,15 +41,16 @@ class Aoti(Format):
         }
         options = {"aot_inductor.metadata": stored, "cpp.dynamic_threads": True}
         try:
-            torch._inductor.aoti_compile_and_package(
-                to_program(draft.graph, tuple(stored)),
-                package_path=str(folder / self.files[0]),
-                inductor_configs=options,
-            )
+            with direct_shape_rules(COMPILER_RULES), quiet():
+                torch._inductor.aoti_compile_and_package(
+                    to_program(draft.graph, tuple(stored)),
+                    package_path=str(folder / self.files[0]),
+                    inductor_configs=options,
+                )
         except Exception as error:
             raise TraceError(
                 f"AOTInductor cannot compile this graph: {str(error).strip().splitlines()[0]}\n"
-                "  It needs a C++ compiler; --traceback shows torch's own report."
+                "  It needs a C++ compiler. --traceback shows torch's report; or use --format onnx."
             ) from error
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
