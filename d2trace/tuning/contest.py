@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from itertools import compress
 from pathlib import Path
 
-from d2trace.errors import D2TraceError, InputError, VerificationError, tell
+from d2trace.errors import InputError, VerificationError, tell
 from d2trace.manifest import Manifest
 from d2trace.models.shortcuts import Shortcuts
 from d2trace.publish import staged
@@ -85,10 +85,10 @@ class Contest:
             if candidate.format:
                 self.shop.exported(candidate)
             self.shop.results(candidate.measured_as)
-        except (D2TraceError, RuntimeError, AssertionError) as error:
-            if candidate.measured_as == _AS_TRAINED:
+        except Exception as error:  # each runtime has its own classes, and the others may do
+            if candidate.measured_as == _AS_TRAINED or isinstance(error, OSError):
                 raise
-            tell(f"{candidate} is left out: {str(error).strip().splitlines()[0]}")
+            tell(f"{candidate} is left out: {(str(error).strip() or repr(error)).splitlines()[0]}")
             return False
         return True
 

@@ -9,6 +9,7 @@ from PIL import Image
 import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.verify.scenes import drawn_scene
+from tests.families import build
 from tests.parity import as_predictor, assert_same, discs
 
 
@@ -69,6 +70,17 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
         ]
     assert d2trace.load(output)(DEMO_IMAGE).boxes.dtype == np.float32
     assert main(["verify", str(output), "--max-loss", "0"]) == 1
+
+
+@pytest.mark.slow
+def test_mixed_precision_keeps_the_pooling_loop_of_a_wide_model(tmp_path):
+    for seed in range(3):
+        Image.fromarray(drawn_scene(96, 128, seed)).save(tmp_path / f"{seed}.png")
+    model = build("faster_rcnn", "MODEL.FPN.OUT_CHANNELS", "128")
+    options = {"precision": "mixed", "calibrate": tmp_path, "verify": False}
+    manifest = d2trace.export(model, tmp_path / "out", format="onnx", **options)
+    assert "row_pooling" in manifest.passes
+    assert len(d2trace.load(tmp_path / "out")(tmp_path / "0.png")) == 10
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def quantise(
         data = node.inputs if node.op_type == "Add" else node.inputs[:1]
         kind = "layer" if is_layer else _KINDS.get(node.op_type, "other")
         operations.append(Operation(node.name, kind, [_producer(value) for value in data]))
-    with temporary_file(model, path.parent) as source, Patcher() as patcher:
+    # It also works out scales for tensors that stay in float, and some of those hold infinities.
+    unbothered = np.errstate(invalid="ignore")
+    with temporary_file(model, path.parent) as source, Patcher() as patcher, unbothered:
         # It logs through the root logger, and advises a pre-processing step that export covers.
         for level in ("info", "warning"):
             patcher.patch(logging, level, logging.getLogger("d2trace").debug)
@@ -49,6 +51,9 @@ def quantise(
             reduce_range=True,
             use_external_data_format=needs_external_data(model),
         )
+    # It orders the nodes without regard to what the body of a loop or a branch reads.
+    (quantised := ir.load(path)).graph.sort()
+    ir.save(quantised, path)
 
 
 def _producer(value: ir.Value | None) -> str:
