@@ -25,10 +25,29 @@ def listed_folders(given: Folders) -> list[str]:
     return list(dict.fromkeys(os.fspath(folder) for folder in folders))
 
 
+def intact_artifact(path: Path) -> tuple[Path, Manifest]:
+    """The folder to read, and its manifest, once each file has been found to match its checksum."""
+    manifest = Manifest.read(folder := whole_artifact(path))
+    advice = "Copy the whole folder again, or export again."
+    for name in get_format(manifest.format).files:
+        if name not in manifest.checksums:
+            raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
+    for name, expected in manifest.checksums.items():
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing\n  {advice}")
+        if sha256(folder / name) != expected:
+            raise InputError(
+                f"{folder / name} is damaged or was changed: its checksum is not the one in "
+                f"{MANIFEST_NAME}\n  {advice}"
+            )
+    return folder, manifest
+
+
 class Artifact:
     """Threads may share it, and it can be pickled."""
 
     _stock = False  # verification also opens a file just as its runtime alone would
+    _intact = staticmethod(intact_artifact)
 
     def __init__(
         self,
@@ -49,7 +68,7 @@ class Artifact:
             "threads": threads,
             "score_threshold": score_threshold,
         }
-        folder, self.manifest = intact_artifact(self._path)
+        folder, self.manifest = self._intact(self._path)
         self._check_kind()
         file_format = get_format(self.manifest.format)
         if score_threshold is not None and "score" not in self.manifest.thresholds:
@@ -74,24 +93,6 @@ class Artifact:
 
     def _check_kind(self) -> None:
         """Raises if this class cannot run what the manifest describes."""
-
-
-def intact_artifact(path: Path) -> tuple[Path, Manifest]:
-    """The folder to read, and its manifest, once each file has been found to match its checksum."""
-    manifest = Manifest.read(folder := whole_artifact(path))
-    advice = "Copy the whole folder again, or export again."
-    for name in get_format(manifest.format).files:
-        if name not in manifest.checksums:
-            raise InputError(f"{folder / MANIFEST_NAME} has no checksum for {name}\n  {advice}")
-    for name, expected in manifest.checksums.items():
-        if not (folder / name).is_file():
-            raise InputError(f"{folder / name} is missing\n  {advice}")
-        if sha256(folder / name) != expected:
-            raise InputError(
-                f"{folder / name} is damaged or was changed: its checksum is not the one in "
-                f"{MANIFEST_NAME}\n  {advice}"
-            )
-    return folder, manifest
 
 
 def _reopen(path: Path, options: dict[str, Any], checksums: dict[str, str], cls: Any) -> Any:

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from d2trace.formats import get_format
 from d2trace.manifest import Manifest
+from d2trace.runtime.artifact import intact_artifact
 from d2trace.runtime.part import PartPredictor
 from d2trace.runtime.predictor import Predictor
 
@@ -23,8 +24,12 @@ class Route:
 
 def for_trials(kind: type, stock: bool = False) -> Any:
     """A `kind` of predictor that says nothing of large images, which are not the user's. With
-    `stock`, it opens a file as its runtime alone would."""
-    return type(kind.__name__, (kind,), {"_stock": stock, "_notes_shrinking": False})
+    `stock`, it opens a file as its runtime alone would. It hashes a folder once, however often
+    it opens it."""
+    changes = {"_stock": stock, "_notes_shrinking": False}
+    return type(
+        kind.__name__, (kind,), {**changes, "_intact": staticmethod(cache(intact_artifact))}
+    )
 
 
 def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
