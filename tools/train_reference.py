@@ -10,6 +10,7 @@ import json
 import random
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,8 @@ def main() -> None:
     add("--steps", type=int, default=500, help="of two crops each (default: 500)")
     add("--validation", type=int, default=60, metavar="N", help="images to keep out (default: 60)")
     args = parser.parse_args()
+    if find_spec("huggingface_hub") is None:
+        parser.error("the backbone's download needs huggingface_hub: pip install '.[reference]'")
 
     import torch
     from detectron2.data.datasets import load_coco_json
