@@ -23,8 +23,9 @@ class Row:
 
     @property
     def outcome(self) -> str:
-        lost = f"loses {self.loss.lost:.2f} +- {self.loss.error:.2f} AP"
-        return lost + ", over budget" * (not self.fits)
+        verb = "gains" if self.loss.lost < 0 else "loses"
+        change = f"{verb} {abs(self.loss.lost):.2f} +- {self.loss.error:.2f} AP"
+        return change + ", over budget" * (not self.fits)
 
 
 def summary(tuning: dict[str, Any]) -> str:
