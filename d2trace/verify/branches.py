@@ -9,6 +9,10 @@ from d2trace.errors import VerificationError
 from d2trace.tracing.watch import Side
 from d2trace.verify.scenes import resized
 
+# An empty result counts as a side of no branch, so that one twin can force both kinds.
+WITHOUT: dict[str, Side] = {"detections": (-1, False), "segments": (-2, False)}
+_BY_A_TWIN = ", but a second export with a threshold at 1 did, and agreed"
+
 
 def unusual_images(
     smallest: np.ndarray, largest: np.ndarray, fullest: np.ndarray
@@ -58,9 +62,17 @@ def gaps(
                 f"  {place}\n    {branch['code']}\n"
                 "  Pass --sample-image with a picture in which the model finds nothing."
             )
-        twin = ", but a second export with a threshold at 1 did, and agreed" * (side in forced)
+        twin = _BY_A_TWIN * (side in forced)
         lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there{twin}")
     return lines
+
+
+def never_empty(missing: Collection[Side], forced: Collection[Side]) -> list[str]:
+    return [
+        f"a result without {what}: no image gave one{_BY_A_TWIN * (side in forced)}"
+        for what, side in WITHOUT.items()
+        if side in missing
+    ]
 
 
 def unchecked(branches: Sequence[dict[str, Any]]) -> list[str]:

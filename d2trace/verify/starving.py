@@ -21,6 +21,7 @@ from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 from d2trace.torch_export.branches.heap import has_own_attributes
 from d2trace.tracing.watch import Side
+from d2trace.verify.branches import WITHOUT
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.cases import Case
 from d2trace.verify.judges import judge_for
@@ -61,7 +62,9 @@ class Starving:
             expected = bench.expected(case)
         except Exception:  # the model cannot run with that value
             return set()
-        if not wanted & expected.sides:
+        counts = {"detections": len(expected), "segments": len(expected.segments or ())}
+        reached = wanted & {*expected.sides, *(WITHOUT[key] for key in counts if not counts[key])}
+        if not reached:
             return set()
         with tempfile.TemporaryDirectory() as folder:
             manifest = self.write(twin, Path(folder))
@@ -72,7 +75,7 @@ class Starving:
                 judge.weigh(trial)
                 if bool(len(trial.found)) != bool(len(trial.expected)):  # a lossy judge allows it
                     raise VerificationError(f"the export and the model differ on {trial.where}")
-        return wanted & expected.sides
+        return reached
 
 
 def _thresholds(model: nn.Module) -> Iterator[tuple[Any, str]]:

@@ -9,7 +9,7 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
-from d2trace.verify.branches import gaps, required, untaken, unusual_images
+from d2trace.verify.branches import WITHOUT, gaps, never_empty, required, untaken, unusual_images
 from d2trace.verify.candidates import Route
 from d2trace.verify.cases import Case
 from d2trace.verify.judges import judge_for
@@ -51,6 +51,7 @@ class Suite:
         self.judge = judge_for(manifest, max_loss)
         self.notes = list(dict.fromkeys(reference.info.reference_notes))
         self.not_covered: list[str] = []
+        self.never_empty: set[Side] = set()
         self.rows: list[dict[str, Any]] = []
         self.seen: dict[Case, _Summary] = {}
 
@@ -76,6 +77,7 @@ class Suite:
                 self.not_covered.append("the panoptic merge: no image gave a segment")
             self._try_for_nothing("segments", lambda seen: seen.segments)
         self._try_both_sides()
+        self._force_the_rest()
         figures = self.judge.report()
         self.not_covered += figures.pop("not_covered", ())
         return {
@@ -157,7 +159,7 @@ class Suite:
                 continue
             if not count(_summary(expected)):
                 return self._check(blank, expected)
-        self.not_covered.append(f"an image without {what}: the model always returns some")
+        self.never_empty.add(WITHOUT[what])
 
     def _try_both_sides(self) -> None:
         branches, quickest = self.manifest.branches, self._quickest()
@@ -175,14 +177,19 @@ class Suite:
                 continue
             if expected.sides & wanted:
                 self._check(case, expected)
+
+    def _force_the_rest(self) -> None:
+        branches, quickest = self.manifest.branches, self._quickest()
+        assert quickest is not None
         forced: set[Side] = set()
-        if missing := required(branches) - self.taken:
+        if missing := (required(branches) - self.taken) | self.never_empty:
             if self.force is not None:
-                self.progress("no image gives the model no rows; forcing that in a second export")
+                self.progress("no image gives the model no rows; trying higher thresholds")
                 forced = self.force(missing, quickest.image)
             elif self.manifest.verification:  # it was taken or forced at export
                 branches = [{k: v for k, v in one.items() if k != "must_take"} for one in branches]
         self.not_covered += gaps(branches, self.taken, forced)
+        self.not_covered += never_empty(self.never_empty, forced)
 
     def _reached_limit(self) -> bool:
         limit = self.manifest.thresholds.get("max_detections", -1)

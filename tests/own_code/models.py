@@ -205,6 +205,11 @@ class NeverEmptyWithAThreshold(NeverEmpty):
         return super().finish(found[found.scores > self.score_thr], one)
 
 
+class NeverEmptyWithoutABranch(NeverEmptyWithAThreshold):
+    def finish(self, found, one):
+        return found[found.scores > self.score_thr]
+
+
 class FallsBackInPython(NeverEmptyWithAThreshold):
     """Its side for no rows finds something, which the other side would not."""
 

@@ -57,6 +57,13 @@ def test_a_threshold_is_raised_in_a_twin_to_force_the_dropped_side(tmp_path):
     assert model.score_thr == 0.1 and counts_found(model, tmp_path, [0]) == [1]
 
 
+def test_the_empty_result_is_forced_for_a_threshold_of_the_models_own(tmp_path):
+    _, manifest = exported(models.NeverEmptyWithoutABranch, tmp_path, "onnx")
+    assert manifest.branches == []
+    (gap,) = manifest.verification["not_covered"]
+    assert "without detections" in gap and "a second export with a threshold at 1" in gap
+
+
 def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
     with pytest.raises(d2trace.VerificationError, match="`score_thr` at 1"):
         exported(models.FallsBackInPython, tmp_path)

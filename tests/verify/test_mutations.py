@@ -193,7 +193,7 @@ def test_a_right_artifact_passes_on_every_kind_of_case(reference, precision, bat
     assert names >= {"tall", "tiny", "odd", "larger", "a higher threshold", "no detections"}
     assert report["detections"] > 25
     # Its background is a segment in every image.
-    assert report["not_covered"] == ["an image without segments: the model always returns some"]
+    assert report["not_covered"] == ["a result without segments: no image gave one"]
     if precision == "int8":
         outputs = {*ROWS, "semantic", "panoptic", "colour"} - {"classes"}
         assert outputs <= set(report["loss"]) and len(report["class_loss"]) == 3
