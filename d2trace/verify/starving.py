@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 
 from d2trace.capture.working_copy import working_copy
-from d2trace.errors import VerificationError
+from d2trace.errors import TraceError, VerificationError
 from d2trace.manifest import Manifest
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
@@ -42,10 +42,10 @@ class Starving:
     write: Callable[[nn.Module, Path], Manifest]
 
     def __call__(self, wanted: set[Side], image: np.ndarray) -> set[Side]:
-        """Those of `wanted` on which a twin agreed with its export. Raises if one did not."""
+        """The sides on which a twin agreed with its export. Raises if one did not."""
         proven: set[Side] = set()
         for name in dict.fromkeys(name for _, name in _thresholds(self.model)):
-            if proven == wanted:
+            if proven >= wanted:
                 break
             twin = working_copy(self.model, None, False)
             for holder in [holder for holder, own in _thresholds(twin) if own == name]:
@@ -63,11 +63,14 @@ class Starving:
         except Exception:  # the model cannot run with that value
             return set()
         counts = {"detections": len(expected), "segments": len(expected.segments or ())}
-        reached = wanted & {*expected.sides, *(WITHOUT[key] for key in counts if not counts[key])}
-        if not reached:
+        reached = {*expected.sides, *(WITHOUT[key] for key in counts if not counts[key])}
+        if not wanted & reached:
             return set()
         with tempfile.TemporaryDirectory() as folder:
-            manifest = self.write(twin, Path(folder))
+            try:
+                manifest = self.write(twin, Path(folder))
+            except TraceError:  # the value leads to code that the model itself never runs
+                return set()
             if manifest.branches != self.manifest.branches:
                 return set()
             bench.routes, judge = routes_to(Path(folder), manifest), judge_for(manifest)

@@ -9,7 +9,7 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
-from d2trace.verify.branches import WITHOUT, gaps, never_empty, required, untaken, unusual_images
+from d2trace.verify.branches import WITHOUT, gaps, never_empty, untaken, unusual_images
 from d2trace.verify.candidates import Route
 from d2trace.verify.cases import Case
 from d2trace.verify.judges import judge_for
@@ -182,9 +182,9 @@ class Suite:
         branches, quickest = self.manifest.branches, self._quickest()
         assert quickest is not None
         forced: set[Side] = set()
-        if missing := (required(branches) - self.taken) | self.never_empty:
+        if missing := untaken(branches, self.taken) | self.never_empty:
             if self.force is not None:
-                self.progress("no image gives the model no rows; trying higher thresholds")
+                self.progress("trying higher thresholds, for what no image reached")
                 forced = self.force(missing, quickest.image)
             elif self.manifest.verification:  # it was taken or forced at export
                 branches = [{k: v for k, v in one.items() if k != "must_take"} for one in branches]

@@ -210,6 +210,17 @@ class NeverEmptyWithoutABranch(NeverEmptyWithAThreshold):
         return found[found.scores > self.score_thr]
 
 
+class TwoGuardedThresholds(NeverEmptyWithAThreshold):
+    def finish(self, found, one):
+        found = found[found.scores > self.score_thr]
+        if len(found) == 0:
+            return found
+        found = found[found.scores > self.nms_thresh]
+        if len(found) == 0:
+            return found
+        return found[found.scores.argsort(descending=True)]
+
+
 class FallsBackInPython(NeverEmptyWithAThreshold):
     """Its side for no rows finds something, which the other side would not."""
 

@@ -64,6 +64,13 @@ def test_the_empty_result_is_forced_for_a_threshold_of_the_models_own(tmp_path):
     assert "without detections" in gap and "a second export with a threshold at 1" in gap
 
 
+def test_each_guard_is_reached_by_the_twin_with_its_threshold(tmp_path):
+    _, manifest = exported(models.TwoGuardedThresholds, tmp_path, "onnx")
+    gaps = manifest.verification["not_covered"]
+    assert len(manifest.branches) == 2 and len(gaps) == 3
+    assert all(gap.endswith("a threshold at 1 did, and agreed") for gap in gaps)
+
+
 def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
     with pytest.raises(d2trace.VerificationError, match="`score_thr` at 1"):
         exported(models.FallsBackInPython, tmp_path)
