@@ -29,8 +29,9 @@ def in_processes(work: Callable[[Any], Result], items: Sequence[Any], cores: int
             return list(pool.map(_do, items))
     except BrokenProcessPool as error:
         raise D2TraceError(
-            "a process of the search ended early; it may have run out of memory\n"
-            "  Repeat the command with fewer --threads."
+            "a process of the search ended early; it ran out of memory, or a runtime crashed\n"
+            "  Repeat the command with fewer --threads, or with --format and --precision to leave "
+            "out the last export named above."
         ) from error
 
 

@@ -73,9 +73,11 @@ class Onnx(Format):
 
         from d2trace.formats.onnx.export import to_onnx
         from d2trace.formats.onnx.files import write_file
+        from d2trace.formats.onnx.inner_reads import shield_inner_reads
 
         model, file = to_onnx(draft), folder / self.files[0]
         if draft.calibration is None:
+            shield_inner_reads(model)  # it may come from QAT
             write_file(model, file)
         else:
             from d2trace.formats.onnx.int8 import quantise

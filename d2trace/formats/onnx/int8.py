@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxruntime import quantization
 
 from d2trace.formats.onnx.files import needs_external_data, temporary_file
+from d2trace.formats.onnx.inner_reads import shield_inner_reads
 from d2trace.passes.int8_layers import Operation, hidden_layers
 from d2trace.tracing.patcher import Patcher
 
@@ -53,6 +54,7 @@ def quantise(
         )
     # It orders the nodes without regard to what the body of a loop or a branch reads.
     (quantised := ir.load(path)).graph.sort()
+    shield_inner_reads(quantised)
     ir.save(quantised, path)
 
 
