@@ -203,6 +203,9 @@ def test_a_torch_device_autocast_and_openvinos_auto():
 def test_an_aoti_package_verifies_and_takes_a_threshold(static, demo, tmp_path):
     report = d2trace.export(demo, tmp_path, format="aoti", static=static).verification
     assert report["detections"] > 10 and report["images"][-1]["threshold"] == 1
+    # In a process that has compiled nothing.
+    command = [sys.executable, "-m", "d2trace", "verify", tmp_path, "--recorded"]
+    subprocess.run(command, check=True)
 
 
 @pytest.mark.parametrize(

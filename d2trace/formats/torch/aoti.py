@@ -56,7 +56,7 @@ class Aoti(Format):
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, *self.libraries)
         import torch
-        import torch._inductor
+        import torch._inductor.codecache  # its loader uses this without importing it
         import torchvision  # noqa: F401 (registers NMS and ROI operators)
 
         if options.device != "cpu":
