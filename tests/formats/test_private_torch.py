@@ -6,21 +6,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch._export.serde.serialize import GraphModuleDeserializer
 
-import d2trace
 from d2trace.formats.torch.cpu import onednn
 from tests.passes.graphs import saved
 
 # The modules on the way to a tuned graph, which each case imports afresh.
-OURS = ("formats.torch.cpu", "formats.torch.quick_reader", "torch_export", "passes.editing")
+OURS = ("formats.torch.cpu", "torch_export", "passes.editing")
 PRIVATE_IMPORTS = [
-    ("torch._export.serde.serialize", "GraphModuleDeserializer"),
-    ("torch._subclasses.fake_tensor", "FakeTensorMode"),
     ("torch._dispatch.python", "enable_python_dispatcher"),
     ("torch._export.verifier", "TrainingIRVerifier"),
-    ("torch.fx.experimental", "symbolic_shapes"),
     ("torch.utils", "_pytree"),
+]
+FOR_TORCHS_READER = [
+    ("torch._subclasses.fake_tensor", "FakeTensorMode"),
+    ("torch.fx.experimental", "symbolic_shapes"),
     ("torch", "_prims_common"),
 ]
 OPERATORS = [
@@ -69,10 +68,12 @@ def test_with_nothing_hidden_the_graph_is_tuned(wide, caplog):
     assert not torch.equal(found, wide.stock) and "note:" not in caplog.text
 
 
-@pytest.mark.parametrize("module, name", PRIVATE_IMPORTS)
+@pytest.mark.parametrize("module, name", PRIVATE_IMPORTS + FOR_TORCHS_READER)
 def test_a_missing_import(module, name, runs_stock, monkeypatch):
     """It is hidden from d2trace alone, since torch's own code would have moved with it."""
     stock = __import__
+    if (module, name) in FOR_TORCHS_READER:
+        monkeypatch.setattr("d2trace.formats.torch.quick_reader._SCHEMA", 7)
 
     def hiding(wanted, globals=None, locals=None, fromlist=(), level=0):
         ours = (globals or {}).get("__name__", "").startswith("d2trace")
@@ -89,25 +90,17 @@ def test_a_missing_import(module, name, runs_stock, monkeypatch):
     runs_stock()
 
 
-@pytest.mark.parametrize(
-    "owner",
-    [
-        "formats.torch.quick_reader.GraphModuleDeserializer",
-        "torch_export.fake_kernels.FakeTensorMode",
-    ],
-)
-def test_a_missing_patch_target(owner, runs_stock, monkeypatch):
-    monkeypatch.setattr(f"{d2trace.__name__}.{owner}", type("Changed", (), {}))
-    runs_stock()
+@needs_onednn
+def test_a_later_schema_is_read_by_torch_and_still_tuned(wide, caplog, monkeypatch):
+    tuned = wide.load()(wide.x)["y"]
+    monkeypatch.setattr("d2trace.formats.torch.quick_reader._SCHEMA", 7)
+    assert torch.equal(wide.load(identity="later")(wide.x)["y"], tuned)
+    assert "note:" not in caplog.text
 
 
-def test_a_patch_target_that_takes_other_arguments(runs_stock, monkeypatch):
-    stock = GraphModuleDeserializer.deserialize_tensor_meta
-
-    def changed(reader, meta, added=False):
-        return stock(reader, meta) if added else reader.deserialize_tensor_meta(meta, True)
-
-    monkeypatch.setattr(GraphModuleDeserializer, "deserialize_tensor_meta", changed)
+def test_a_missing_patch_target(runs_stock, monkeypatch):
+    monkeypatch.setattr("d2trace.formats.torch.quick_reader._SCHEMA", 7)
+    monkeypatch.setattr("d2trace.torch_export.fake_kernels.FakeTensorMode", type("Changed", (), {}))
     runs_stock()
 
 

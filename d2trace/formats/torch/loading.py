@@ -12,6 +12,7 @@ import torchvision  # noqa: F401 (registers NMS and ROI operators)
 from torch import fx, nn
 
 from d2trace.errors import tell
+from d2trace.formats.torch.quick_reader import read_quickly
 from d2trace.passes.runner import Pass
 
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
@@ -24,15 +25,19 @@ def load_stock(path: Path, identity: str) -> nn.Module:
 
 
 def load_tuned(path: Path, identity: str, passes: Sequence[Pass]) -> nn.Module:
-    """Read faster, and with the "load" `passes`. Both lean on parts of torch that any release may
+    """Read faster, and with the "load" `passes`. Those lean on parts of torch that any release may
     change, so the stock graph stands in for whatever goes wrong."""
 
     def read_and_tune() -> nn.Module:
         from d2trace.formats.torch.cpu import at_load
-        from d2trace.formats.torch.quick_reader import reading_quickly
 
-        with reading_quickly():
-            graph = _read(path)
+        try:
+            graph = read_quickly(path)
+        except LookupError:
+            from d2trace.torch_export.fake_kernels import direct_shape_rules
+
+            with direct_shape_rules():  # torch 2.8 needs them to read sizes
+                graph = _read(path)
         at_load.apply(graph, passes)
         return graph
 
