@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,8 @@ def race(
 
     def ask(name: str) -> Any:
         try:
-            pipes[name].send(image)
+            with suppress(OSError):  # one that failed to load has left, but its reason waits
+                pipes[name].send(image)
             answer = pipes[name].recv()
         except (EOFError, OSError):
             answer = "its process died"
