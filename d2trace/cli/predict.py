@@ -83,6 +83,17 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         "--overlap", type=float, metavar="SHARE", help="of neighbouring tiles (default: 0.25)"
     )
     parser.add_argument(
+        "--pixel-range",
+        type=values.pixel_range,
+        metavar="LOW,HIGH",
+        help="the values that mean black and white in images of more than 8 bits, such as 0,4095",
+    )
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="open a torchscript or aoti artifact, which is code and can do all that you can",
+    )
+    parser.add_argument(
         "--device", default="cpu", help="cpu (default), cuda, cuda:1, tensorrt, ..."
     )
     parser.add_argument("--threads", type=int, metavar="N", help="default: the runtime's choice")

@@ -1,6 +1,7 @@
 """Reads the values of options."""
 
 import argparse
+import math
 
 
 def integers(text: str) -> list[int]:
@@ -8,6 +9,18 @@ def integers(text: str) -> list[int]:
         return [int(word) for word in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected ids such as 1,2,3, not {text!r}") from None
+
+
+def pixel_range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not LOW,HIGH with LOW under HIGH, such as 0,4095"
+        )
+    return low, high
 
 
 def size(text: str) -> tuple[int, int]:
