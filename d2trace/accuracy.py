@@ -9,6 +9,7 @@ from d2trace.errors import InputError, tell
 from d2trace.evaluation import coco_ap
 from d2trace.manifest import Manifest
 from d2trace.runtime.artifact import Folders, listed_folders
+from d2trace.runtime.depth import PixelRange
 from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.tiles import Tile
 
@@ -24,6 +25,7 @@ def evaluate(
     max_detections: int | None = None,
     tile: Tile | None = None,
     overlap: float | None = None,
+    pixel_range: PixelRange | None = None,
     device: str = "cpu",
     threads: int | None = None,
     config: Any = None,
@@ -43,7 +45,15 @@ def evaluate(
     folders, notes = listed_folders(artifact), []
     models: dict[str, tuple[coco_ap.Model, Manifest]] = {}
     for folder in folders:
-        predictor = Predictor(folder, device=device, threads=threads, tile=tile, overlap=overlap)
+        predictor = Predictor(
+            folder,
+            device=device,
+            threads=threads,
+            tile=tile,
+            overlap=overlap,
+            pixel_range=pixel_range,
+            trust_code=trust_code,
+        )
         manifest = predictor.manifest
         notes += manifest.notes
         if tile is not None:  # its limit of detections is for each tile

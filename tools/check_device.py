@@ -53,10 +53,11 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
 
 
-def check(folder: Path, device: str, rounds: int) -> Callable[[], str] | None:
+def check(folder: Path, device: str, rounds: int, trust_code: bool) -> Callable[[], str] | None:
     """For a static torch graph on CUDA, gives the trial of graph capture that is still to run."""
-    print(" ", describe(d2trace.verify_artifact(folder, recorded=True, device=device)))
-    predictor = d2trace.load(folder, device=device)
+    options = {"device": device, "trust_code": trust_code}
+    print(" ", describe(d2trace.verify_artifact(folder, recorded=True, **options)))
+    predictor = d2trace.load(folder, **options)
     manifest = predictor.manifest
     height, width = manifest.static or (480, 640)
     image = drawn_scene(height, width, 0, predictor.signature.channels)
@@ -73,6 +74,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="an artifact, or a folder of them")
     parser.add_argument("--device", default="cuda", help="as for d2trace.load (default: cuda)")
     parser.add_argument("--rounds", type=int, default=20, help="timed runs (default: 20)")
+    parser.add_argument("--trust-code", action="store_true", help="open TorchScript and aoti too")
     args = parser.parse_args()
     files = [*args.folder.glob(MANIFEST_NAME), *sorted(args.folder.glob(f"*/{MANIFEST_NAME}"))]
     if not files or args.rounds < 1:
@@ -81,7 +83,7 @@ def main() -> int:
     for file in files:
         print(file.parent)
         try:
-            captures[file.parent] = check(file.parent, args.device, args.rounds)
+            captures[file.parent] = check(file.parent, args.device, args.rounds, args.trust_code)
         except d2trace.D2TraceError as error:
             failures += 1
             print(f"  FAILED: {error}")

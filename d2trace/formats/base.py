@@ -56,7 +56,8 @@ class LoadOptions:
 
 class Format(Protocol):
     """`files` are always written, the main one first. `libraries` get their versions recorded, and
-    come with d2trace's `extra`. `has_own_loader` says that `open` differs from the stock way."""
+    come with d2trace's `extra`. `has_own_loader` says that `open` differs from the stock way.
+    `is_code` says that opening a file runs whatever its maker put in."""
 
     name: str
     files: Sequence[str]
@@ -67,6 +68,7 @@ class Format(Protocol):
     passes: Sequence[Pass]
     has_own_loader: bool = False
     is_compiled: bool = False
+    is_code: bool = False
     triton_backend: str | None = None
 
     def needs(self, settings: ExportSettings) -> Sequence[str]:

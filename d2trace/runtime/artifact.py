@@ -43,6 +43,14 @@ def intact_artifact(path: Path) -> tuple[Path, Manifest]:
     return folder, manifest
 
 
+def check_trust(path: Path, manifest: Manifest, trust_code: bool) -> None:
+    if get_format(manifest.format).is_code and not trust_code:
+        raise InputError(
+            f"{path} is in the format {manifest.format}, which is code: opening it runs whatever "
+            "its maker put in\n  If you trust them, add --trust-code (in Python, trust_code=True)."
+        )
+
+
 class Artifact:
     """Threads may share it, and it can be pickled."""
 
@@ -56,6 +64,7 @@ class Artifact:
         device: str = "cpu",
         threads: int | None = None,
         score_threshold: float | None = None,
+        trust_code: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
@@ -67,9 +76,11 @@ class Artifact:
             "device": device,
             "threads": threads,
             "score_threshold": score_threshold,
+            "trust_code": trust_code,
         }
         folder, self.manifest = self._intact(self._path)
         self._check_kind()
+        check_trust(self._path, self.manifest, trust_code)
         file_format = get_format(self.manifest.format)
         if score_threshold is not None and "score" not in self.manifest.thresholds:
             fixed = self.manifest.thresholds.get("fixed_score")

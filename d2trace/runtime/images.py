@@ -12,6 +12,7 @@ from PIL import Image, JpegImagePlugin
 
 from d2trace.errors import InputError, TooLargeError
 from d2trace.runtime.bands import TIFF_MAGIC, read_bands, wrong_bands
+from d2trace.runtime.depth import PixelRange, to_bytes
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 
@@ -37,12 +38,22 @@ _UPRIGHT = {
 }
 
 
-def read_image(source: ImageSource, channels: int = 3, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+def read_image(
+    source: ImageSource,
+    channels: int = 3,
+    max_pixels: int = MAX_PIXELS,
+    *,
+    dtype: str = "uint8",
+    pixel_range: PixelRange | None = None,
+) -> np.ndarray:
     """A path, a file's bytes, an open file, a PIL image or an array, as upright HxWxC bytes.
 
     Three channels are RGB, and one is grey. Any other number are the image's bands as they are.
+    `dtype` is that of the model's input. `Predictor.read` passes all of these for its model.
     """
     if isinstance(source, np.ndarray):
+        if pixel_range is not None and source.dtype != np.uint8:
+            source = to_bytes(source, *pixel_range)
         return _checked_array(source, channels, max_pixels)
     kinds = str | os.PathLike | bytes | bytearray | memoryview | Image.Image
     if not (isinstance(source, kinds) or hasattr(source, "read")):

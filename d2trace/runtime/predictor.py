@@ -12,8 +12,9 @@ from d2trace.errors import InputError, tell
 from d2trace.manifest import Manifest
 from d2trace.publish import whole_artifact
 from d2trace.runtime import artifact
+from d2trace.runtime.depth import PixelRange, checked_range
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import ImageSource, name_of, read_image
+from d2trace.runtime.images import MAX_PIXELS, ImageSource, name_of, read_image
 from d2trace.runtime.large_images import check_memory, shrinking_note
 from d2trace.runtime.part import PartPredictor
 from d2trace.runtime.tiles import Tile, Tiling
@@ -27,22 +28,26 @@ def load(
     score_threshold: float | None = None,
     tile: Tile | None = None,
     overlap: float | None = None,
+    pixel_range: PixelRange | None = None,
+    trust_code: bool = False,
 ) -> "Predictor | Any":
     """Open the artifact in the folder `path`, after checking that its files are intact.
 
     With `tile`, a height and a width or one number, images are run in tiles that share `overlap`
-    (0.25) of their sides. For the artifact of a part, this is a `PartPredictor`, which takes
-    and gives named arrays.
+    (0.25) of their sides. `pixel_range` states the values of black and white in data of more than
+    8 bits. TorchScript and aoti artifacts are code, and open only with `trust_code`. For the
+    artifact of a part, this is a `PartPredictor`, which takes and gives named arrays.
     """
     manifest = Manifest.read(whole_artifact(Path(path).expanduser().absolute()))
     options: dict[str, Any] = {
         "device": device,
         "threads": threads,
         "score_threshold": score_threshold,
+        "trust_code": trust_code,
     }
-    if manifest.part is not None and tile is None and overlap is None:
+    if manifest.part is not None and tile is None and overlap is None and pixel_range is None:
         return PartPredictor(path, **options)
-    return Predictor(path, **options, tile=tile, overlap=overlap)
+    return Predictor(path, **options, tile=tile, overlap=overlap, pixel_range=pixel_range)
 
 
 class Predictor(artifact.Artifact):
@@ -59,10 +64,19 @@ class Predictor(artifact.Artifact):
         score_threshold: float | None = None,
         tile: Tile | None = None,
         overlap: float | None = None,
+        pixel_range: PixelRange | None = None,
+        trust_code: bool = False,
     ) -> None:
-        super().__init__(path, device=device, threads=threads, score_threshold=score_threshold)
+        self._pixel_range = checked_range(pixel_range)
+        super().__init__(
+            path,
+            device=device,
+            threads=threads,
+            score_threshold=score_threshold,
+            trust_code=trust_code,
+        )
         self._tiling = Tiling.of(tile, overlap, self.manifest)
-        self._options |= {"tile": tile, "overlap": overlap}
+        self._options |= {"tile": tile, "overlap": overlap, "pixel_range": self._pixel_range}
 
     def _check_kind(self) -> None:
         if self.manifest.part is not None:
@@ -110,6 +124,11 @@ class Predictor(artifact.Artifact):
             found.update(zip(group, self._run_batch(list(group.values()))))
         return [found[index] for index in sorted(found)]
 
+    def read(self, image: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+        """The pixels that the model is given for this image. A call takes them as they are."""
+        channels, dtype = self.signature.channels, self.signature.image.dtype
+        return read_image(image, channels, max_pixels, dtype=dtype, pixel_range=self._pixel_range)
+
     def _check_higher(self, threshold: float | None) -> None:
         loaded, stored = self._options["score_threshold"], self.manifest.thresholds
         least = stored.get("score", stored.get("fixed_score", 0)) if loaded is None else loaded
@@ -120,7 +139,7 @@ class Predictor(artifact.Artifact):
             )
 
     def _read(self, image: ImageSource) -> np.ndarray:
-        pixels, name = read_image(image, self.signature.channels), name_of(image)
+        pixels, name = self.read(image), name_of(image)
         (height, width, _), static = pixels.shape, self.manifest.static
         if self._tiling:
             height, width = min(height, self._tiling.size[0]), min(width, self._tiling.size[1])

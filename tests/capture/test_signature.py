@@ -56,14 +56,16 @@ def test_a_dataclass_field_an_image_level_tensor_and_five_channels(format, tmp_p
         "stats.range.high": "image",
         "stats.both.0": "image",
     }
-    found = d2trace.load(tmp_path / "out")(image)
+    found = d2trace.load(tmp_path / "out", trust_code=True)(image)
     assert assert_same(model, image, found) > 5
     assert found.image_extras["colour"].shape == (5,) and "colour" not in found.extras
     instances = d2trace.to_instances(found)
     torch.testing.assert_close(instances[:2].pose.size, instances.pred_boxes.area()[:2])
 
     tifffile.imwrite(tmp_path / "bands.tif", image, photometric="minisblack", planarconfig="contig")
-    assert main(["predict", str(tmp_path / "out"), str(tmp_path / "bands.tif")]) == 0
+    assert (
+        main(["predict", str(tmp_path / "out"), str(tmp_path / "bands.tif"), "--trust-code"]) == 0
+    )
     record = json.loads(capsys.readouterr().out)
     assert json.dumps(record).count('"colour"') == 1
     assert [one["score"] for one in record["detections"]] == found.scores.tolist()
@@ -89,7 +91,7 @@ def test_boxes_that_are_all_zero_come_from_the_masks(format, precision, tmp_path
         toy(MasksAlone), tmp_path, format=format, precision=precision
     ).verification
     assert "box_error" not in report and report["detections"] > 20
-    found = d2trace.load(tmp_path)(drawn_scene(64, 96))
+    found = d2trace.load(tmp_path, trust_code=True)(drawn_scene(64, 96))
     assert len(found) > 5
     for box, mask in zip(found.boxes, found.masks):
         rows, columns = np.nonzero(mask)

@@ -169,7 +169,9 @@ def test_own_code_follows_a_threshold_that_is_changed_at_load(tmp_path):
     d2trace.export(model, tmp_path, format="torchscript")
     counts = []
     for model.test_score_thresh in (0.8, 0.05):
-        found = d2trace.load(tmp_path, score_threshold=model.test_score_thresh)(image)
+        found = d2trace.load(tmp_path, score_threshold=model.test_score_thresh, trust_code=True)(
+            image
+        )
         counts.append(assert_same(model, image, found))
     assert 0 < counts[0] < counts[1]
 
@@ -179,7 +181,7 @@ def test_a_threshold_that_python_computes_with_is_not_adjustable(cls, tmp_path, 
     manifest = d2trace.export(toy(cls), tmp_path, format="torchscript")
     assert "threshold is fixed" in manifest.notes[0] and manifest.notes[0] in caplog.text
     with pytest.raises(d2trace.InputError, match="threshold"):
-        d2trace.load(tmp_path, score_threshold=0.1)
+        d2trace.load(tmp_path, score_threshold=0.1, trust_code=True)
 
 
 def test_a_second_copy_of_the_threshold_gets_a_note(caplog):
@@ -215,7 +217,7 @@ def test_each_image_of_a_batch_gets_what_it_gets_alone(tmp_path):
     model, images = toy(FirstImageOnly), [drawn_scene(70, 90, seed) for seed in range(3)]
     manifest = d2trace.export(model, tmp_path, format="torchscript", batch=3)
     assert "on its own" in manifest.notes[0]
-    for image, found in zip(images, d2trace.load(tmp_path).batch(images)):
+    for image, found in zip(images, d2trace.load(tmp_path, trust_code=True).batch(images)):
         assert assert_same(model, image, found) > 0 and found.classes.all()
 
 
@@ -232,12 +234,12 @@ def test_edited_graphs_replaced_layers_hooks_and_pruning_are_all_exported(tmp_pa
     model.roi_heads.box_head.register_forward_hook(lambda _, __, result: result * 0.9)
 
     d2trace.export(model, tmp_path, format="torchscript", sample_images=[image])
-    found = d2trace.load(tmp_path)(image)
+    found = d2trace.load(tmp_path, trust_code=True)(image)
     assert assert_same(model, image, found) >= 3
     with pytest.raises(AssertionError):
         assert_same(d2trace.build_model("demo"), image, found)
     with pytest.raises(d2trace.InputError, match="--weights"):
-        d2trace.verify_artifact(tmp_path)
+        d2trace.verify_artifact(tmp_path, trust_code=True)
 
 
 def test_a_half_precision_model_is_widened_with_a_note(tmp_path):
@@ -246,4 +248,4 @@ def test_a_half_precision_model_is_widened_with_a_note(tmp_path):
     assert "--precision fp16" in manifest.notes[0]
     assert model.cells.weight.dtype == torch.float16
     image = discs(70, 90, 2)
-    assert assert_same(model.float(), image, d2trace.load(tmp_path)(image)) > 0
+    assert assert_same(model.float(), image, d2trace.load(tmp_path, trust_code=True)(image)) > 0

@@ -77,7 +77,7 @@ def test_subclasses_extra_fields_and_a_registered_rewrite(model, tmp_path):
         "masks",
         "area",
     ]
-    found = d2trace.load(tmp_path)(image := drawn_scene(90, 131, seed=9))
+    found = d2trace.load(tmp_path, trust_code=True)(image := drawn_scene(90, 131, seed=9))
     assert 0 < assert_same(model, image, found) <= 6
     assert (found.classes % 3).all()
 

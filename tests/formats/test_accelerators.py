@@ -140,7 +140,7 @@ def test_pictures_are_stored_only_on_request_and_old_artifacts_say_so(tmp_path, 
         )
         with np.load(tmp_path / "recorded.npz") as stored:
             assert any(np.array_equal(one, private) for one in stored.values()) == asked
-        assert d2trace.verify_artifact(tmp_path, recorded=True)["detections"] > 4
+        assert d2trace.verify_artifact(tmp_path, recorded=True, trust_code=True)["detections"] > 4
     assert main(["verify", str(V1 / "onnx"), "--recorded"]) == 2
     assert "by an earlier d2trace" in capsys.readouterr().err
 
@@ -192,7 +192,9 @@ def test_tf32_is_off_while_any_call_runs_and_is_then_put_back():
 def test_a_torch_device_autocast_and_openvinos_auto():
     expected = d2trace.load(V1 / "onnx")(DEMO_IMAGE).boxes
     with torch.autocast("cpu"):
-        found = d2trace.load(V1 / "torchscript", device=torch.device("cpu"))(DEMO_IMAGE)
+        found = d2trace.load(V1 / "torchscript", device=torch.device("cpu"), trust_code=True)(
+            DEMO_IMAGE
+        )
     for boxes in (found.boxes, d2trace.load(V1 / "openvino", device="AUTO:CPU")(DEMO_IMAGE).boxes):
         assert len(boxes) > 2
         np.testing.assert_allclose(boxes, expected, atol=0.01)
@@ -204,7 +206,7 @@ def test_an_aoti_package_verifies_and_takes_a_threshold(static, demo, tmp_path):
     report = d2trace.export(demo, tmp_path, format="aoti", static=static).verification
     assert report["detections"] > 10 and report["images"][-1]["threshold"] == 1
     # In a process that has compiled nothing.
-    command = [sys.executable, "-m", "d2trace", "verify", tmp_path, "--recorded"]
+    command = [sys.executable, "-m", "d2trace", "verify", tmp_path, "--recorded", "--trust-code"]
     subprocess.run(command, check=True)
 
 

@@ -86,16 +86,16 @@ def test_manifest_and_loader(artifact, demo):
     assert manifest.verification["detections"] > 10
     assert 0 in [image["detections"] for image in manifest.verification["images"]]
     assert "detectron2." not in (folder / "manifest.json").read_text()
-    predictor = d2trace.load(folder, threads=1)
+    predictor = d2trace.load(folder, threads=1, trust_code=True)
     found = predictor(DEMO_IMAGE)
     assert [(s.name, s.dtype) for s in manifest.outputs] == [
         (name, str(value.dtype)) for name, value in found.outputs.items()
     ]
     cut = float(found.scores[1:3].mean())
-    assert len(d2trace.load(folder, score_threshold=cut)(DEMO_IMAGE)) == 2
+    assert len(d2trace.load(folder, score_threshold=cut, trust_code=True)(DEMO_IMAGE)) == 2
     assert len(predictor(DEMO_IMAGE)) == len(found) > 2
     with pytest.raises(d2trace.InputError, match="cuda:99"):
-        d2trace.load(folder, device="cuda:99")
+        d2trace.load(folder, device="cuda:99", trust_code=True)
 
 
 def test_opencv_runs_the_onnx_file(artifact, demo):
@@ -127,7 +127,7 @@ def test_the_file_names_no_device_and_no_local_path(artifact):
 @pytest.mark.parametrize("format", uncompiled_formats())
 def test_version_1_artifacts_still_open(format, demo):
     image = read_image(DEMO_IMAGE)
-    assert assert_same(demo, image, d2trace.load(DATA / "v1" / format)(image)) >= 3
+    assert assert_same(demo, image, d2trace.load(DATA / "v1" / format, trust_code=True)(image)) >= 3
 
 
 @pytest.mark.parametrize("format", ["onnx", "openvino"])
@@ -152,7 +152,7 @@ def test_trained_keypoints_and_panoptic_maps(format, tmp_path):
         f"{name}.yaml", f"{name}.safetensors", ["TEST.DETECTIONS_PER_IMAGE", "12"]
     )
     d2trace.export(model, tmp_path, format=format, sample_images=[DEMO_IMAGE])
-    predictor, counts = d2trace.load(tmp_path), []
+    predictor, counts = d2trace.load(tmp_path, trust_code=True), []
     for image in (discs(200, 330, 0), discs(200, 201, 1), read_image(DEMO_IMAGE)):
         counts.append(assert_same(model, image, found := predictor(image)))
     assert counts[:2] == [0, 1] and counts[2] >= 3

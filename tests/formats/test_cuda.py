@@ -40,9 +40,14 @@ def tf32(monkeypatch):
 
 
 def check_on_cuda(folder, model=None):
-    report = d2trace.verify_artifact(folder, model, device="cuda")
-    assert report["detections"] >= 10 or d2trace.load(folder).signature.names() == ["semantic"]
-    assert d2trace.verify_artifact(folder, recorded=True, device="cuda")["device"] == "cuda"
+    report = d2trace.verify_artifact(folder, model, device="cuda", trust_code=True)
+    assert report["detections"] >= 10 or d2trace.load(
+        folder, trust_code=True
+    ).signature.names() == ["semantic"]
+    assert (
+        d2trace.verify_artifact(folder, recorded=True, device="cuda", trust_code=True)["device"]
+        == "cuda"
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -73,9 +78,11 @@ def test_each_family_verifies(family, format, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_old_file_for_cpus_runs_under_autocast_on_a_torch_device(format, caplog):
-    expected = d2trace.load(V1 / format)(DEMO_IMAGE).boxes
+    expected = d2trace.load(V1 / format, trust_code=True)(DEMO_IMAGE).boxes
     with torch.autocast("cuda"):
-        found = d2trace.load(V1 / format, device=torch.device("cuda:0"))(DEMO_IMAGE).boxes
+        found = d2trace.load(V1 / format, device=torch.device("cuda:0"), trust_code=True)(
+            DEMO_IMAGE
+        ).boxes
     assert len(found) > 2
     np.testing.assert_allclose(found, expected, atol=0.01)
     assert ("--target gpu" in caplog.text) == (format == "onnx")
@@ -83,11 +90,18 @@ def test_an_old_file_for_cpus_runs_under_autocast_on_a_torch_device(format, capl
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_threshold_at_load_and_a_gpu_that_is_not_there(format):
-    scores = d2trace.load(V1 / format, device="cuda")(DEMO_IMAGE).scores
+    scores = d2trace.load(V1 / format, device="cuda", trust_code=True)(DEMO_IMAGE).scores
     between = float(scores[1:3].mean())
-    assert len(d2trace.load(V1 / format, device="cuda", score_threshold=between)(DEMO_IMAGE)) == 2
+    assert (
+        len(
+            d2trace.load(V1 / format, device="cuda", score_threshold=between, trust_code=True)(
+                DEMO_IMAGE
+            )
+        )
+        == 2
+    )
     with pytest.raises(d2trace.InputError, match="cuda:99"):
-        d2trace.load(V1 / format, device="cuda:99")
+        d2trace.load(V1 / format, device="cuda:99", trust_code=True)
 
 
 def test_one_file_runs_on_the_cpu_and_the_gpu_at_once(tmp_path):
@@ -145,7 +159,7 @@ def test_swapped_parts_find_what_eager_finds():
 def test_a_part_verifies(part, format, tmp_path):
     model = d2trace.build_model("demo").cuda()
     d2trace.export(model, tmp_path, part=part, format=format, target="gpu")
-    assert d2trace.verify_artifact(tmp_path, device="cuda")
+    assert d2trace.verify_artifact(tmp_path, device="cuda", trust_code=True)
 
 
 def test_a_whole_graph_follows_its_input_to_the_gpu():

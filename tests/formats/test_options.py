@@ -30,7 +30,7 @@ def test_the_plain_graph_survives_pickling(demo):
 def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
     d2trace.export(demo, tmp_path, format="torchscript", batch=2, paste_masks=True)
     images = [discs(150, 250, count) for count in (3, 0, 1)]
-    found = d2trace.load(tmp_path).batch(images)
+    found = d2trace.load(tmp_path, trust_code=True).batch(images)
     assert [assert_same(demo, *pair) for pair in zip(images, found)] == [3, 0, 1]
     assert found[0].mask_probs is None and found[0].masks.shape == (3, 150, 250)
 
@@ -68,8 +68,8 @@ def test_lower_precision_reports_its_loss_and_respects_the_limit(demo, format, p
             "01.png",
             "06.png",
         ]
-    assert d2trace.load(output)(DEMO_IMAGE).boxes.dtype == np.float32
-    assert main(["verify", str(output), "--max-loss", "0"]) == 1
+    assert d2trace.load(output, trust_code=True)(DEMO_IMAGE).boxes.dtype == np.float32
+    assert main(["verify", str(output), "--max-loss", "0", "--trust-code"]) == 1
 
 
 @pytest.mark.slow

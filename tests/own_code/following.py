@@ -12,5 +12,5 @@ def exported(cls, folder, format="graphmodule", samples=(3,), **options):
 
 def counts_found(model, folder, counts):
     """For an image with each count of spots: how many detections the file and eager agree on."""
-    predictor = d2trace.load(folder)
+    predictor = d2trace.load(folder, trust_code=True)
     return [assert_same(model, spots(count), predictor(spots(count))) for count in counts]

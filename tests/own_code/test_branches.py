@@ -96,7 +96,7 @@ def test_a_side_that_raises_becomes_a_check(tmp_path):
     assert [branch["handling"] for branch in manifest.branches] == ["checked"]
     assert counts_found(model, tmp_path, [0]) == [0]
     with pytest.raises(Exception, match="== 40"):
-        d2trace.load(tmp_path)(models.spots(45))
+        d2trace.load(tmp_path, trust_code=True)(models.spots(45))
 
 
 def test_tests_on_whole_shapes_and_on_no_rows(tmp_path):

@@ -15,6 +15,7 @@ from d2trace.bulk.files import FileIndex
 from d2trace.bulk.run import predict
 from d2trace.bulk.stream import Item, predict_each
 from d2trace.errors import InputError
+from d2trace.formats import FORMATS
 from d2trace.manifest import Manifest, TensorSpec
 from d2trace.publish import checksums
 from d2trace.runtime.images import read_image
@@ -32,7 +33,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("name", ["graphmodule", "onnx", "openvino", "torchscript"])
 def test_eight_threads_give_the_serial_results(name):
-    predictor = d2trace.load(ARTIFACTS / name, threads=1)
+    predictor = d2trace.load(ARTIFACTS / name, threads=1, trust_code=True)
     images = [read_image(SHAPES)[3 * step :, 7 * step :] for step in range(8)]
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(predictor, images * 2))
@@ -53,6 +54,20 @@ def test_pickling_keeps_options_and_notices_another_model(tmp_path):
     shutil.copytree(ARTIFACTS / "graphmodule", folder, dirs_exist_ok=True)
     with pytest.raises(InputError, match="another model"):
         pickle.loads(data)
+
+
+@pytest.mark.parametrize("format", ["torchscript", "aoti"])
+def test_a_format_that_is_code_is_not_opened_unless_trusted(format, tmp_path, monkeypatch):
+    (tmp_path / FORMATS[format].files[0]).touch()
+    image = TensorSpec("image", "uint8", ["H", "W", 3])
+    Manifest(format, [image], [], checksums=checksums(tmp_path)).write(tmp_path)
+    opened = []
+    monkeypatch.setattr(FORMATS[format], "open", lambda folder, *_: opened.append(folder))
+    with pytest.raises(InputError, match="--trust-code"):
+        d2trace.load(tmp_path)
+    assert not opened
+    pickle.loads(pickle.dumps(d2trace.load(tmp_path, trust_code=True)))
+    assert len(opened) == 2
 
 
 def test_damaged_and_missing_files_are_refused(tmp_path):
@@ -85,7 +100,9 @@ def load_session(tmp_path, monkeypatch):
         if {"batch", "static"} & set(fields):
             outputs.append(TensorSpec("num_detections", "int64", [1]))
         Manifest("onnx", inputs, outputs, checksums=checksums(tmp_path), **fields).write(tmp_path)
-        file_format = SimpleNamespace(files=("graph",), passes=(), open=lambda *_, **__: session)
+        file_format = SimpleNamespace(
+            files=("graph",), passes=(), is_code=False, open=lambda *_, **__: session
+        )
         monkeypatch.setattr("d2trace.runtime.artifact.get_format", lambda _: file_format)
         return d2trace.load(tmp_path)
 

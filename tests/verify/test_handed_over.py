@@ -28,15 +28,23 @@ def test_a_default_predictor_is_exported_as_it_runs_and_verify_asks_for_its_weig
         predictor.model.roi_heads.box_predictor.bbox_pred.bias += 0.3  # as if trained further
     folder, image = tmp_path / "out", read_image(DEMO_IMAGE)
     d2trace.export(predictor, folder, format="torchscript", sample_images=[image])
-    found, expected = d2trace.load(folder)(image), predictor(image[:, :, ::-1])["instances"]
+    found, expected = (
+        d2trace.load(folder, trust_code=True)(image),
+        predictor(image[:, :, ::-1])["instances"],
+    )
     assert len(found) >= 3
     torch.testing.assert_close(
         torch.tensor(found.boxes), expected.pred_boxes.tensor, rtol=0, atol=0.01
     )
 
-    assert main(["verify", str(folder), "--config", "demo"]) == 2
+    assert main(["verify", str(folder), "--config", "demo", "--trust-code"]) == 2
     assert "Pass the checkpoint of that moment with --weights" in capsys.readouterr().err
-    assert d2trace.verify_artifact(folder, predictor, sample_images=[image])["detections"] > 10
+    assert (
+        d2trace.verify_artifact(folder, predictor, sample_images=[image], trust_code=True)[
+            "detections"
+        ]
+        > 10
+    )
 
 
 def test_a_predictor_with_a_call_of_its_own_is_refused(predictor, tmp_path):

@@ -20,6 +20,7 @@ class Aoti(Format):
     devices = ("cpu",)
     passes = (CHANNELS_LAST, LOOP_OVER_IMAGES)
     is_compiled = True
+    is_code = True
 
     def check(self, settings: ExportSettings) -> None:
         if settings.target != "cpu":

@@ -17,6 +17,7 @@ class TorchScript(Format):
     precisions = ("fp32", "fp16", "bf16")
     devices = ("cpu", "cuda")
     passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
+    is_code = True
 
     def save(self, draft: Draft, folder: Path) -> None:
         from d2trace.formats.torch.scripting import script_graph
