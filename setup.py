@@ -12,6 +12,7 @@ OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from th
 RAY = ["ray[data]"]
 QAT = ["torchao"]
 SERVE = ["fastapi", "uvicorn"]
+LVIS = ["lvis"]
 VIDEO = ["av"]
 
 setup(
@@ -32,6 +33,7 @@ setup(
     # Not detectron2, which is not on PyPI, nor torch: running an ONNX artifact needs neither.
     install_requires=[
         "contourpy",
+        "imagecodecs",  # tifffile's decoders, and 16-bit colour
         "numpy",
         "pillow",
         "pycocotools",
@@ -50,6 +52,7 @@ setup(
         "qat": QAT,
         "serve": SERVE,
         "video": VIDEO,
+        "lvis": LVIS,
         "supervision": ["supervision"],
         "reference": ["huggingface_hub"],  # for tools/train_reference.py
         # detectron2's PointRend imports OpenCV without declaring it.
@@ -59,6 +62,7 @@ setup(
             *QAT,
             *SERVE,
             *VIDEO,
+            *LVIS,
             "supervision",
             "tritonclient[http,grpc]",
             "torch-pruning",

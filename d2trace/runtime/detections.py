@@ -144,7 +144,7 @@ class Detections:
         """A copy of the image, with the detections whose score is at least `threshold`."""
         from d2trace.runtime.draw import draw
 
-        channels = image.shape[2] if isinstance(image, np.ndarray) and image.ndim == 3 else 3
+        channels = np.atleast_3d(image).shape[2] if isinstance(image, np.ndarray) else 3
         return draw(image, self, channels, threshold)
 
     def to_supervision(self) -> Any:

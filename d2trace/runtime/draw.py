@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from d2trace.errors import InputError
 from d2trace.runtime.captions import Colour, Point, write_captions
 from d2trace.runtime.detections import DRAW_THRESHOLD, Detections
-from d2trace.runtime.images import ImageSource, read_image
+from d2trace.runtime.images import ImageSource, read_for_drawing
 
 _OPACITY, _PARTS_OPACITY = 110, 180  # of 255
 _KEYPOINT_THRESHOLD = 0.05
@@ -24,7 +24,7 @@ def draw(
 
     Of many channels, the first three are shown as red, green and blue.
     """
-    pixels = read_image(image, channels)
+    pixels = read_for_drawing(image, channels)
     if pixels.shape[:2] != found.image_size:
         raise InputError(
             f"the image is {pixels.shape[:2]}, and these detections are of one that was "

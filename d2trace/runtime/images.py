@@ -1,18 +1,21 @@
-"""Turns whatever the user has into the graph's input: an HxWxC uint8 array, usually RGB."""
+"""Turns whatever the user has into the graph's input: an HxWxC array, usually RGB bytes."""
 
 import io
 import os
 import stat
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin
 
 from d2trace.errors import InputError, TooLargeError
-from d2trace.runtime.bands import TIFF_MAGIC, read_bands, wrong_bands
-from d2trace.runtime.depth import PixelRange, to_bytes
+from d2trace.runtime.deep_files import DEEP_READERS, read_deep
+from d2trace.runtime.depth import PixelRange, Stored, as_bytes, as_floats, for_the_eye
+from d2trace.runtime.tiff import TIFF_MAGIC, read_tiff, several_pictures, wrong_bands
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 
@@ -24,18 +27,10 @@ SUFFIXES = frozenset(
 )
 
 # Named one by one, because some of Pillow's other readers start outside programs.
-_READERS = ("PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_READERS = ("PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _EXIF_ORIENTATION = 0x0112
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_GREY_SHARES = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's
 
 
 def read_image(
@@ -46,15 +41,25 @@ def read_image(
     dtype: str = "uint8",
     pixel_range: PixelRange | None = None,
 ) -> np.ndarray:
-    """A path, a file's bytes, an open file, a PIL image or an array, as upright HxWxC bytes.
+    """A path, a file's bytes, an open file, a PIL image or an array, as upright HxWxC pixels.
 
     Three channels are RGB, and one is grey. Any other number are the image's bands as they are.
     `dtype` is that of the model's input. `Predictor.read` passes all of these for its model.
     """
+    convert = as_bytes if dtype == "uint8" else as_floats
+    pixels = convert(_read(source, channels, max_pixels), pixel_range, name_of(source))
+    return _with_channels(pixels, channels)
+
+
+def read_for_drawing(source: ImageSource, channels: int = 3) -> np.ndarray:
+    """As `read_image`, but bytes whatever the depth."""
+    stored = _read(source, channels, MAX_PIXELS)
+    return _with_channels(for_the_eye(stored, name_of(source)), channels)
+
+
+def _read(source: ImageSource, channels: int, max_pixels: int) -> Stored:
     if isinstance(source, np.ndarray):
-        if pixel_range is not None and source.dtype != np.uint8:
-            source = to_bytes(source, *pixel_range)
-        return _checked_array(source, channels, max_pixels)
+        return Stored(_checked_array(source, channels, max_pixels))
     kinds = str | os.PathLike | bytes | bytearray | memoryview | Image.Image
     if not (isinstance(source, kinds) or hasattr(source, "read")):
         raise InputError(
@@ -62,18 +67,15 @@ def read_image(
             f"  Pass a path, a file's bytes, a PIL image, or an {_layout(channels)} numpy array."
         )
     name = "PIL image" if isinstance(source, Image.Image) else name_of(source)
-    check_size = partial(_check_size, max_pixels=max_pixels)
+    check_size = partial(_check_size, name=name, max_pixels=max_pixels)
     try:
-        if isinstance(source, Image.Image):
-            check_size(source.height, source.width, name)
-            return _decode(source, name, channels)
+        if isinstance(source, Image.Image) and not _is_still_a_file(source):
+            return _upright(*_decode(source, name, channels, check_size))
         with _as_file(source, name) as file:
-            is_tiff = _starts_with(file, TIFF_MAGIC)
-            if is_tiff and (bands := read_bands(file, name, channels, check_size)) is not None:
-                return bands
+            if _starts_with(file, TIFF_MAGIC):
+                return _upright(*read_tiff(file, name, channels, check_size))
             with _open(file, name) as image:
-                check_size(image.height, image.width, name)
-                return _decode(image, name, channels)
+                return _upright(*_decode(image, name, channels, check_size))
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -94,7 +96,15 @@ def name_of(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
 
 
+def _is_still_a_file(image: Any) -> bool:
+    """Whether Pillow has yet to load it from a format whose depth it may cut."""
+    is_waiting = image.format in ("TIFF", *DEEP_READERS) and image.tile and image.fp
+    return bool(is_waiting) and getattr(image, "n_frames", 1) == 1
+
+
 def _as_file(source: Any, name: str) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(source, ImageFile.ImageFile) and source.fp:
+        return nullcontext(source.fp)
     if not isinstance(source, str | os.PathLike):
         content = source.read() if hasattr(source, "read") else source
         if isinstance(content, str):
@@ -120,61 +130,66 @@ def _open(file: IO[bytes], name: str) -> Image.Image:
         return JpegImagePlugin.JpegImageFile(file)
     Image.init()
     image = Image.open(file, formats=[reader for reader in _READERS if reader in Image.OPEN])
-    frames = getattr(image, "n_frames", 1)
-    if frames > 1:
-        raise InputError(
-            f"{name}: holds {frames} pages or frames\n  Save the one you mean as its own file."
-        )
+    if (frames := getattr(image, "n_frames", 1)) > 1:
+        raise several_pictures(name, frames)
     return image
 
 
-def _decode(image: Image.Image, name: str, channels: int) -> np.ndarray:
+def _decode(
+    image: Any, name: str, channels: int, check_size: Callable[[int, int], None]
+) -> tuple[Stored, int]:
+    """The pixels of a PIL image, and its orientation."""
+    check_size(image.height, image.width)
     mode = {1: "L", 3: "RGB"}.get(channels)
-    if mode is None and len(image.getbands()) != channels:
-        raise wrong_bands(name, len(image.getbands()), channels)
-    # The readers of these two formats hold 16-bit grey in Pillow's 32-bit mode.
-    is_16_bit = image.mode.startswith("I;16") or (
-        image.mode == "I" and image.format in ("PNG", "PPM")
-    )
-    if image.mode in ("I", "F") and not is_16_bit:
-        raise InputError(
-            f"{name}: signed, 32-bit or float pixels have no agreed range of brightness\n"
-            "  Scale it to 8 bits as your training images were."
-        )
-    is_narrowed = (
-        not is_16_bit and ";16" in str(getattr(image, "tile", "")) and image.format != "BMP"
-    )
-    image.load()  # Before the tag is read: loading a TIFF applies its orientation and clears it.
-    turn = None
+    stored = read_deep(image)
+    if stored is None:
+        image.load()  # First, since loading a TIFF applies its orientation and clears the tag.
+    orientation = 1
     with suppress(Exception):  # A viewer shows a picture with broken EXIF as it is stored.
-        turn = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
-    if is_16_bit or is_narrowed:
-        colours = np.asarray(image if is_16_bit else image.convert("RGB"))
-        if 0 < int(colours.max()) << 8 * is_narrowed < 2**12:
-            raise InputError(
-                f"{name}: 16-bit pixels that all lie under 4096, as from a 12-bit camera, would "
-                "be nearly black\n  Scale it to 8 bits as your training images were."
-            )
-    if is_16_bit:
-        # Image.convert would clip at 255 and turn most of the picture white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":
-        image = image.convert("RGBA")  # Straight to RGB warns if the palette has transparency.
-    if mode is not None and image.mode != mode:
-        image = image.convert(mode)  # Drops alpha, as detectron2's data loader does.
-    return np.atleast_3d(np.array(image if turn is None else image.transpose(turn)))
+        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
+    if stored is None and image.mode.startswith(("I", "F")):
+        # Pillow's readers of these two formats hold 16 bits in its 32-bit mode.
+        has_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
+        values = np.atleast_3d(np.asarray(image))
+        stored = Stored(values, 65535 if has_16_bits and image.mode != "F" else None)
+    elif stored is None:
+        if image.mode == "P" and mode:
+            image = image.convert("RGBA")  # Straight to RGB warns if the palette has transparency.
+        if mode is not None and image.mode != mode:
+            image = image.convert(mode)  # Drops alpha, as detectron2's data loader does.
+        stored = Stored(np.atleast_3d(np.array(image)))
+    bands = stored.values.shape[2]
+    if bands > 4 if mode else bands != channels:
+        raise wrong_bands(name, bands, channels)
+    colours = stored.values[..., : 1 if bands < 3 else 3]
+    return replace(stored, values=colours) if mode else stored, orientation
+
+
+def _upright(stored: Stored, orientation: int) -> Stored:
+    values = stored.values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else stored.values
+    down = -1 if orientation in (3, 4, 7, 8) else 1
+    across = -1 if orientation in (2, 3, 6, 7) else 1
+    return replace(stored, values=values[::down, ::across])
+
+
+def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """Grey from RGB, or RGB from grey."""
+    if pixels.shape[2] < channels:
+        pixels = pixels.repeat(channels, 2)
+    elif pixels.shape[2] > channels and pixels.dtype == np.uint8:
+        pixels = np.atleast_3d(np.array(Image.fromarray(pixels).convert("L")))
+    elif pixels.shape[2] > channels:
+        pixels = pixels @ _GREY_SHARES[:, None]
+    return np.require(pixels, requirements=["C", "W", "E"])
 
 
 def _checked_array(array: np.ndarray, channels: int, max_pixels: int) -> np.ndarray:
     pixels = array[..., None] if channels == 1 and array.ndim == 2 else array
-    is_colour = channels == 1 and pixels.shape[2:] == (3,)
-    if pixels.dtype != np.uint8:
-        advice = "Scale it to 0..255, then use .astype(np.uint8)."
-    elif pixels.shape[2:] == (channels,) or is_colour:
+    if pixels.dtype.kind not in "uif":
+        advice = "Pass whole numbers or floats."
+    elif pixels.shape[2:] == (channels,) or channels == 1 and pixels.shape[2:] == (3,):
         _check_size(pixels.shape[0], pixels.shape[1], "image array", max_pixels)
-        if is_colour:
-            return read_image(Image.fromarray(pixels), 1)
-        return np.require(pixels, requirements=["C", "W", "E"])
+        return pixels
     elif pixels.ndim == 3 and pixels.shape[0] == channels:
         advice = "If channels come first, use .transpose(1, 2, 0)."
     elif pixels.ndim == 4:
@@ -190,7 +205,7 @@ def _checked_array(array: np.ndarray, channels: int, max_pixels: int) -> np.ndar
 
 
 def _layout(channels: int) -> str:
-    return f"HxWx{channels} uint8" + " RGB" * (channels == 3)
+    return f"HxWx{channels}" + " RGB" * (channels == 3)
 
 
 def _check_size(height: int, width: int, name: str, max_pixels: int) -> None:

@@ -85,7 +85,7 @@ def test_a_reversed_view_becomes_contiguous():
 @pytest.mark.parametrize(
     ("source", "advice"),
     [
-        (RGB / 255, "astype"),
+        (RGB / 255, "pixel_range"),
         (RGB.transpose(2, 0, 1), "transpose"),
         (RGB[None], "batch"),
         (GREY, "fromarray"),
@@ -182,7 +182,7 @@ def test_bands_from_other_sources(tmp_path):
         (tmp_path / "four.png", "has 4 bands, and this model takes 5"),
         (RGB, "must be HxWx5"),
         (BANDS.transpose(2, 0, 1), "transpose"),
-        (save_bands(tmp_path / "deep.tif", BANDS.astype("u2")), "8 bits"),
+        (save_bands(tmp_path / "deep.tif", BANDS.astype("u2")), "--pixel-range"),
         (cut, "damaged"),
     ]:
         with pytest.raises(InputError, match=cause):
