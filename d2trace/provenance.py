@@ -38,7 +38,7 @@ def new_manifest(folder: Path, captured: Captured, info: ModelInfo, passes: Pass
         },
         versions=library_versions(settings.format),
         rewrites=captured.rewrites,
-        passes=passes.names("capture", "graph", "file"),
+        passes=passes.names("capture", "graph", "file", "converted"),
         load_passes=passes.names("load"),
         checksums=checksums(folder),
         notes=[*info.notes, *info.reference_notes, *captured.notes],

@@ -9,7 +9,8 @@ from d2trace.settings import ExportSettings
 
 # capture: a stand-in that only saves time. graph: on the captured GraphModule.
 # file: on a format's own graph, as it is saved. load: on the graph that `d2trace.load` has read.
-Stage = Literal["capture", "graph", "file", "load"]
+# converted: on the graph that a format has made from another format's.
+Stage = Literal["capture", "graph", "file", "converted", "load"]
 Apply = Callable[[Any, ExportSettings], bool]
 
 

@@ -1,0 +1,89 @@
+"""Runs a file in OpenVINO."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import openvino
+from openvino import opset13
+
+from d2trace.errors import InputError
+from d2trace.formats.base import THRESHOLD_NAME, Arrays, LoadOptions
+from d2trace.formats.onnx.failed_checks import naming_failed_checks
+from d2trace.formats.openvino.pin_precision import is_pinned, unpin
+
+_KERNELS_KEPT = 256
+
+
+class OpenVinoSession:
+    """Threads may share it. In a forked process it compiles the model again."""
+
+    def __init__(self, file: Path, names: list[str], options: LoadOptions) -> None:
+        self._names, self._options = names, options
+        self._model = openvino.Core().read_model(file)
+        if options.score_threshold is not None:
+            (stored,) = (n for n in self._model.get_ops() if n.friendly_name == THRESHOLD_NAME)
+            threshold = opset13.constant(np.float32(options.score_threshold))
+            stored.output(0).replace(threshold.output(0))
+        self._settings = {"PERFORMANCE_HINT": "LATENCY"}
+        if not (options.stock and is_pinned(self._model)):
+            unpin(self._model)
+            self._settings["INFERENCE_PRECISION_HINT"] = "f32"
+        self._in_use = threading.Lock()
+        self._request: Any = self._compiled()
+        _OPEN.add(self)
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        with self._in_use, naming_failed_checks():  # one request already uses every core
+            request = self._request = self._request or self._compiled()
+            try:
+                # On one thread, `infer` hides any error and gives the results of the call before.
+                request.start_async(inputs)
+                request.wait()
+            except BaseException:
+                self._request = None  # it leaves wrong sizes in the compiled model
+                raise
+            return dict(zip(self._names, request.results.to_tuple()))
+
+    def leave_to_parent(self) -> None:
+        """A fork copies no threads. To use or to free the request would wait for them for ever."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._request))
+        self._request, self._in_use = None, threading.Lock()
+
+    def _compiled(self) -> Any:
+        core, device = openvino.Core(), self._options.device
+        target = device.upper().replace(":", ".")
+        if target.startswith(("AUTO", "HETERO", "MULTI")):  # these choose among the others
+            target = device.upper()
+        elif target != "CPU" and not any(one.startswith(target) for one in core.available_devices):
+            raise InputError(
+                f"OpenVINO has no device {device}\n  It finds: {', '.join(core.available_devices)}"
+            )
+        # It keeps kernels for the sizes that it has seen, by default thousands of each kind.
+        on_cpu: dict[str, Any] = {"CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
+        if threads := self._options.threads:  # pinned, two could share a core while others idle
+            on_cpu |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        core.set_property("CPU", on_cpu)
+        try:
+            return core.compile_model(self._model, target, self._settings).create_infer_request()
+        except RuntimeError as error:
+            raise InputError(
+                f"OpenVINO cannot run this on {device}: {str(error).strip().splitlines()[-1]}\n"
+                "  Use device cpu; or export with --static, which more devices take."
+            ) from error
+
+
+_OPEN: WeakSet[OpenVinoSession] = WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _OPEN:
+        session.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
