@@ -44,7 +44,8 @@ class Draft:
 @dataclass(frozen=True)
 class LoadOptions:
     """`passes` names the "load" passes to apply. With `stock`, the file is opened just as its
-    runtime's own documentation says. Sessions of one `identity` may share their weights."""
+    runtime's own documentation says. Sessions of one `identity` may share their weights.
+    Without `trust_code`, nothing in the file may be run as code."""
 
     device: str = "cpu"
     threads: int | None = None
@@ -52,6 +53,7 @@ class LoadOptions:
     passes: tuple[str, ...] = ()
     stock: bool = False
     identity: str = ""
+    trust_code: bool = False
 
 
 class Format(Protocol):

@@ -32,14 +32,16 @@ def for_trials(kind: type, stock: bool = False) -> Any:
     )
 
 
-def routes_to(folder: Path, manifest: Manifest, device: str = "cpu") -> list[Route]:
+def routes_to(
+    folder: Path, manifest: Manifest, device: str = "cpu", trust_code: bool = True
+) -> list[Route]:
     """As `d2trace.load` runs the file, and as its runtime alone does if that differs.
 
-    The file is trusted. Unless it has just been written, call `check_trust` first.
+    A file that has just been written is trusted. For any other, pass the user's `trust_code`.
     """
     # As many threads as the reference has: a process that was given one core keeps to it.
     threads = sys.modules["torch"].get_num_threads() if sys.modules.get("torch") else None
-    options: dict[str, Any] = {"device": device, "threads": threads, "trust_code": True}
+    options: dict[str, Any] = {"device": device, "threads": threads, "trust_code": trust_code}
     kind = Predictor if manifest.part is None else PartPredictor
     routes = [Route("d2trace.load", partial(for_trials(kind), folder, **options))]
     if get_format(manifest.format).has_own_loader:

@@ -50,7 +50,7 @@ class GraphModule(Format):
 
         path = folder / self.files[0]
         if options.stock:
-            return session_for(load_stock(path, options.identity), options, signature)
+            return session_for(load_stock(path, options), options, signature)
         names = options.passes if options.device == "cpu" else ()
         chosen = [one for one in self.passes if one.stage == "load" and one.name in names]
-        return session_for(load_tuned(path, options.identity, chosen), options, signature)
+        return session_for(load_tuned(path, options, chosen), options, signature)

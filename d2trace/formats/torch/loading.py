@@ -6,12 +6,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from zipfile import BadZipFile
 
 import torch
 import torchvision  # noqa: F401 (registers NMS and ROI operators)
 from torch import fx, nn
 
-from d2trace.errors import tell
+from d2trace.errors import InputError, tell
+from d2trace.formats.base import LoadOptions
+from d2trace.formats.torch.no_code import MayBeCode, checked_copy
 from d2trace.formats.torch.quick_reader import read_quickly
 from d2trace.passes.runner import Pass
 
@@ -19,12 +22,12 @@ _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
 _in_use: weakref.WeakValueDictionary[Hashable, nn.Module] = weakref.WeakValueDictionary()
 
 
-def load_stock(path: Path, identity: str) -> nn.Module:
+def load_stock(path: Path, options: LoadOptions) -> nn.Module:
     """Through torch's own reader alone."""
-    return _shared(identity, lambda: _read(path))
+    return _shared((options.identity, options.trust_code), lambda: _read(path, options.trust_code))
 
 
-def load_tuned(path: Path, identity: str, passes: Sequence[Pass]) -> nn.Module:
+def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.Module:
     """Read faster, and with the "load" `passes`. Those lean on parts of torch that any release may
     change, so the stock graph stands in for whatever goes wrong."""
 
@@ -37,15 +40,16 @@ def load_tuned(path: Path, identity: str, passes: Sequence[Pass]) -> nn.Module:
             from d2trace.torch_export.fake_kernels import direct_shape_rules
 
             with direct_shape_rules():  # torch 2.8 needs them to read sizes
-                graph = _read(path)
+                graph = _read(path, options.trust_code)
         at_load.apply(graph, passes)
         return graph
 
     try:
-        return _shared((identity, *(one.name for one in passes)), read_and_tune)
+        names = tuple(one.name for one in passes)
+        return _shared((options.identity, options.trust_code, names), read_and_tune)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    module = load_stock(path, identity)
+    module = load_stock(path, options)
     tell(
         f"d2trace's speed-ups do not fit torch {torch.__version__} ({cause}), so the stock graph "
         "runs. It finds the same, more slowly."
@@ -53,8 +57,17 @@ def load_tuned(path: Path, identity: str, passes: Sequence[Pass]) -> nn.Module:
     return module
 
 
-def _read(path: Path) -> fx.GraphModule:
-    with _one_at_a_time, warnings.catch_warnings(), open(path, "rb") as file:
+def _read(path: Path, trust_code: bool) -> fx.GraphModule:
+    try:
+        file = open(path, "rb") if trust_code else checked_copy(path)  # noqa: SIM115
+    except MayBeCode as error:
+        raise InputError(
+            f"{path} has {error}, which torch may run as code\n"
+            "  If you trust its maker, add --trust-code (in Python, trust_code=True)."
+        ) from error
+    except (BadZipFile, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is no exported program ({error})\n  Export again.") from error
+    with _one_at_a_time, warnings.catch_warnings(), file:
         warnings.simplefilter("ignore")  # about torch's own read-only buffers
         return torch.export.load(file).module()
 

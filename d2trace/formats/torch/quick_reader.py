@@ -17,6 +17,7 @@ import torch
 from torch import fx, nn
 
 from d2trace.formats.torch.input_check import InputCheck
+from d2trace.formats.torch.no_code import checked_program, root_of
 
 _SCHEMA = 8  # within one major version, torch keeps the meaning of every field
 _DTYPES = {
@@ -61,11 +62,10 @@ class Stored(NamedTuple):
 def read_quickly(path: Path) -> fx.GraphModule:
     """Raises a LookupError on anything that it does not know, and never guesses."""
     with ZipFile(path) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        program = json.loads(archive.read(f"{root}/models/model.json"))
+        program = checked_program(archive)
         if program["schema_version"]["major"] != _SCHEMA:
             raise LookupError("schema version")
-        weights = _weights(archive, f"{root}/data/weights")
+        weights = _weights(archive, f"{root_of(archive)}/data/weights")
     stored = program["graph_module"]
     held = {
         spec["buffer"]["arg"]["name"]: spec["buffer"]["buffer_name"]
