@@ -1,16 +1,19 @@
 """`manifest.json`: what an artifact holds, how it was made and what was checked."""
 
+import hashlib
 import json
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+from d2trace import origins
 from d2trace.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 RECORD_NAME = "recorded.npz"  # eager's results, for `verify --recorded`
+SEAL = "seal"  # the key that proves that d2trace wrote a manifest, and that nobody edited it
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,13 @@ class Manifest:
     tuning: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"
+        """With no absolute path, since an artifact is handed to others."""
+        content = asdict(self)
+        content["source"] = origins.shared(self.source)
+        for key in ("notes", "verification", "tuning"):
+            content[key] = origins.without_paths(content[key])
+        content[SEAL] = seal_of(json.loads(json.dumps(content)))
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
         # A file name that is not UTF-8 becomes a JSON escape, and reads back the same.
         (folder / MANIFEST_NAME).write_text(text, encoding="utf-8", errors="backslashreplace")
 
@@ -117,6 +126,12 @@ class Manifest:
         for name in self.checksums:
             if name in ("", "..") or Path(name).name != name:
                 raise ValueError(f"checksums names {name!r}, which is not a file in the folder")
+
+
+def seal_of(content: dict[str, Any]) -> str:
+    """Of what a manifest says, however its text is laid out."""
+    rest = {key: value for key, value in content.items() if key != SEAL}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 def _why_missing(folder: Path) -> str:

@@ -56,7 +56,7 @@ def concluded(
     if (folder / RECORD_NAME).exists():
         manifest.checksums = {**manifest.checksums, RECORD_NAME: sha256(folder / RECORD_NAME)}
     manifest.write(folder)
-    return manifest
+    return Manifest.read(folder)
 
 
 def library_versions(format: str) -> dict[str, str]:

@@ -17,8 +17,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from d2trace.errors import InputError, naming_full_disk
-from d2trace.manifest import MANIFEST_NAME
+from d2trace.errors import InputError, naming_full_disk, tell
+from d2trace.manifest import MANIFEST_NAME, SEAL, Manifest, seal_of
+from d2trace.origins import own_folder
 
 _SCRATCH = ".d2trace-staging-"
 _PREVIOUS = ".d2trace-previous"
@@ -64,7 +65,7 @@ def staged(output: str | os.PathLike[str], names: Iterable[str] = ()) -> Iterato
                 raise InputError(f"{place} is not a folder\n  Choose another output folder.")
             with _locked(target.parent):
                 _roll_back(target)
-                _check_clashes(target, names)
+                _replaceable(target, names)
             _sweep(place)
             _sweep(target.parent)
             with _locked(place):  # Keeps a sweep away until the new folder has its own lock.
@@ -99,38 +100,62 @@ def _publish(staging: Path, target: Path) -> None:
             staging.rename(target)
         else:
             _roll_back(target)
-            _check_clashes(target, names)
-            if not _exchange_folders(staging, target):
-                _replace_in_place(staging, target)
+            if earlier := _replaceable(target, names):
+                _keep_if_unsealed(target / MANIFEST_NAME)
+            if not _exchange_folders(staging, target, earlier):
+                _replace_in_place(staging, target, earlier)
         _flush(target.parent)
 
 
-def _artifact_files(folder: Path) -> set[str]:
-    """The files in `folder` that an earlier export wrote. All else there is the user's."""
-    try:
-        manifest = json.loads((folder / MANIFEST_NAME).read_bytes())
-        if "format_version" in manifest:
-            listed = {MANIFEST_NAME, *manifest["checksums"]}
-            return {file.name for file in folder.iterdir() if file.is_file()} & listed
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return set()
-
-
-def _check_clashes(target: Path, names: Iterable[str]) -> None:
-    for name in sorted({MANIFEST_NAME, *names} - _artifact_files(target)):
+def _replaceable(target: Path, names: Iterable[str]) -> set[str]:
+    """The files of the earlier artifact in `target`. Raises if `names` need the user's own."""
+    earlier = _artifact_files(target)
+    for name in sorted({MANIFEST_NAME, *names} - earlier):
         if os.path.lexists(target / name):
             raise InputError(
                 f"{target / name} would be overwritten, and is not part of a d2trace artifact\n"
                 "  Move it away, or choose another output folder."
             )
+    return earlier
 
 
-def _exchange_folders(staging: Path, target: Path) -> bool:
+def _artifact_files(folder: Path) -> set[str]:
+    """What an earlier export wrote in `folder`. Raises if any of it has been edited since."""
+    try:
+        content = json.loads((folder / MANIFEST_NAME).read_bytes())
+        manifest = Manifest.read(folder)
+    except (OSError, ValueError, RecursionError, InputError):
+        return set()
+    if SEAL not in content and "d2trace" not in manifest.versions:
+        return set()
+    files = {name for name in manifest.checksums if os.path.lexists(folder / name)}
+    edited = [
+        name
+        for name in sorted(files)
+        if not (folder / name).is_file() or sha256(folder / name) != manifest.checksums[name]
+    ]
+    if SEAL in content and content[SEAL] != seal_of(content):
+        edited.append(MANIFEST_NAME)
+    if edited:
+        raise InputError(
+            f"{folder / edited[0]} has changed since d2trace wrote it, and would be lost\n"
+            "  Move or delete that artifact, or choose another output folder."
+        )
+    return {MANIFEST_NAME, *files}
+
+
+def _keep_if_unsealed(file: Path) -> None:
+    """A manifest of an earlier release has no seal, so an edit of it cannot be seen."""
+    if SEAL not in json.loads(file.read_bytes()):
+        own_folder().mkdir(parents=True, exist_ok=True)
+        copy = shutil.copyfile(file, own_folder() / f"manifest-{sha256(file)[:16]}.json")
+        tell(f"a copy of the earlier {MANIFEST_NAME} is kept as {copy}")
+
+
+def _exchange_folders(staging: Path, target: Path, earlier: set[str]) -> bool:
     """Swap the two folders in one step. False, with nothing changed, if that is not possible."""
     if sys.platform != "linux" or target.samefile("."):
         return False
-    earlier = _artifact_files(target)
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     # An empty folder has nothing to lose, and its maker may have set its owner or be inside it.
     if not renameat2 or not earlier or set(os.listdir(target)) - earlier - {staging.name}:
@@ -153,9 +178,8 @@ def _exchange_folders(staging: Path, target: Path) -> bool:
     return True
 
 
-def _replace_in_place(staging: Path, target: Path) -> None:
+def _replace_in_place(staging: Path, target: Path, earlier: set[str]) -> None:
     names = sorted(os.listdir(staging), key=lambda name: name == MANIFEST_NAME)
-    earlier = _artifact_files(target)
     backup = _scratch_name(target)
     backup.mkdir()
     try:

@@ -11,7 +11,7 @@ from d2trace.errors import InputError, VerificationError
 from d2trace.formats import get_format
 from d2trace.manifest import RECORD_NAME
 from d2trace.models.zoo import require_detectron2
-from d2trace.runtime.artifact import intact_artifact
+from d2trace.runtime.artifact import check_trust, intact_artifact
 from d2trace.runtime.predictor import load
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.original import reference_for
@@ -33,18 +33,21 @@ def verify_artifact(
 
     `model` is a config or a live model, and `model_options` are the keywords of `build_model`.
     What they leave out comes from the manifest, except code to run. With `recorded`, the results
-    stored at export stand in for eager, and only the artifact's runtime is needed.
+    stored at export stand in for eager, and only the artifact's runtime is needed. `trust_code`
+    also opens an artifact that is code.
     """
+    trust_code = bool(model_options.get("trust_code"))
     if recorded:
-        if model is not None or len(sample_images) or any(model_options.values()):
+        given = [value for name, value in model_options.items() if name != "trust_code"]
+        if model is not None or len(sample_images) or any(given):
             raise InputError(
                 "--recorded compares with stored results, and builds no model\n"
                 "  Leave out the model options and --sample-image, or leave out --recorded."
             )
-        return _against_record(Path(artifact).expanduser(), str(device), max_loss)
+        return _against_record(Path(artifact).expanduser(), str(device), max_loss, trust_code)
     require_detectron2("\n  To check the artifact without it, add --recorded.")
     say = progress or (lambda _message: None)
-    predictor = load(artifact, device=device)
+    predictor = load(artifact, device=device, trust_code=trust_code)
     manifest = predictor.manifest
     if manifest.part is not None and manifest.part["path"] is None:
         raise InputError(
@@ -87,8 +90,11 @@ def verify_artifact(
         raise
 
 
-def _against_record(path: Path, device: str, max_loss: float | None) -> dict[str, Any]:
+def _against_record(
+    path: Path, device: str, max_loss: float | None, trust_code: bool
+) -> dict[str, Any]:
     folder, manifest = intact_artifact(path)
+    check_trust(path, manifest, trust_code)
     if RECORD_NAME not in manifest.checksums:
         cause = next((note for note in manifest.notes if "--recorded" in note), None)
         if manifest.part is not None:

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import tempfile
 
 # Set before any of these libraries is imported, and inherited by every subprocess.
 os.environ.update(
@@ -9,6 +10,8 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+_STATE = tempfile.TemporaryDirectory()  # for d2trace's records of where models came from
+os.environ["XDG_STATE_HOME"] = _STATE.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -1,6 +1,8 @@
 import errno
+import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import pytest
 import d2trace
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest
+from d2trace.origins import own_folder
 from d2trace.publish import checksums, staged, whole_artifact
 
 ROOT = Path(__file__).parents[1]
@@ -89,6 +92,40 @@ def test_the_users_files_are_never_overwritten(tmp_path):
             publish(tmp_path / name / "below", "new")
         assert tree(tmp_path) == [name] and (tmp_path / name).read_text() == "{}"
         (tmp_path / name).unlink()
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("more", [{}, {"format": "onnx", "inputs": [], "outputs": []}])
+def test_another_tools_manifest_proves_nothing(tmp_path, more):
+    (tmp_path / "notes.txt").write_text("mine")
+    theirs = {"format_version": 1, "checksums": checksums(tmp_path), **more}
+    (tmp_path / "manifest.json").write_text(json.dumps(theirs))
+    before = snapshot(tmp_path)
+    with pytest.raises(InputError, match="not part of a d2trace artifact"):
+        publish(tmp_path, "new")
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.bin", "manifest.json"])
+def test_an_edit_is_never_lost_even_if_made_during_the_export(output, name):
+    with pytest.raises(InputError, match=f"{name} has changed"), staged(output) as folder:
+        Manifest("onnx", [], []).write(folder)
+        text = (output / name).read_text()
+        (output / name).write_text(text.replace("old", "own").replace("fp32", "fp16"))
+    before = snapshot(output)
+    with pytest.raises(InputError, match=f"{name} has changed"), staged(output):
+        pytest.fail("the work was started")
+    assert snapshot(output) == before and len(before) >= 3
+
+
+def test_an_artifact_of_the_first_release_is_replaced_and_its_manifest_kept(tmp_path):
+    output = shutil.copytree(ROOT / "tests/data/v1/onnx", tmp_path / "out")
+    earlier = (output / "manifest.json").read_bytes()
+    publish(output, "new")
+    assert content(output) == "new" and earlier in snapshot(own_folder()).values()
 
 
 def test_a_running_export_is_not_swept_by_another(output):

@@ -50,7 +50,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         help="import your code although this module, such as a CUDA extension, is missing",
     )
     group.add_argument(
-        "--trust-code", action="store_true", help="let the YAML file and checkpoint run Python code"
+        "--trust-code",
+        action="store_true",
+        help="let the YAML file, the checkpoint, and a torchscript or aoti artifact run code",
     )
     group.add_argument(
         "overrides",

@@ -124,13 +124,16 @@ def run(args: argparse.Namespace) -> int:
         from d2trace.accuracy import evaluate
         from d2trace.evaluation.coco_ap import format_scores
 
-        print(format_scores(evaluate(args.output, *test_set)))
+        print(format_scores(evaluate(args.output, *test_set, trust_code=True)))
+    is_code = get_format(args.format).is_code
     if manifest.part is not None:
         arguments = ", ".join(manifest.part["arguments"])
-        print(f"next, in Python: d2trace.load({args.output!r})({arguments})")
+        keyword = ", trust_code=True" * is_code
+        print(f"next, in Python: d2trace.load({args.output!r}{keyword})({arguments})")
         return 0
     image = args.sample_image[0] if args.sample_image else "IMAGE"
-    print("next:", shlex.join(["d2trace", "predict", args.output, image, "--draw", "pictures"]))
+    words = ["d2trace", "predict", args.output, image, "--draw", "pictures"]
+    print("next:", shlex.join(words + ["--trust-code"] * is_code))
     return 0
 
 

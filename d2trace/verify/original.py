@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest
+from d2trace.origins import HIDDEN, is_hidden, recalled, without_paths
 
 if TYPE_CHECKING:
     from d2trace.verify.reference import Reference
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Reference":
     """The eager model of an artifact. Takes what `verify_artifact` takes."""
-    source = manifest.source
+    source = recalled(manifest.source)
     if model is None or isinstance(model, (str, os.PathLike)):
         model, options = _completed(source, model, options)
 
@@ -31,6 +32,8 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
 
     bare = isinstance(model, nn.Module) and not hasattr(model, INFO_ATTRIBUTE)
     config = options.pop("config", source.get("config") if bare else None)
+    if is_hidden(config):
+        raise _elsewhere("config=", config)
     trusted = options.pop("weights_given", True)
     model, info = resolve(model, config, options)
     recorded = source.get("weights_sha256")
@@ -61,6 +64,8 @@ def _completed(
             raise InputError(
                 "this artifact was exported from a live model\n  Pass its --config and --weights."
             )
+        if is_hidden(config):
+            raise _elsewhere("--config", config)
         if source.get("imports") and not given.get("imports"):
             flags = shlex.join(word for name in source["imports"] for word in ("--import", name))
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
@@ -78,6 +83,8 @@ def _completed(
                 "this artifact was exported from a model in memory, and no file is known to hold "
                 "its weights\n  Pass the checkpoint of that moment with --weights."
             )
+        if is_hidden(source.get("weights")):
+            raise _elsewhere("--weights", source["weights"])
         options["weights"] = source.get("weights")
         options["random_weights"] = bool(source.get("random_weights"))
     if not options.get("random_weights"):
@@ -85,6 +92,15 @@ def _completed(
     return config, options
 
 
+def _elsewhere(option: str, name: str) -> InputError:
+    return InputError(
+        f"this artifact was made from {name.removeprefix(HIDDEN)}, and does not say where that is\n"
+        f"  Pass the file with {option}. To check without it, use --recorded."
+    )
+
+
 def _same_file(one: Any, other: Any) -> bool:
-    paths = isinstance(one, (str, os.PathLike)) and isinstance(other, str)
-    return paths and os.path.abspath(one) == os.path.abspath(other)
+    if not (isinstance(one, (str, os.PathLike)) and isinstance(other, str)):
+        return False
+    one = os.path.abspath(one)
+    return without_paths(one) == other if is_hidden(other) else one == os.path.abspath(other)

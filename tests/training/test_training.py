@@ -22,6 +22,7 @@ from detectron2.utils import comm
 from torch import nn
 
 import d2trace
+from d2trace.origins import recalled
 
 ROOT = Path(__file__).parents[2]
 CONFIG = ROOT / "configs" / "demo.yaml"
@@ -135,7 +136,7 @@ def test_hook_exports_records_its_checkpoint_and_disturbs_nothing(background, tm
     assert all(isinstance(model.get_submodule(path), torch.fx.GraphModule) for path in swapped)
     assert len(d2trace.load(tmp_path / "model_final")(PICTURE).boxes) > 0
     assert d2trace.verify_artifact(tmp_path / "model_final")["detections"] > 0
-    source = d2trace.load(tmp_path / "model_final").manifest.source
+    source = recalled(d2trace.load(tmp_path / "model_final").manifest.source)
     assert source["weights"] == str(tmp_path / "model_final.pth")
 
 
