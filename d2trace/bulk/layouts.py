@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from d2trace.bulk import authorship
-from d2trace.bulk.files import FileIndex
+from d2trace.bulk.files import FileIndex, as_text
 from d2trace.bulk.video import Moment
 from d2trace.errors import InputError, tell
 from d2trace.manifest import Manifest
@@ -27,19 +26,20 @@ class JsonLines:
 
     start = ""
     holds_failures = True
+    index: FileIndex | None = None
+
+    def select(self, found: Detections) -> Detections:
+        """The detections that this kind of file holds."""
+        return found
 
     def encode(self, found: Detections, file: str, moment: Moment | None) -> str:
-        return to_json(to_record(found, file, **(moment._asdict() if moment else {})))
+        return to_json(to_record(found, as_text(file), **(moment._asdict() if moment else {})))
 
-    def place(self, text: str) -> str:
+    def place(self, text: str, file: str) -> str:
         return text + "\n"
 
     def end(self) -> str:
         return ""
-
-    def wrote(self, path: Path, cut: bool = False) -> bool:
-        """Whether d2trace wrote this file. If `cut`, its last line may be unfinished."""
-        return authorship.has_json_form(path, False, cut)
 
 
 class CocoResults(JsonLines):
@@ -51,15 +51,20 @@ class CocoResults(JsonLines):
         self,
         manifest: Manifest,
         annotations: str | os.PathLike[str] | None,
-        chosen: Sequence[int] | None,
+        chosen: Sequence[int | None] | None,
     ) -> None:
         _check_outputs(manifest, "COCO results hold", coco.RESULT_KINDS)
-        self._images: FileIndex | None = None
         self._ids: list[int | None] | None = list(manifest.labels.class_ids) or None
         self._separator = ""
         if annotations:
             data = read_annotations(annotations)
-            self._images = FileIndex({one["file_name"]: one for one in data["images"]}, annotations)
+            images = {one["file_name"]: one for one in data["images"]}
+            for one in data["images"]:
+                if images[one["file_name"]] is not one:
+                    raise InputError(
+                        f"{annotations} lists {one['file_name']} twice\n  Keep one of its entries."
+                    )
+            self.index = FileIndex(images, annotations)
             self._ids, how = coco.match_categories(manifest.labels, data["categories"], chosen)
             print(f"categories matched {how}", file=sys.stderr)
         else:
@@ -67,11 +72,11 @@ class CocoResults(JsonLines):
             tell(f"without --annotations, {ids} stand for the ids")
 
     def encode(self, found: Detections, file: str, moment: Moment | None) -> str:
-        image = self._images[file] if self._images else {"id": file}
+        image = self.index[file] if self.index else {"id": as_text(file)}
         coco.check_size(image, found.image_size, file)
         return ",\n".join(map(to_json, coco.to_results(found, image["id"], self._ids)))
 
-    def place(self, text: str) -> str:
+    def place(self, text: str, file: str) -> str:
         if text:
             text, self._separator = self._separator + text, ",\n"
         return text
@@ -79,30 +84,34 @@ class CocoResults(JsonLines):
     def end(self) -> str:
         return "\n]\n"
 
-    def wrote(self, path: Path, cut: bool = False) -> bool:
-        return authorship.has_json_form(path, True, cut)
-
 
 class CocoDataSet(JsonLines):
-    """Images, categories and annotations with polygons. File names start from `root`."""
+    """Images, categories and annotations with polygons. File names start from `root`.
+
+    Like the pictures, it holds the scores from `least` up.
+    """
 
     start = '{"info": {"description": "model-labelled"}, "licenses": [], "annotations": [\n'
     holds_failures = False
 
-    def __init__(self, manifest: Manifest, root: str) -> None:
+    def __init__(self, manifest: Manifest, root: str, least: float) -> None:
         _check_outputs(manifest, "a COCO data set holds", coco.RESULT_KINDS, upright=True)
-        self._labels, self._root = manifest.labels, root
+        self._labels, self._root, self._least = manifest.labels, root, least
         self._images: list[str] = []
         self._classes, self._count = set(range(len(manifest.labels.class_names))), 0
 
-    def encode(self, found: Detections, file: str, moment: Moment | None) -> str:
-        name = Path(os.path.relpath(file, self._root)).as_posix()
-        image = {"file_name": name, "height": found.image_size[0], "width": found.image_size[1]}
-        return to_json([image, coco.to_annotations(found)])
+    def select(self, found: Detections) -> Detections:
+        return found[found.scores >= self._least]
 
-    def place(self, text: str) -> str:
-        image, objects = json.loads(text)
-        self._images.append(to_json({"id": len(self._images) + 1, **image}))
+    def encode(self, found: Detections, file: str, moment: Moment | None) -> str:
+        return to_json([found.image_size, coco.to_annotations(found)])
+
+    def place(self, text: str, file: str) -> str:
+        (height, width), objects = json.loads(text)
+        # Named only now, since a resumed run may have more inputs, and so another root.
+        name = as_text(Path(os.path.relpath(file, self._root)).as_posix())
+        image = {"id": len(self._images) + 1, "file_name": name, "height": height, "width": width}
+        self._images.append(to_json(image))
         lines = []
         for entry in objects:
             self._classes.add(label := entry.pop("class"))
@@ -115,9 +124,6 @@ class CocoDataSet(JsonLines):
         categories = ",\n".join(to_json(self._category(label)) for label in sorted(self._classes))
         images = ",\n".join(self._images)
         return f'\n], "images": [\n{images}\n], "categories": [\n{categories}\n]}}\n'
-
-    def wrote(self, path: Path, cut: bool = False) -> bool:
-        return authorship.has_data_set_form(path, self.start, cut)
 
     def _id(self, label: int) -> int:
         return self._labels.class_ids[label] if label < len(self._labels.class_ids) else label + 1
@@ -148,22 +154,19 @@ class Csv(JsonLines):
         self.start = "\ufeff" + ",".join(columns + ["mask_area"] * self._has_masks) + "\r\n"
 
     def encode(self, found: Detections, file: str, moment: Moment | None) -> str:
-        place = [_as_text(file), *[*(moment or ("", ""))] * self._has_video]
+        place = [_as_cell(as_text(file)), *[*(moment or ("", ""))] * self._has_video]
         csv.writer(text := io.StringIO()).writerows(
-            [*place, one.class_index, _as_text(one.class_name or ""), one.score, *one.box.tolist()]
+            [*place, one.class_index, _as_cell(one.class_name or ""), one.score, *one.box.tolist()]
             + ([int(found.mask_patch(row)[2].sum())] if self._has_masks else [])
             for row, one in enumerate(found)
         )
         return text.getvalue()
 
-    def place(self, text: str) -> str:
+    def place(self, text: str, file: str) -> str:
         return text
 
-    def wrote(self, path: Path, cut: bool = False) -> bool:
-        return authorship.has_csv_form(path)
 
-
-def _as_text(name: str) -> str:
+def _as_cell(name: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads it."""
     name = name.encode(errors="backslashreplace").decode()
     return "'" * (name.lstrip().startswith(tuple("=+-@")) or name.startswith(("\t", "\r"))) + name

@@ -16,17 +16,20 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from d2trace.bulk.files import FileIndex, common_folder, find_images, read_proposals
+from d2trace import __version__
+from d2trace.bulk.files import FileIndex, as_text, common_folder, find_images, read_proposals
+from d2trace.bulk.journal import Entry
 from d2trace.bulk.layouts import CocoDataSet, CocoResults, Csv, JsonLines
 from d2trace.bulk.pictures import PictureFolder
 from d2trace.bulk.results import Results, results_file
-from d2trace.bulk.stream import Item, decode_ahead, describe, predict_each
+from d2trace.bulk.stream import Item, OutOfMemory, decode_ahead, describe, predict_each
 from d2trace.bulk.video import is_video
 from d2trace.errors import D2TraceError, InputError, naming_full_disk, tell
 from d2trace.formats.base import require_extra
 from d2trace.publish import sha256
 from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
+from d2trace.runtime.depth import PixelRange
 from d2trace.runtime.detections import DRAW_THRESHOLD, Detections
 from d2trace.runtime.draw import draw as draw_on
 from d2trace.runtime.records import to_json
@@ -68,7 +71,7 @@ def predict(
     draw_threshold: float | None = None,
     densepose: str | None = None,
     annotations: PathLike | None = None,
-    category_ids: Sequence[int] | None = None,
+    category_ids: Sequence[int | None] | None = None,
     proposals: PathLike | None = None,
     tile: Tile | None = None,
     overlap: float | None = None,
@@ -76,6 +79,8 @@ def predict(
     threads: int | None = None,
     workers: int | None = None,
     score_threshold: float | None = None,
+    pixel_range: PixelRange | None = None,
+    trust_code: bool = False,
 ) -> Outcome:
     """Do what `d2trace predict` does, with its options as keywords.
 
@@ -97,8 +102,9 @@ def predict(
     pictures = PictureFolder(folder, paths, densepose in NUMERIC_STYLES) if folder else None
     if workers is None and count < _WORTH_A_TEAM and not has_video:
         workers = 1
-    options = {"score_threshold": score_threshold, "tile": tile, "overlap": overlap}
-    team = Team(artifact, workers, threads, device=device, **options)
+    options: dict[str, Any] = {"score_threshold": score_threshold, "pixel_range": pixel_range}
+    options |= {"tile": tile, "overlap": overlap}
+    team = Team(artifact, workers, threads, device=device, trust_code=trust_code, **options)
     manifest, kept, outcome = team.manifest, io.StringIO(), Outcome()
 
     with ExitStack() as stack:
@@ -117,17 +123,15 @@ def predict(
                 )
             ]
         files += [(Path(csv), Csv(manifest, has_video))] if csv else []
-        files += [(Path(dataset), CocoDataSet(manifest, common_folder(paths)))] if dataset else []
-        if len({os.path.realpath(path) for path, _ in files}) < len(files):
-            raise InputError("two kinds of results would go to one file\n  Give each its own name.")
-        side_files = [file and sha256(Path(file)) for file in (annotations, proposals)]
-        settings: list[Any] = [
-            manifest.checksums,
-            vars(manifest.labels),
-            side_files,
-            category_ids,
-            options,
-        ]
+        if dataset:
+            files += [(Path(dataset), CocoDataSet(manifest, common_folder(paths), least))]
+        side_files = [annotations, proposals]
+        _check_places([path for path, _ in files], side_files)
+        for index in filter(None, [boxes, *(layout.index for _, layout in files)]):
+            for file in find_images(paths, folder):  # or the first of two would get the entry
+                index.claim(file)
+        settings: list[Any] = [__version__, manifest.checksums, vars(manifest.labels)]
+        settings += [[file and sha256(Path(file)) for file in side_files], category_ids, options]
         settings += [str(folder), densepose, least]
         results = [
             stack.enter_context(
@@ -136,21 +140,25 @@ def predict(
             for path, layout in files
         ]
         if not isinstance(target, Path) and (target is not None or not files):
-            results.append(Results(target or kept, JsonLines()))
+            results.append(Results.on(target or kept))
         if pictures:
-            stack.push(lambda failure, *_: pictures.close(keep=failure is None))
+            stack.enter_context(pictures)
         run = _Run(team, boxes, paint, pictures, results, outcome)
         with naming_full_disk(
             " or ".join(map(str, filter(None, [folder, *dict(files)]))) or "stdout"
         ):
-            run.over(paths, folder, None if has_video else count)
-    if pictures and densepose is None and 0 < run.best_score < least:
-        tell(f"nothing was drawn, as no score reaches {least:g}; set a lower --draw-threshold")
+            as_stored = pixel_range is not None or team.signature.image.dtype != "uint8"
+            run.over(paths, folder, None if has_video else count, as_stored)
+    if (pictures or dataset) and 0 < run.best_score < least:
+        what = "drawn" if pictures else "labelled"
+        tell(f"nothing was {what}, as no score reaches {least:g}; set a lower --draw-threshold")
     outcome.records = [loads(line) for line in kept.getvalue().splitlines()]
     return outcome
 
 
-def _wants_coco(target: object, annotations: object, category_ids: Sequence[int] | None) -> bool:
+def _wants_coco(
+    target: object, annotations: object, category_ids: Sequence[int | None] | None
+) -> bool:
     suffix = target.suffix.lower() if isinstance(target, Path) else ".jsonl"
     if suffix not in (".json", ".jsonl"):
         raise InputError(
@@ -164,6 +172,17 @@ def _wants_coco(target: object, annotations: object, category_ids: Sequence[int]
     return suffix == ".json"
 
 
+def _check_places(results: Sequence[Path], side_files: Sequence[PathLike | None]) -> None:
+    places = {os.path.realpath(path) for path in results}
+    if len(places) < len(results):
+        raise InputError("two kinds of results would go to one file\n  Give each its own name.")
+    for file in side_files:
+        if file and os.path.realpath(file) in places:
+            raise InputError(
+                f"{file} would be replaced, and this run reads it\n  Give the results another name."
+            )
+
+
 def _painter(signature: Signature, folder: Path | None, style: str | None, least: float) -> Painter:
     if not 0 <= least <= 1:
         raise InputError(f"--draw-threshold must be from 0 to 1, not {least}")
@@ -174,7 +193,11 @@ def _painter(signature: Signature, folder: Path | None, style: str | None, least
         raise InputError("--densepose chooses the kind of picture\n  Add: --draw FOLDER")
     if not set(DENSEPOSE_OUTPUTS) <= set(signature.names()):
         raise InputError("this model predicts no DensePose charts\n  Leave out --densepose.")
-    return lambda _pixels, found: DensePose(found.outputs, found.image_size).picture(style)
+
+    def paint(_pixels: np.ndarray, found: Detections) -> Image.Image:
+        return DensePose(found[found.scores >= least].outputs, found.image_size).picture(style)
+
+    return paint
 
 
 @dataclass
@@ -187,48 +210,56 @@ class _Run:
     outcome: Outcome
     best_score: float = 0.0
 
-    def over(self, paths: list[str], skip: Path | None, total: int | None) -> None:
-        items = decode_ahead(
-            find_images(paths, skip), self.team.signature.channels, self._is_wanted
-        )
+    def over(self, paths: list[str], skip: Path | None, total: int | None, as_stored: bool) -> None:
+        read = self.team.submit(lambda predictor: predictor.read).result()
+        items = decode_ahead(find_images(paths, skip), read, self._is_wanted, as_stored)
         done = predict_each(self.team, items, self.proposals)
         names = dict(enumerate(self.team.manifest.labels.class_names))
         for item in tqdm(done, total=total, unit="image", disable=total == 1, mininterval=1):
             self.outcome.total += 1
             try:
-                entries = self._entries(item)
-            except D2TraceError as error:
-                self._report(error, item.file)
+                entries, picture = self._work_out(item)
+            except (D2TraceError, MemoryError) as error:
+                self._report(error if isinstance(error, D2TraceError) else OutOfMemory(), item.file)
                 continue
-            for results, (_, text) in zip(self.results, entries):
-                results.write(text)
+            if self.pictures and picture:
+                self.pictures.save(item.file, picture, item.moment)
+            stamp = self._stamp(item)
+            for results, entry in zip(self.results, entries):
+                if item.found is not None:
+                    results.remember(item, stamp, entry)
+                results.write(entry[1], item.file)
             self.outcome.counts.update(names.get(n, f"class {n}") for n in entries[0][0])
 
-    def _entries(self, item: Item) -> list[tuple[list[int], str]]:
-        """For each results file, the classes that were found and the text to write."""
+    def _work_out(self, item: Item) -> tuple[list[Entry], Image.Image | None]:
+        """An entry for each results file, and the picture if one is due."""
         if item.error is not None:
             raise item.error
         if (found := item.found) is None or item.pixels is None:
-            earlier = [entry for results in self.results if (entry := results.recall(item))]
-            if len(earlier) < len(self.results):
-                raise InputError("changed during the run\n  Repeat the command.")
+            if (earlier := self._recall(item)) is None:
+                raise InputError("its picture changed during the run\n  Repeat the command.")
             self.outcome.resumed += 1
-            return earlier
-        classes = found.classes.tolist()
-        entries = [
-            (classes, one.layout.encode(found, item.file, item.moment)) for one in self.results
-        ]
-        if self.pictures:
-            self.pictures.save(item.file, self.paint(item.pixels, found), item.moment)
-            self.best_score = max(self.best_score, float(found.scores.max(initial=0)))
-        for results, entry in zip(self.results, entries):
-            results.remember(item, *entry)
-        return entries
+            return earlier, None
+        entries = []
+        for results in self.results:
+            held = results.layout.select(found)
+            text = results.layout.encode(held, item.file, item.moment)
+            entries.append((held.classes.tolist(), text))
+        self.best_score = max(self.best_score, float(found.scores.max(initial=0)))
+        return entries, self.paint(item.pixels, found) if self.pictures else None
 
     def _is_wanted(self, item: Item) -> bool:
-        if self.pictures and (item.moment or not self.pictures.path(item.file).exists()):
-            return True
-        return not all(results.recall(item) for results in self.results)
+        item.stamp = _state_of(item.file)
+        return bool(self.pictures and item.moment) or self._recall(item) is None
+
+    def _recall(self, item: Item) -> list[Entry] | None:
+        stamp = self._stamp(item)
+        earlier = [entry for results in self.results if (entry := results.recall(item, stamp))]
+        return earlier if len(earlier) == len(self.results) else None
+
+    def _stamp(self, item: Item) -> str:
+        """An earlier run's work holds only while the image and its picture are as it left them."""
+        return item.stamp + (_state_of(self.pictures.path(item.file)) if self.pictures else "")
 
     def _report(self, error: D2TraceError, file: str) -> None:
         message = describe(error, file)
@@ -236,4 +267,12 @@ class _Run:
         self.outcome.exit_status = max(self.outcome.exit_status, error.exit_status)
         tqdm.write(f"error: {message}", file=sys.stderr)
         for results in self.results:
-            results.write_failure(to_json({"file": file, "error": message}))
+            results.write_failure(to_json({"file": as_text(file), "error": message}), file)
+
+
+def _state_of(file: str | Path) -> str:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return "missing"
+    return ascii((os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))

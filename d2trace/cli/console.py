@@ -1,5 +1,6 @@
 """What people see on the console: progress lines and sizes, without libraries' false alarms."""
 
+import io
 import logging
 import sys
 import time
@@ -37,6 +38,13 @@ def notes_on_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.propagate = propagates
+
+
+def write_any_text() -> None:
+    """Class names and paths may have letters that the locale's encoding lacks."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def hide_false_alarms() -> None:

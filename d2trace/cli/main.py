@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from d2trace import __version__
-from d2trace.cli.console import hide_false_alarms, notes_on_stderr
+from d2trace.cli.console import hide_false_alarms, notes_on_stderr, write_any_text
 from d2trace.errors import D2TraceError
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
@@ -36,6 +36,7 @@ def parser_for(name: str) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    write_any_text()
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="d2trace",

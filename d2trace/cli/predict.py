@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--draw-threshold",
         type=float,
         metavar="S",
-        help="the least score to draw (default: --score-threshold, or else 0.5)",
+        help="the least score in pictures and --dataset (default: --score-threshold, or else 0.5)",
     )
     parser.add_argument(
         "--densepose",
@@ -53,15 +53,20 @@ def add_team_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="images in flight (default: 2 to 4 on a CPU)"
     )
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="open a torchscript or aoti artifact, which is code and can do all that you can",
+    )
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     """The options shared with `d2trace eval`."""
     parser.add_argument(
         "--category-ids",
-        type=values.integers,
+        type=values.category_ids,
         metavar="1,2,3",
-        help="the category id in --annotations of each class (default: match by name)",
+        help="the category id in --annotations of each class, or none (default: match by name)",
     )
     parser.add_argument(
         "--proposals",
@@ -87,11 +92,6 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         type=values.pixel_range,
         metavar="LOW,HIGH",
         help="the values that mean black and white in images of more than 8 bits, such as 0,4095",
-    )
-    parser.add_argument(
-        "--trust-code",
-        action="store_true",
-        help="open a torchscript or aoti artifact, which is code and can do all that you can",
     )
     parser.add_argument(
         "--device", default="cpu", help="cpu (default), cuda, cuda:1, tensorrt, ..."
@@ -120,6 +120,8 @@ def run(args: argparse.Namespace) -> int:
         device=args.device,
         threads=args.threads,
         score_threshold=args.score_threshold,
+        pixel_range=args.pixel_range,
+        trust_code=args.trust_code,
     )
     summary = [f"{outcome.done} of {outcome.total} images done"]
     if outcome.resumed:

@@ -4,11 +4,11 @@ import argparse
 import math
 
 
-def integers(text: str) -> list[int]:
+def category_ids(text: str) -> list[int | None]:
     try:
-        return [int(word) for word in text.split(",")]
+        return [None if word.strip() == "none" else int(word) for word in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"expected ids such as 1,2,3, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"expected ids such as 1,2,none, not {text!r}") from None
 
 
 def pixel_range(text: str) -> tuple[float, float]:

@@ -13,16 +13,18 @@ from d2trace.runtime.polygons import polygons_of
 
 # The kinds of output that a results file has a place for.
 RESULT_KINDS = ("box", "score", "class", "mask", "keypoints", "count")
+_GIVE_IDS = "  Give the category id of each class, in order: --category-ids"
+_SHOWN_KEYPOINT = 0.05  # Pictures show the keypoints whose score is higher.
 
 
 def match_categories(
-    labels: Labels, categories: list[dict[str, Any]], chosen: Sequence[int] | None = None
+    labels: Labels, categories: list[dict[str, Any]], chosen: Sequence[int | None] | None = None
 ) -> tuple[list[int | None], str]:
     """The category id of each class (None if the data set lacks it), and how they were matched."""
     ids = sorted(category["id"] for category in categories)
     if chosen is not None:
-        if set(chosen) - set(ids):
-            raise InputError(f"category ids {sorted(set(chosen) - set(ids))} are not among {ids}")
+        if absent := [number for number in chosen if number not in (*ids, None)]:
+            raise InputError(f"category ids {absent} are not among {ids}")
         if labels.class_names and len(chosen) != len(labels.class_names):
             raise InputError(
                 f"{len(chosen)} category ids were given for {len(labels.class_names)} classes\n"
@@ -32,6 +34,11 @@ def match_categories(
     if not labels.class_names:
         if labels.class_ids and set(labels.class_ids) <= set(ids):
             return list(labels.class_ids), "by the ids in the manifest"
+        if labels.class_ids and len(labels.class_ids) != len(ids):
+            raise InputError(
+                f"the model's {len(labels.class_ids)} classes have no names, and other ids than "
+                f"the data set's {len(ids)} categories\n{_GIVE_IDS} 1,2,3"
+            )
         return list(ids), "in order of id, as detectron2 numbers them: the model has no class names"
 
     name_of = {category["id"]: str(category.get("name", "")) for category in categories}
@@ -44,14 +51,22 @@ def match_categories(
         raise InputError(
             f"the model's classes ({_some(labels.class_names)}) cannot be matched by name to the "
             f"data set's categories ({_some(names)})\n"
-            "  Give the category id of each class, in order: --category-ids 1,2,3"
+            f"{_GIVE_IDS} 1,2,3"
         )
-    how = "by name"
-    if ignored := [name for name in labels.class_names if name not in id_of]:
-        how += f"; left out, as the data set lacks them: {_some(ignored)}"
-    if unknown := [name for name in names if name not in labels.class_names]:
-        how += f"; the model has no class for: {_some(unknown)}"
-    return [id_of.get(name) for name in labels.class_names], how
+    matched = [id_of.get(name) for name in labels.class_names]
+    ignored = [name for name in labels.class_names if name not in id_of]
+    unknown = [name for name in names if name not in labels.class_names]
+    if ignored and unknown:  # such as "couch" and "sofa"
+        as_option = ",".join("none" if number is None else str(number) for number in matched)
+        raise InputError(
+            f"the data set lacks the model's {_some(ignored)}, and the model lacks its "
+            f"{_some([f'{name} (id {id_of[name]})' for name in unknown])}; some may be one class "
+            f"under two names\n{_GIVE_IDS} {as_option}\n"
+            "  That is the match by name. Put an id in place of each none that has one."
+        )
+    if ignored:
+        return matched, f"by name; left out, as the data set lacks them: {_some(ignored)}"
+    return matched, "by name" + f"; the model has no class for: {_some(unknown)}" * bool(unknown)
 
 
 def check_size(image: dict[str, Any], size: tuple[int, ...], file: object) -> None:
@@ -108,9 +123,13 @@ def to_annotations(found: Detections) -> list[dict[str, Any]]:
             "area": area,
         }
         entry |= {"iscrowd": 0, "segmentation": polygons, "score": one.score}
-        if one.keypoints is not None:  # pixel indices, each marked as visible
-            points = [[x - 0.5, y - 0.5, 2] for x, y, _ in one.keypoints.tolist()]
-            entry |= {"keypoints": sum(points, []), "num_keypoints": len(points)}
+        if one.keypoints is not None:  # pixel indices, marked as visible or else as not labelled
+            points = [
+                [x - 0.5, y - 0.5, 2] if score > _SHOWN_KEYPOINT else [0, 0, 0]
+                for x, y, score in one.keypoints.tolist()
+            ]
+            shown = sum(mark > 0 for *_, mark in points)
+            entry |= {"keypoints": sum(points, []), "num_keypoints": shown}
         entries.append(entry)
     return entries
 

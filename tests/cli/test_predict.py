@@ -1,17 +1,30 @@
+import io
 import json
+import os
 import shutil
 import sqlite3
-from contextlib import closing
+import subprocess
+import sys
+from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from pycocotools import mask as coco_mask
 
 import d2trace
 from d2trace.bulk import run
-from d2trace.cli.main import main
+from d2trace.bulk.files import FileIndex, find_images
+from d2trace.bulk.layouts import JsonLines
+from d2trace.bulk.pictures import PictureFolder
+from d2trace.bulk.results import results_file
+from d2trace.cli.main import COMMANDS, main, parser_for
+from d2trace.manifest import Labels
+from d2trace.runtime.coco import match_categories
+from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +71,7 @@ def test_a_bad_image_is_reported_and_the_rest_are_done(capsys):
     assert [line["file"] for line in lines if line.get("detections")] == NAMES
     assert "not an image" in lines[2]["error"]
     assert "error: in/b.jpg" in capsys.readouterr().err
-    assert [path.name for path in Path("new").iterdir()] == ["out.jsonl"]
+    assert sorted(os.listdir("new")) == [".out.jsonl.d2trace", "out.jsonl"]
     assert predict("in/b.jpg", "--json", "new/out.jsonl") == 2
     assert records(Path("new/out.jsonl").read_text()) == lines
 
@@ -108,7 +121,7 @@ def test_pictures_mirror_the_tree_and_are_not_read_back(capsys):
     for _ in range(2):
         assert predict("in", "--draw", "in/drawn") == 0
         assert len(records(capsys.readouterr().out)) == len(NAMES)
-    drawn = {path.as_posix()[9:] for path in Path("in/drawn").rglob("*.*")}
+    drawn = {path.as_posix()[9:] for path in Path("in/drawn").rglob("[!.]*.*")}
     assert drawn == {"001.png", "a é.PNG", "no extension.png", "sub/001.png"}
     picture, image = (np.asarray(Image.open(f"{top}/001.png")) for top in ("in/drawn", "in"))
     assert picture.shape == image.shape and (picture != image).any()
@@ -173,17 +186,186 @@ def test_a_users_database_is_not_taken_for_progress():
     assert Path("out.json.progress").read_bytes() == before
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.json"])
-def test_own_results_are_replaced_and_a_copy_that_a_script_rewrote_is_not(name):
-    assert predict(NAMES[0], "--json", name) == predict(NAMES[0], "--json", name) == 0
-    ours = Path(name).read_text()
-    Path(f"{name}.partial").write_text(ours[:-9] if name == "out.json" else ours + '{"fi')
-    assert predict(NAMES[0], "--json", name) == 0
-    assert Path(name).read_text() == ours
-    edited = ours.replace('"score"', '"checked": true, "score"')
-    Path(name).write_text(edited)
-    assert predict(NAMES[0], "--json", name) == 2
-    assert Path(name).read_text() == edited != ours
+@pytest.mark.parametrize(
+    ("option", "name", "written"),
+    [
+        ("--json", "a.jsonl", "a.jsonl"),
+        ("--json", "a.json", "a.json"),
+        ("--csv", "a.csv", "a.csv"),
+        ("--dataset", "a.json", "a.json"),
+        ("--draw", "drawn", "drawn/001.png"),
+    ],
+)
+def test_own_files_are_replaced_until_one_bit_is_edited(option, name, written, capsys):
+    assert predict(NAMES[3], option, name) == predict(NAMES[0], option, name) == 0
+    edited = bytearray(Path(written).read_bytes())
+    edited[-20] ^= 1
+    Path(written).write_bytes(edited)
+    capsys.readouterr()
+    assert predict(NAMES[0], option, name) == 2
+    assert Path(written).read_bytes() == edited
+    assert "has been edited" in (printed := capsys.readouterr()).err and not printed.out
+
+
+def test_a_copy_of_own_results_and_the_runs_own_inputs_are_kept():
+    assert predict(NAMES[0], "--dataset", "set.json") == 0
+    shutil.copy("set.json", "copy.json")
+    assert predict(NAMES[3], "--dataset", "copy.json") == 2
+    assert predict(NAMES[0], "--annotations", "set.json", "--json", "set.json") == 2
+    assert Path("set.json").read_bytes() == Path("copy.json").read_bytes()
+
+
+@contextmanager
+def interrupted_at(file):
+    original = run._Run._work_out
+
+    def interrupt(self, item):
+        if item.file == file:
+            raise KeyboardInterrupt
+        return original(self, item)
+
+    with patch.object(run._Run, "_work_out", interrupt):
+        yield
+
+
+def test_a_data_set_resumes_with_more_inputs_and_redraws_what_is_gone():
+    for name in ("in/sub/002.png", "in/sub/003.png"):
+        shutil.copy(SHAPES, name)
+    Path("in/sub/loop").unlink()
+    with interrupted_at("in/sub/003.png"):
+        assert predict("in/sub", "--dataset", "set.json") == 130
+        assert predict("in/sub", "--csv", "a.csv", "--draw", "drawn") == 130
+    assert run.predict(ARTIFACT, ["in/sub", NAMES[0]], dataset="set.json", threads=1).resumed == 2
+    images = json.loads(Path("set.json").read_text())["images"]
+    assert [one["file_name"] for one in images] == [f"sub/00{n}.png" for n in "123"] + ["001.png"]
+    Path("drawn/001.png").unlink()
+    assert run.predict(ARTIFACT, "in/sub", csv="a.csv", draw="drawn", threads=1).resumed == 1
+    assert len(list(Path("drawn").glob("*.png"))) == 3
+
+
+def test_unfinished_results_may_be_cut_short_but_not_edited():
+    with interrupted_at(NAMES[2]):
+        assert predict("in", "--json", "a.jsonl") == 130
+    ours = (partial := Path("a.jsonl.partial")).read_bytes()
+    for edited in (ours.replace(b"circle", b"square", 1), ours + b"checked\n"):
+        partial.write_bytes(edited)
+        assert predict("in", "--json", "a.jsonl") == 2 and partial.read_bytes() == edited
+    partial.write_bytes(ours[:-9])
+    assert run.predict(ARTIFACT, "in", json="a.jsonl", threads=1).resumed == 2
+
+
+def test_a_second_run_is_told_to_wait_and_cannot_spoil_the_first(capsys):
+    with results_file(Path("a.jsonl"), JsonLines(), "first") as first:
+        first.write("{}", "a.png")
+        assert predict("in", "--json", "a.jsonl") == 2
+        assert "Wait" in (message := capsys.readouterr().err) and "elete" not in message
+        Path("a.jsonl.progress").unlink()
+        assert predict("in", "--json", "a.jsonl") == 2
+    assert Path("a.jsonl").read_text() == "{}\n"
+
+
+def test_a_data_set_holds_the_scores_that_are_drawn():
+    scores = d2trace.load(ARTIFACT, threads=1)(NAMES[0]).scores
+    outcome = run.predict(
+        ARTIFACT, NAMES[0], dataset="set.json", draw_threshold=float(scores[2]), threads=1
+    )
+    entries = json.loads(Path("set.json").read_text())["annotations"]
+    assert [entry["score"] for entry in entries] == scores[:3].tolist() != scores.tolist()
+    assert outcome.counts.total() == 3
+
+
+def test_by_default_a_data_set_leaves_out_what_a_picture_does(monkeypatch):
+    outputs = {
+        "boxes": np.float32([[0, 0, 200, 90], [210, 110, 300, 200]]),
+        "scores": np.float32([0.5, 0.49]),
+        "keypoints": np.float32([[[50.5, 60.5, 0.051], [150, 60, 0.049]]] * 2),
+    }
+    monkeypatch.setattr(Predictor, "__call__", lambda *_: Detections((300, 400), outputs))
+    Image.new("RGB", (400, 300)).save("black.png")
+    assert predict("black.png", "--dataset", "set.json", "--draw", "drawn") == 0
+    (entry,) = json.loads(Path("set.json").read_text())["annotations"]
+    assert (entry["keypoints"], entry["num_keypoints"]) == ([50, 60, 2, 0, 0, 0], 1)
+    picture = np.asarray(Image.open("drawn/black.png"))
+    assert picture[60, 50].any() and not picture[60, 150].any() and not picture[110:].any()
+
+
+def test_the_users_images_under_the_pictures_folder_are_not_passed_over(capsys):
+    Path(NAMES[3]).rename("in/sub/mine.png")
+    assert predict("in", "--draw", "in/sub") == 2
+    assert "mine.png" in capsys.readouterr().err
+
+
+def test_each_image_is_found_once_and_has_its_own_picture():
+    Path("in/alias").symlink_to("sub")
+    Path("in/link.png").symlink_to("001.png")
+    again = ["in/", "./in/001.png", os.path.abspath("in/sub"), "in/alias/001.png", "in/notes.txt"]
+    expected = [NAMES[1], NAMES[0], "in/link.png", *NAMES[2:], "in/notes.txt"]
+    assert list(find_images([NAMES[1], "in", *again])) == expected
+    files = ["in/b", "in/b.png", "in/b.tif", "in/b.tif.png", "in/b.tif.png.png", "in/b.jpg"]
+    for file in files:
+        Path(file).touch()
+    for lossless in (False, True):
+        assert len(set(map(PictureFolder(Path("drawn"), files, lossless).path, files))) == 6
+
+
+@pytest.mark.parametrize("step", ["read", "__call__"])
+def test_an_image_that_runs_out_of_memory_fails_alone(step, monkeypatch):
+    original, starved = getattr(Predictor, step), []
+    huge, neighbour = (Image.open(NAMES[n]).width for n in (1, 2))
+
+    def starve(self, image, *rest):
+        width = self.read(image).shape[1] if step != "read" else original(self, image).shape[1]
+        if width == huge or width == neighbour and neighbour not in starved:
+            starved.append(width)
+            raise MemoryError
+        return original(self, image, *rest)
+
+    monkeypatch.setattr(Predictor, step, starve)
+    outcome = run.predict(ARTIFACT, "in", threads=1)
+    assert ["detections" in one for one in outcome.records] == [True, False, True, True]
+    assert "out of memory" in outcome.errors[0] and neighbour in starved
+
+
+def test_an_entry_that_two_images_match_goes_to_neither(capsys):
+    data = {"images": [{"id": 1, "file_name": "001.png"}], "categories": [{"id": 1}]}
+    Path("truth.json").write_text(json.dumps(data))
+    options = ["--annotations", "truth.json", "--category-ids", "1,none,none"]
+    assert predict("in", "--json", "out.json", *options) == 2
+    assert "both match" in capsys.readouterr().err and not Path("out.json").exists()
+    assert predict(NAMES[0], "--json", "out.json", *options) == 0
+    assert {one["category_id"] for one in json.loads(Path("out.json").read_text())} == {1}
+    assert FileIndex({"a\\e\u0301.png": 7}, "proposals.json")["a/\xe9.png"] == 7
+
+
+def test_a_class_under_another_name_is_not_dropped():
+    categories = [{"id": 4, "name": "sofa"}, {"id": 9, "name": "cat"}]
+    with pytest.raises(d2trace.InputError, match=r"(?s)sofa \(id 4\).*--category-ids 9,none,none"):
+        match_categories(Labels(["cat", "couch", "bus"]), categories)
+
+
+def test_text_survives_an_ascii_locale(monkeypatch):
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = [ARTIFACT, NAMES[1], "--csv", "a.csv", "--json", "a.jsonl", "--dataset", "a.json"]
+    subprocess.run([sys.executable, "-m", "d2trace", "predict", *words], env=plain, check=True)
+    assert records(Path("a.jsonl").read_text())[0]["file"] == NAMES[1]
+    assert json.loads(Path("a.json").read_text())["images"][0]["file_name"] == "a é.PNG"
+    assert NAMES[1] in Path("a.csv").read_text("utf-8")
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    monkeypatch.setattr("d2trace.cli.predict.run", lambda _: print("正方形", flush=True) or 0)
+    assert predict("in") == 0 and printed.getvalue().decode().strip() == "正方形"
+
+
+def test_the_pixel_range_reaches_the_images(capsys):
+    tifffile.imwrite("deep.tif", np.asarray(Image.open(SHAPES).convert("RGB"), np.uint16) * 16)
+    assert predict("deep.tif", str(SHAPES), "--pixel-range", "0,4095") == 0
+    deep, plain = records(capsys.readouterr().out)
+    assert deep["detections"] == plain["detections"] != []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_shared_options_do_not_clash(command):
+    assert "--traceback" in parser_for(command).format_help()
 
 
 def test_the_python_function(capsys):

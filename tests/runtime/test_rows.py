@@ -110,7 +110,7 @@ def test_a_name_gets_a_font_that_has_its_letters(monkeypatch):
 
 def test_dim_16_bit_data_is_reported_and_broken_exif_is_passed_over(predictor, found, tmp_path):
     Image.fromarray(np.full((9, 9), 4095, np.uint16)).save(tmp_path / "dim.png")
-    with pytest.raises(d2trace.InputError, match="under 4096"):
+    with pytest.raises(d2trace.InputError, match="--pixel-range"):
         predictor(tmp_path / "dim.png")
     Image.open(DEMO_IMAGE).save(tmp_path / "exif.png", exif=b"Exif\0\0not a TIFF header")
     assert predictor(tmp_path / "exif.png").scores.tolist() == found.scores.tolist()
