@@ -153,7 +153,7 @@ class VideoWriter:
 
     def _encode(self, frame: Any) -> None:
         for packet in self._stream.encode(frame):
-            self._release(packet.pts)
+            self._release(packet.pts or 0)
             self._held = packet
 
     def _release(self, until: int) -> None:

@@ -64,7 +64,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     """The options shared with `d2trace eval`."""
     parser.add_argument(
         "--category-ids",
-        type=values.category_ids,
+        type=values.integers,
         metavar="1,2,3",
         help="the category id in --annotations of each class, or none (default: match by name)",
     )

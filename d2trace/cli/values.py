@@ -4,7 +4,8 @@ import argparse
 import math
 
 
-def category_ids(text: str) -> list[int | None]:
+def integers(text: str) -> list[int | None]:
+    """Category ids. The word none stands for a class that has no category."""
     try:
         return [None if word.strip() == "none" else int(word) for word in text.split(",")]
     except ValueError:

@@ -1,5 +1,7 @@
 """Detections as COCO results, and classes as a data set's categories."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +44,7 @@ def match_categories(
         return list(ids), "in order of id, as detectron2 numbers them: the model has no class names"
 
     name_of = {category["id"]: str(category.get("name", "")) for category in categories}
-    names = [name_of[number] for number in ids]
+    names = _respelled([name_of[number] for number in ids], labels.class_names)
     if names == labels.class_names:
         return list(ids), "by name"
     id_of = dict(zip(names, ids))
@@ -67,6 +69,19 @@ def match_categories(
     if ignored:
         return matched, f"by name; left out, as the data set lacks them: {_some(ignored)}"
     return matched, "by name" + f"; the model has no class for: {_some(unknown)}" * bool(unknown)
+
+
+def _respelled(names: list[str], known: list[str]) -> list[str]:
+    """Each as the one `known` name that differs from it only in case, spaces, _ or -, if any."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+
+    spare: dict[str, list[str]] = {}
+    for name in set(known) - set(names):
+        spare.setdefault(plain(name), []).append(name)
+    alike = ([] if name in known else spare.get(plain(name), []) for name in names)
+    return [found[0] if len(found) == 1 else name for name, found in zip(names, alike)]
 
 
 def check_size(image: dict[str, Any], size: tuple[int, ...], file: object) -> None:

@@ -341,6 +341,8 @@ def test_a_class_under_another_name_is_not_dropped():
     categories = [{"id": 4, "name": "sofa"}, {"id": 9, "name": "cat"}]
     with pytest.raises(d2trace.InputError, match=r"(?s)sofa \(id 4\).*--category-ids 9,none,none"):
         match_categories(Labels(["cat", "couch", "bus"]), categories)
+    categories = [{"id": 4, "name": " Dining_table"}, {"id": 9, "name": "Cat"}]
+    assert match_categories(Labels(["cat", "Cat", "dining table"]), categories)[0] == [None, 9, 4]
 
 
 def test_text_survives_an_ascii_locale(monkeypatch):
