@@ -13,6 +13,7 @@ from openvino import opset13
 
 from d2trace.errors import InputError
 from d2trace.formats.base import THRESHOLD_NAME, Arrays, LoadOptions
+from d2trace.formats.free_memory import release_free_memory
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.openvino.pin_precision import is_pinned, unpin
 
@@ -34,6 +35,7 @@ class OpenVinoSession:
             unpin(self._model)
             self._settings["INFERENCE_PRECISION_HINT"] = "f32"
         self._in_use = threading.Lock()
+        self._sizes: list[tuple[int, ...]] = []
         self._request: Any = self._compiled()
         _OPEN.add(self)
 
@@ -47,6 +49,10 @@ class OpenVinoSession:
             except BaseException:
                 self._request = None  # it leaves wrong sizes in the compiled model
                 raise
+            sizes = [array.shape for array in inputs.values()]
+            if sizes != self._sizes:  # new kernels have pushed out others
+                self._sizes = sizes
+                release_free_memory()
             return dict(zip(self._names, request.results.to_tuple()))
 
     def leave_to_parent(self) -> None:
