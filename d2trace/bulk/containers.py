@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 _ASF = bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c")
 _ASF_DATA = bytes.fromhex("3626b2758e66cf11a6d900aa0062ce6c")
+_SEGMENT = bytes.fromhex("18538067")
 _MP4_BOXES = b"ftyp styp moov mdat moof mfra sidx free skip wide uuid meta".split()
 _TS_PACKETS = ((188, 0), (192, 4), (204, 0))  # size, and the place of the sync byte
 
@@ -29,25 +30,32 @@ def is_cut_off(file: BinaryIO) -> bool:
         step = _mp4_box
     else:
         return any(size % each for each, at in _TS_PACKETS if set(start[at::each]) == {0x47})
-    place = 0
+    place = stated_end = 0
     while place < size:
         file.seek(place)
-        if not (length := step(file.read(24).ljust(24, b"\0"))):
-            return False
+        if not (length := step(header := file.read(24).ljust(24, b"\0"))):
+            return place < stated_end  # such as the zeros of an unfinished download
+        if header.startswith(_SEGMENT):  # One element holds all the others, so step inside.
+            stated_end, length = place + length, 4 + _length_of_number(header[4])
         place += length
-    return place > size
+    return max(place, stated_end) > size
 
 
 def _matroska_element(header: bytes) -> int:
-    """An id and a size, each as long as its leading zeros say."""
-    id_length = 9 - header[0].bit_length()
-    size_length = 9 - header[id_length].bit_length()
+    """It starts with two numbers, an id and a size."""
+    id_length = _length_of_number(header[0])
+    size_length = _length_of_number(header[id_length])
     # Not a header, a segment or one of its parts, or a time or a block in a cluster:
     if not (id_length == 4 or header[0] in b"\xe7\xa3\xa0\xa7\xab\xec\xbf") or size_length > 8:
         return 0
     unknown = (1 << 7 * size_length) - 1  # as a live recording has it; its children follow
     size = int.from_bytes(header[id_length : id_length + size_length], "big") & unknown
     return id_length + size_length + (0 if size == unknown else size)
+
+
+def _length_of_number(first_byte: int) -> int:
+    """Matroska tells it by the leading zeros."""
+    return 9 - first_byte.bit_length()
 
 
 def _avi_chunk(header: bytes) -> int:

@@ -16,7 +16,10 @@ from d2trace.errors import InputError, TooLargeError
 from d2trace.formats.base import require_extra
 from d2trace.runtime.images import MAX_SIDE
 
-SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
+SUFFIXES = (
+    *(".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
+    *(".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"),
+)
 # Left to itself FFmpeg also reads playlists, which name further files and URLs.
 _READING = {"format_whitelist": "avi,mov,matroska,mpeg,mpegts,asf", "protocol_whitelist": "none"}
 _TICK = Fraction(1, 10_000)
@@ -59,7 +62,7 @@ def frames(file: str, as_stored: bool = False) -> Iterator[tuple[Moment, Image.I
     except (av.FFmpegError, OSError, MemoryError) as error:
         failure = getattr(error, "strerror", "out of memory")
     if is_cut:
-        problem = f"cut off after {count - len(damaged)} whole frames"
+        problem = f"cut off or incomplete, with {count - len(damaged)} whole frames"
     elif failure and count:
         problem = f"damaged after {count} frames ({failure})"
     elif failure:

@@ -115,6 +115,14 @@ def test_a_cut_off_video_gives_its_frames_and_then_an_error(name, codec, options
         assert 5 < len(read) < 30
 
 
+def test_a_download_that_ends_in_zeros_is_reported():
+    film("a.webm", NOISE, "libvpx")
+    content = Path("a.webm").read_bytes()
+    Path("a.webm").write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with pytest.raises(InputError, match="incomplete"):
+        list(frames("a.webm"))
+
+
 def test_a_cameras_trailer_is_no_damage():
     film("a.mp4", NOISE[:2])
     Path("a.mp4").write_bytes(Path("a.mp4").read_bytes() + b"the maker's own data")
