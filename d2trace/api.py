@@ -63,7 +63,7 @@ def trace(
     score_threshold: float | None = None,
     skip_passes: Collection[str] = (),
 ) -> fx.GraphModule:
-    """The whole detector as one GraphModule: a uint8 RGB image in, a dict of tensors out.
+    """The whole detector as one GraphModule: an RGB image in, a dict of tensors out.
 
     `model` is a config, a DefaultPredictor or a live model, which is left as it was. A live model
     that `build_model` did not make also needs its `config`. The graph is not verified; `export`
@@ -164,7 +164,7 @@ def export(
             return parts.export_part(subject, settings, folder, verify, say)
         if not isinstance(model, nn.Module):
             say("building the model")
-        model, info = resolve(model, config, options)
+        model, info = resolve(model, config, options, may_augment=part is not None)
         if part is not None:
             subject = parts.part_of(model, info, part, score_threshold, sample_images)
             return parts.export_part(subject, settings, folder, verify, say)
@@ -174,7 +174,7 @@ def export(
         copy = working_copy(model, score_threshold, features)
         reference = Reference(copy, with_repairs(info, copy))
         tell(*info.notes, *reference.info.reference_notes)
-        samples = read_samples(sample_images, info.rule.channels)
+        samples = read_samples(sample_images, info.rule.channels, info.rule.pixel_type)
         given = list(samples)
         manifest = _write(model, reference, settings, folder, samples, say)
         if not verify:
@@ -197,8 +197,9 @@ def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> Non
     format_for(settings.for_model(quantized=False))  # a quantized one needs no precision
     if options.get("part") is not None:
         parts.check_settings(settings)
-    _, info = resolve(nn.Module(), config, {k: v for k, v in options.items() if k in _OF_THE_MODEL})
-    read_samples(options.get("sample_images", ()), info.rule.channels)
+    of_the_model = {name: value for name, value in options.items() if name in _OF_THE_MODEL}
+    _, info = resolve(nn.Module(), config, of_the_model, options.get("part") is not None)
+    read_samples(options.get("sample_images", ()), info.rule.channels, info.rule.pixel_type)
     if settings.calibrate is not None:
         split_calibration(settings.calibrate, inputs_of(info, settings), settings)
 

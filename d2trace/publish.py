@@ -41,6 +41,25 @@ def checksums(folder: Path) -> dict[str, str]:
     return {file.name: sha256(file) for file in files if file.name != MANIFEST_NAME}
 
 
+def check_replaceable(file: Path) -> None:
+    """For a single file, which `note_written` must have seen as it is now."""
+    if os.path.lexists(file) and not (file.is_file() and _written_mark(file).exists()):
+        raise InputError(
+            f"{file} exists, and d2trace did not write it as it is now\n"
+            "  Move or delete it, or choose another name."
+        )
+
+
+def note_written(file: Path) -> None:
+    with suppress(OSError):  # it then counts as the user's
+        (mark := _written_mark(file)).parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def _written_mark(file: Path) -> Path:
+    return own_folder() / "written" / sha256(file)
+
+
 def whole_artifact(folder: Path) -> Path:
     """Where to read the artifact of `folder`: itself, unless a replacement was cut short."""
     previous = folder / _PREVIOUS

@@ -72,7 +72,8 @@ def verify_artifact(
                 return subject.verify(Path(artifact), manifest, say, device)
             routes = routes_to(Path(artifact), manifest, device)
             suite = Suite(reference, manifest, routes, say, limit)
-            return suite.run(read_samples(sample_images, predictor.signature.channels))
+            rule = reference.info.rule
+            return suite.run(read_samples(sample_images, rule.channels, rule.pixel_type))
     except VerificationError as error:
         stored, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
         if manifest.source.get("live") and not reference.info.source.get("live"):

@@ -36,6 +36,14 @@ def drawn_proposals(image: np.ndarray, count: int = 50) -> np.ndarray:
     return corners.reshape(count, 4).astype(np.float32)
 
 
+def at_depth(picture: np.ndarray, ranges: Any) -> np.ndarray:
+    """A made-up picture of bytes, for a model whose channels have these dark and bright values."""
+    if not ranges or picture.dtype != np.uint8:
+        return picture
+    low, high = np.array(ranges, np.float64).T
+    return (low + picture * ((high - low) / 255)).astype(np.float32)
+
+
 # By the kind of an input: what makes an example of it, to go with one image.
 _EXAMPLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"box": drawn_proposals}
 

@@ -21,10 +21,10 @@ def _info(model: nn.Module) -> ModelInfo:
 
 def picture_for(model: nn.Module, source: Any = None) -> np.ndarray:
     """`source` with the model's channels, or the demo's picture with its own repeated as needed."""
-    channels = _info(model).rule.channels
+    rule = _info(model).rule
     if source is not None:
-        return read_image(source, channels)
-    return read_image(DEMO_PICTURE)[:, :, np.arange(channels) % 3]
+        return read_image(source, rule.channels, dtype=rule.pixel_type)
+    return rule.at_depth(read_image(DEMO_PICTURE)[:, :, np.arange(rule.channels) % 3])
 
 
 def network_input(model: nn.Module, picture: np.ndarray) -> torch.Tensor:

@@ -44,7 +44,7 @@ class Captured:
 def inputs_of(info: ModelInfo, settings: ExportSettings) -> Signature:
     batch = [settings.batch] if settings.batch else []
     shape: list[int | str] = [*batch, *(settings.static or ("height", "width"))]
-    specs = [TensorSpec(IMAGE, "uint8", [*shape, info.rule.channels], kind="image")]
+    specs = [TensorSpec(IMAGE, info.rule.pixel_type, [*shape, info.rule.channels], kind="image")]
     if info.proposal_limit is not None:
         specs.append(TensorSpec(PROPOSALS, "float32", [PROPOSALS, 4], kind="box"))
     return Signature(tuple(specs))
@@ -114,7 +114,7 @@ def _probe(
     """An eager run, for what a trace cannot see."""
 
     def make_inputs(seed: int) -> dict[str, Any]:
-        image = drawn_scene(*_PROBE_SIZES[seed], seed, info.rule.channels)
+        image = info.rule.at_depth(drawn_scene(*_PROBE_SIZES[seed], seed, info.rule.channels))
         return eager_inputs(info, image, **inputs_of(info, settings).side_examples(image))
 
     copy = working_copy(model, settings.score_threshold, settings.features)

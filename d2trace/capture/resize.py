@@ -141,7 +141,7 @@ def _as_floats(image: Tensor, size: tuple[Any, Any]) -> Tensor:
 
 
 class Resize(nn.Module):
-    """H x W x C bytes, RGB if C is 3, to the C x h x w tensor that detectron2 gives the model."""
+    """H x W x C values, RGB if C is 3, to the C x h x w tensor that detectron2 gives the model."""
 
     def __init__(self, rule: InputRule) -> None:
         super().__init__()
@@ -175,7 +175,7 @@ class Resize(nn.Module):
             for axis, side in enumerate(size):
                 image = image.index_select(axis, torch.arange(side))
             planes = image.float().permute(2, 0, 1)
-        elif rule.channels > 4:
+        elif rule.ranges or rule.channels > 4:
             planes = _as_floats(image, size)
         else:
             planes = (_as_pillow if rule.channels % 2 else _as_pillow_with_alpha)(image, size)

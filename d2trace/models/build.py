@@ -1,9 +1,11 @@
 """From a config and weights to an ordinary detectron2 model in eval mode."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 ClassNames = str | os.PathLike | Sequence[str] | None
 
 _SEED = 0
+_FINAL = "model_final.pth"
 _NEXT_STEP = "Pass --weights FILE_OR_URL, or --random-weights to try the export without any."
 
 
@@ -30,9 +33,11 @@ def describe(
     trust_code: bool = False,
     class_names: ClassNames = None,
     without: Sequence[str] = (),
+    own_weights: bool = False,
 ) -> ModelInfo:
     """What `config` says about a model, without building it."""
-    return _load(config, overrides, imports, trust_code, class_names, without).info
+    loaded = _load(config, overrides, imports, trust_code, class_names, without)
+    return loaded.info_for_own_weights if own_weights else loaded.info
 
 
 def build_model(
@@ -52,7 +57,8 @@ def build_model(
 
     Weights that are absent or do not fit are an `InputError`. `config` and the caller's random
     state stay as they were. The model carries a `ModelInfo` as `model.d2trace_info`.
-    `class_names` is a list, "a,b,c" or a text file. `ema` takes the checkpoint's averaged weights.
+    `class_names` is a list, "a,b,c" or a text file. `ema` takes the checkpoint's averaged weights,
+    also where the config does not ask for them.
     `without` names modules, such as a CUDA extension, that the imported code must do without.
     """
     if random_weights and weights is not None:
@@ -71,7 +77,6 @@ def build_model(
     from d2trace.models.weights import load_weights
 
     source = {**loaded.info.source, "random_weights": random_weights, "ema": ema}
-    notes = list(loaded.info.notes)
     checkpoint = None
     if not random_weights:
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
@@ -82,8 +87,9 @@ def build_model(
         shipped = loaded.name == "demo" and location == str(zoo.DEMO_WEIGHTS)
         source.update(weights=None if shipped else location, weights_sha256=checkpoint.sha256)
 
-    if loaded.inherited_names and (checkpoint is None or checkpoint.from_zoo):
-        notes.remove(loaded.inherited_names)
+    if checkpoint is not None and not checkpoint.from_zoo:
+        loaded = replace(loaded, info=loaded.info_for_own_weights)
+    notes = list(loaded.info.notes)
 
     if checkpoint is not None and checkpoint.whole is not None:
         if ema:
@@ -98,10 +104,10 @@ def build_model(
             if checkpoint is None:
                 initialise(model, loaded.info)
             else:
-                checkpoint, on_choice = _chosen(checkpoint, model, ema)
-                notes += on_choice + load_weights(
-                    model, checkpoint, isinstance(loaded.settings, PythonConfig)
-                )
+                checkpoint = checkpoint.fitted(model.state_dict())
+                if ema or _wants_averages(checkpoint, loaded.settings.evaluates_ema):
+                    checkpoint, source["ema"] = checkpoint.averaged(), True
+                notes += load_weights(model, checkpoint, isinstance(loaded.settings, PythonConfig))
         info = replace(loaded.info, reference_notes=repairs, notes=tuple(notes))
     info = replace(info, source={**source, "state_sha256": state_digest(model)})
     setattr(model, INFO_ATTRIBUTE, info)
@@ -120,18 +126,22 @@ def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedCo
     return load_config(config, overrides, imports, *options)
 
 
-def _chosen(
-    checkpoint: "Checkpoint", model: "nn.Module", ema: bool
-) -> tuple["Checkpoint", list[str]]:
-    checkpoint, notes = checkpoint.fitted(model.state_dict())
-    if ema:
-        return checkpoint.averaged(), notes
-    if checkpoint.averages:
-        notes.append(
-            f"{checkpoint.name} also holds EMA weights ({checkpoint.averages.place}), which "
-            "training may have been evaluated with; add --ema to use them"
+def _wants_averages(checkpoint: "Checkpoint", configured: bool | None) -> bool:
+    """Where --ema was not given."""
+    if checkpoint.is_chosen:
+        return False
+    plain = f"--weights {shlex.quote(f'{checkpoint.location}::plain')}"
+    if configured and not checkpoint.averages:
+        raise InputError(
+            f"the config evaluates EMA weights, and {checkpoint.name} holds only one set\n"
+            f"  If that is the one you mean, pass {plain}"
         )
-    return checkpoint, notes
+    if configured is None and checkpoint.averages:
+        raise InputError(
+            f"{checkpoint.name} also holds EMA weights ({checkpoint.averages.place}), and the "
+            f"config does not say which were evaluated\n  Add --ema for those, or pass {plain}"
+        )
+    return bool(configured)
 
 
 def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:
@@ -166,17 +176,16 @@ def _default_weights(loaded: "LoadedConfig") -> str:
     if loaded.name and "/" in loaded.name and (url := zoo.checkpoint_url(loaded.name)):
         return url
     # A training run's config.yaml names the weights it started from, not those it produced.
-    final = loaded.file.with_name("model_final.pth") if loaded.file else None
-    if (
-        named
-        and final
-        and final.is_file()
-        and not (os.path.isfile(named) and final.samefile(named))
-    ):
-        raise InputError(
-            f"{what} names the weights {named}, but {final.name} lies beside it\n"
-            f"  Say which you mean, for example: --weights {final}"
-        )
+    finals = [loaded.file.with_name(_FINAL)] if loaded.file else []
+    if loaded.file and not loaded.name and loaded.file.suffix == ".py":
+        finals.append(Path(loaded.settings.output_folder, _FINAL))
+    for final in finals if named else ():
+        if final.is_file() and not (os.path.isfile(named) and final.samefile(named)):
+            where = "beside it" if final is finals[0] else "in its output folder"
+            raise InputError(
+                f"{what} names the weights {named}, but {final.name} lies {where}\n"
+                f"  Say which you mean, for example: --weights {final}"
+            )
     if not named:
         raise InputError(f"no weights: {what} names none\n  {_NEXT_STEP}")
     if "ImageNetPretrained" in named or "/pycls/" in named:

@@ -3,6 +3,8 @@
 import copy
 import os
 import pickle
+import tarfile
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,7 +21,7 @@ from d2trace.models.saved import whole_model_in
 from d2trace.publish import sha256
 
 _WRAPPERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
-_PREFIXES = ("module.", "_orig_mod.")  # left by DistributedDataParallel and torch.compile
+_DISTRIBUTED = "module."  # left by DistributedDataParallel
 _ARRAYS = (torch.Tensor, np.ndarray)
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -29,6 +31,7 @@ class Checkpoint:
     """`caffe2` and `match_names` mark old files whose names detectron2 has to translate.
 
     `averages` are its EMA weights, and `from_zoo` says that detectron2's authors trained it.
+    `is_chosen` says that there is no choice left between plain and averaged weights.
     """
 
     name: str
@@ -41,29 +44,30 @@ class Checkpoint:
     whole: torch.nn.Module | None = None  # in a file of `save_model`
     location: str = ""
     everything: nesting.State = field(default_factory=dict)  # each tensor in the file, by its path
+    is_chosen: bool = False
 
-    def fitted(self, wanted: nesting.State) -> tuple["Checkpoint", list[str]]:
-        """With the tensors that fit the model, if they are not in a usual place; and notes."""
+    def fitted(self, wanted: nesting.State) -> "Checkpoint":
+        """With the tensors that fit the model, if they are not in a usual place."""
         if self.match_names:
-            return self, []
+            return self
         prefixes = nesting.fitting_prefixes(self.everything, wanted)
         plain = [one for one in prefixes if not ema.is_named_in(one)]
         if 2 * len(wanted.keys() & self.state.keys()) > len(wanted):
-            places = " and ".join(one.removesuffix(".") or "the top" for one in plain)
-            note = f"{self.name} holds weights under {places}; "
-            note += "the usual place was read, and FILE::PLACE picks another"
-            return self, [note] * (len(plain) > 1)
+            if len(plain) > 1 and not self.is_chosen:
+                raise nesting.which_one(self.location, plain)
+            return self
         if len(own := plain or prefixes) > 1:
             raise nesting.which_one(self.location, own)
         if not own:
-            return self, []
+            return self
         averaged = [one for one in prefixes if one not in own]
         averages = (
             self.averages if self.averages and self.averages.state.keys() & wanted.keys() else None
         )
         if averaged:
             averages = ema.Averages(averaged[0] + "*", nesting.under(averaged[0], self.everything))
-        return replace(self, state=nesting.under(own[0], self.everything), averages=averages), []
+        state, is_chosen = nesting.under(own[0], self.everything), self.is_chosen or not plain
+        return replace(self, state=state, averages=averages, is_chosen=is_chosen)
 
     def averaged(self) -> "Checkpoint":
         """With the EMA weights in place of the others. What was not averaged stays as it is."""
@@ -91,8 +95,11 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
         raise InputError(
             f"weights {file} {problem}\n  Pass --weights with a checkpoint file or URL."
         )
+    _refuse_archive(file)
     try:
         content = _read(file, trust_code)
+    except InputError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         next_step = "Copy or download it again."
         if cached_file(location) is not None:  # a server may cut a download off without saying so
@@ -106,17 +113,20 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
     if (whole := whole_model_in(content)) is not None:
         return Checkpoint(file.name, OrderedDict(), sha256(file), whole=whole)
     everything = nesting.flattened(content)
-    if place:
+    if place and place != nesting.USUAL:
         prefix = f"{place}." if any(key.startswith(f"{place}.") for key in everything) else place
         if not (chosen := nesting.under(prefix, everything)):
             tops = ", ".join([*dict.fromkeys(key.partition(".")[0] for key in everything)][:8])
             raise InputError(f"{location} holds no tensors under {place}\n  It has: {tops}")
-        return Checkpoint(file.name, chosen, sha256(file), location=location, everything=chosen)
+        picked = Checkpoint(file.name, chosen, sha256(file), location=location, everything=chosen)
+        return replace(picked, is_chosen=True)
     outer = content if isinstance(content, Mapping) else {}
     wrapper = next((key for key in _WRAPPERS if _is_container(outer.get(key))), None)
     entry = ema.entry_name(outer)
+    is_chosen = bool(place)
     if entry and not wrapper and not any(isinstance(v, _ARRAYS) for v in outer.values()):
         state, entry = _state_dict(_averages_in(outer[entry]), file), None  # there are no others
+        is_chosen = True
     else:
         usual = outer[wrapper] if wrapper else content
         is_deeper = everything and not _tensors(usual) and not isinstance(usual, unpickle.Skipped)
@@ -128,7 +138,27 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
     match_names = caffe2 or outer.get("matching_heuristics") is True
     from_zoo = outer.get("__author__") == "Detectron2 Model Zoo"
     facts = caffe2, match_names, averages, from_zoo
-    return Checkpoint(file.name, state, sha256(file), *facts, None, location, everything)
+    return Checkpoint(file.name, state, sha256(file), *facts, None, location, everything, is_chosen)
+
+
+def _refuse_archive(file: Path) -> None:
+    """torch's own files are zip archives too, with a `data.pkl`."""
+    try:
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                names = archive.namelist()
+            names = [] if any(Path(name).name == "data.pkl" for name in names) else names
+        else:
+            with tarfile.open(file) as tar:
+                names = [member.name for member in tar if member.isfile()]
+    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError):
+        return  # reading it says what is wrong
+    if names:
+        names.sort(key=lambda name: not name.endswith((".pth", ".pkl", ".pt", ".safetensors")))
+        raise InputError(
+            f"{file} is an archive, which holds {', '.join(names[:4])}\n"
+            "  Unpack it, and pass the checkpoint in it."
+        )
 
 
 def _averages_in(entry: Any) -> Any:
@@ -155,6 +185,10 @@ def _read(file: Path, trust_code: bool) -> Any:
             if trust_code:
                 return torch.load(stream, "cpu", weights_only=False)
             return unpickle.load_torch(stream)
+        if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc")):
+            raise InputError(
+                f"{file} is a compressed archive\n  Unpack it, and pass the checkpoint in it."
+            )
         if start.startswith(b"version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
         return (pickle.load if trust_code else unpickle.load)(stream, encoding="latin1")
@@ -182,7 +216,8 @@ def _state_dict(content: Any, file: Path) -> "OrderedDict[str, torch.Tensor]":
         raise InputError(
             f"{file} holds no model weights\n  Expected a state dict, bare or as 'model'."
         )
-    tensors._metadata = dict(getattr(content, "_metadata", {}))  # type: ignore[attr-defined]
-    while prefix := next((p for p in _PREFIXES if all(k.startswith(p) for k in tensors)), None):
-        tensors = nesting.under(prefix, tensors)
+    versions = getattr(content, "_metadata", {}).items()
+    tensors._metadata = {nesting.plain(k): v for k, v in versions}  # type: ignore[attr-defined]
+    while all(key.startswith(_DISTRIBUTED) for key in tensors):
+        tensors = nesting.under(_DISTRIBUTED, tensors)
     return tensors

@@ -14,27 +14,32 @@ from yacs.config import CfgNode
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.models import zoo
-from d2trace.models.config_scripts import builds_yacs_config, run_script
+from d2trace.models.config_scripts import run_config, set_when_run
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.labels import (
-    labels_of_data_set,
+    is_built_in,
+    labels_of_data_sets,
     labels_of_file,
     read_class_names,
     with_class_names,
 )
-from d2trace.models.lazy_config import PythonConfig
+from d2trace.models.lazy_config import PythonConfig, quiet_iopath
+from d2trace.models.own_loaders import check_unseen_resizes
 from d2trace.models.placeholders import do_without
 from d2trace.models.projects import Project
 from d2trace.models.user_code import import_user_code, listed, portable_name, put_project_on_path
-from d2trace.models.yacs_config import YacsConfig
+from d2trace.models.yacs_config import YacsConfig, changes_inference
 from d2trace.models.yaml_files import read_yaml
+
+_TRAINING_SETS = {"DATASETS.TRAIN", "dataloader.train.dataset.names"}
+_TEST_SETS = {"DATASETS.TEST", "dataloader.test.dataset.names"}
 
 
 @dataclass(frozen=True)
 class LoadedConfig:
     """`name` is set for presets and zoo configs, `file` for all that were not given as objects.
 
-    `inherited_names` is the note among the info's that holds only for weights of the user's own.
+    `info_for_own_weights` lacks the names of a data set that the config has only inherited.
     """
 
     settings: YacsConfig | PythonConfig
@@ -42,7 +47,7 @@ class LoadedConfig:
     file: Path | None
     name: str | None
     weights_overridden: bool
-    inherited_names: str | None = None
+    info_for_own_weights: ModelInfo
 
 
 def load_config(
@@ -70,7 +75,8 @@ def load_config(
         settings = YacsConfig.from_settings(config, "the config", project)
     elif isinstance(config, str | os.PathLike):
         file, name = zoo.locate(os.fspath(config))
-        settings = _from_file(file, project, trust_code)
+        with quiet_iopath():
+            settings = _from_file(file, project, trust_code)
     else:
         raise InputError(
             f"a config is a file, a name, a CfgNode or a LazyConfig, not {type(config).__name__}"
@@ -81,8 +87,8 @@ def load_config(
     keys = {str(word).partition("=")[0] for word in overrides}
 
     given_names = None if class_names is None else read_class_names(class_names)
-    chosen = bool(keys & {"DATASETS.TEST", "dataloader.test.dataset.names"})
-    labels, notes, inherited = _labels(settings, file, given_names, chosen)
+    if file and file.suffix.lower() == ".py" and isinstance(settings, YacsConfig):
+        _check_main_guard(file, keys)
     source = {
         "config": recorded,
         "overrides": [str(word) for word in overrides],
@@ -96,37 +102,66 @@ def load_config(
     }
     source = json.loads(json.dumps(source, default=str))
     rule = settings.rule()
-    notes = [*settings.left_out(), *_notes_on_bands(rule), *notes]
-    info = ModelInfo(rule, labels, settings.proposal_limit, source, notes=tuple(notes))
+
+    def info_with(training_set: str | None, test_set: str | None) -> ModelInfo:
+        labels, notes = _labels(settings, file, given_names, training_set, test_set)
+        notes = [*settings.notes(), *_notes_on_bands(rule), *notes]
+        limit = settings.proposal_limit
+        return ModelInfo(rule, labels, limit, source, (), tuple(notes), settings.augments)
+
+    training_set, test_set = settings.training_set, settings.test_set
+    if keys & _TEST_SETS and not keys & _TRAINING_SETS:
+        training_set = test_set  # the user has named the classes
+    info = own = info_with(training_set, test_set)
+    if not (keys & (_TEST_SETS | _TRAINING_SETS) or _names_own_data(settings, file, name)):
+        own = info_with(*(None if is_built_in(one) else one for one in (training_set, test_set)))
     overridden = bool(keys & {"MODEL.WEIGHTS", "train.init_checkpoint"})
-    return LoadedConfig(settings, info, file, name, overridden, inherited)
+    return LoadedConfig(settings, info, file, name, overridden, own)
+
+
+def _names_own_data(settings: YacsConfig | PythonConfig, file: Path | None, name: Any) -> bool:
+    """False if its data sets may be those of a zoo config that it was only started from."""
+    if name or isinstance(settings, PythonConfig):
+        return not name
+    if file is None or file.suffix.lower() == ".py" or _is_pickle(file):
+        return False
+    return "DATASETS" in read_yaml(file, without_zoo=True)
 
 
 def _labels(
-    settings: YacsConfig | PythonConfig, file: Path | None, names: list[str] | None, chosen: bool
-) -> tuple[Labels, list[str], str | None]:
-    """Also the notes, and which of them says that the names may be only inherited."""
-    sizes, test_set = settings.head_sizes(), settings.test_set or ""
+    settings: YacsConfig | PythonConfig,
+    file: Path | None,
+    names: list[str] | None,
+    training_set: str | None,
+    test_set: str | None,
+) -> tuple[Labels, list[str]]:
+    """Also the notes."""
+    sizes = settings.head_sizes()
     labels_file = file.with_suffix(".labels.json") if file else None
     if labels_file and labels_file.is_file():
-        (labels, notes), inherited = labels_of_file(labels_file, sizes), False
+        labels, notes = labels_of_file(labels_file, sizes)
     else:
-        labels, notes = labels_of_data_set(test_set, sizes), []
-        inherited = not chosen and test_set.startswith(("coco_201", "keypoints_coco_201"))
-    if names is not None:
-        if inherited and names != labels.class_names:
+        labels, notes = labels_of_data_sets(training_set, test_set, sizes), []
+        if names is not None and names != labels.class_names and is_built_in(test_set):
             labels = replace(labels, class_ids=[])
-        return with_class_names(labels, names, sizes), notes, None
-    if not (labels.class_names if sizes.things else labels.class_names or labels.semantic_names):
-        if sizes.things != 0 or sizes.stuff:
-            notes.append("no class names are known, so results have numbers; add --class-names")
-    elif inherited:
-        note = (
-            f"the class names are COCO's, since the config's test set is {test_set}; if the model "
-            "was trained on other classes, add --class-names"
+    if names is not None:
+        return with_class_names(labels, names, sizes), notes
+    known = labels.class_names if sizes.things else labels.class_names or labels.semantic_names
+    if not known and (sizes.things != 0 or sizes.stuff):
+        notes.append(
+            "no class names are known, so results have numbers; add --class-names, or name the "
+            "data set that the model was trained on in an override"
         )
-        return labels, [*notes, note], note
-    return labels, notes, None
+    return labels, notes
+
+
+def _check_main_guard(file: Path, overridden: set[str]) -> None:
+    for key, line in set_when_run(file):
+        if changes_inference(key) and key not in overridden | {"MODEL.WEIGHTS"}:
+            raise InputError(
+                f"{file}:{line} sets {key} only when it is run as a program\n"
+                f"  Move that line to the top level, or add the override: {key} VALUE"
+            )
 
 
 def _notes_on_bands(rule: InputRule) -> list[str]:
@@ -134,7 +169,7 @@ def _notes_on_bands(rule: InputRule) -> list[str]:
         return []
     how = (
         "as floats, with no antialiasing"
-        if rule.channels > 4
+        if rule.ranges or rule.channels > 4
         else "as bytes, with Pillow, which takes the last one for transparency"
     )
     return [
@@ -145,12 +180,14 @@ def _notes_on_bands(rule: InputRule) -> list[str]:
 
 def _from_file(file: Path, project: Project, trust_code: bool) -> YacsConfig | PythonConfig:
     if file.suffix.lower() == ".py":
-        if not file.is_relative_to(zoo.zoo_folder().resolve()):
-            put_project_on_path(file)
-        if builds_yacs_config(file):
-            script = run_script(file)
-            return YacsConfig(script.cfg, Project([script, *project.modules]))
-        return PythonConfig.from_file(file)
+        if file.is_relative_to(zoo.zoo_folder().resolve()):
+            return PythonConfig.from_file(file)
+        put_project_on_path(file)
+        cfg, script = run_config(file)
+        if isinstance(cfg, DictConfig):
+            return PythonConfig(cfg, str(file))
+        check_unseen_resizes(file, script)
+        return YacsConfig(cfg, Project([script, *project.modules]))
     if file.is_file() and _is_pickle(file):
         return _unpickled(file, project, trust_code)
     settings = read_yaml(file)

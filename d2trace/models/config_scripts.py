@@ -1,48 +1,151 @@
-"""Python files that build a yacs `cfg`, as notebooks do. Other .py configs are LazyConfigs."""
+"""Runs a .py config, be it a LazyConfig or a script that builds a yacs `cfg`.
+
+Statements that would train or write are left out, provided that the config cannot depend on them.
+"""
+
+import __future__
 
 import ast
 import hashlib
+import re
 import sys
-from importlib.util import module_from_spec, spec_from_file_location
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from detectron2.config import lazy
+from detectron2.engine import TrainerBase
+from omegaconf import DictConfig, ListConfig
 from yacs.config import CfgNode
 
 from d2trace.errors import InputError
+from d2trace.models.harmless import Stopped, harmless
 from d2trace.models.user_code import describe_failure, next_step, put_on_path
 
+_SETTING_CALL = re.compile(r"(merge|register|add|set|setattr|apply|append|extend|update)(_|$)")
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_GUARD = 'if __name__ == "__main__"'
 
-def builds_yacs_config(file: Path) -> bool:
-    """Told from the text, since each kind is run in its own way, and must run only once."""
+
+def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
+    """A script runs once for each content, since it cannot register a data set or class twice."""
     try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError, OSError):
-        return False  # loading it says what is wrong
-    names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    names |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    return "get_cfg" in names or ("cfg" in names and "model" not in names)
-
-
-def run_script(file: Path) -> ModuleType:
-    """Once for each content: a script that registers a data set or a class cannot run twice."""
-    name = f"config_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        put_on_path(file.parent)
-        spec = spec_from_file_location(name, file)
-        assert spec is not None
-        module = sys.modules[name] = module_from_spec(spec)
-        try:
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            del sys.modules[name]
+        text = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read config {file}: {error.strerror}") from error
+    name = f"config_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
+    if name in sys.modules and isinstance(known := _config_in(sys.modules[name]), CfgNode):
+        return known, sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)
+    # With these, a relative import finds its file as in any LazyConfig.
+    module.__file__, module.__package__ = str(file), lazy._random_package_name(str(file))
+    try:
+        with harmless(), ExitStack() as stack:
+            imports = lazy._patch_import()
+            imports.__enter__()
+            stack.callback(imports.__exit__, None, None, None)  # v0.6 skips its end on an error
+            tree = ast.parse(text, file)
+            if "cfg" in _names(tree, ast.expr_context):  # a script imports its neighbours
+                put_on_path(file.parent)
+            _run(tree, module)
+    except (Exception, SystemExit, Stopped) as error:
+        del sys.modules[name]
+        if isinstance(error, Stopped):
             raise InputError(
-                f"cannot load config {file}\n  {describe_failure(error)}\n  "
-                + next_step(error, "Keep only the lines that build `cfg`.")
-            ) from error
-    if not isinstance(getattr(sys.modules[name], "cfg", None), CfgNode):
+                f"{error}, which reading a config never does, and the config may depend on it\n"
+                f"  Move that step under `{_GUARD}`, or pass the config.yaml that training saved."
+            ) from None
         raise InputError(
-            f"{file} leaves no CfgNode in `cfg`\n"
-            '  Assign it at the top level, and not under `if __name__ == "__main__"`.'
+            f"cannot load config {file}\n  {describe_failure(error)}\n  "
+            + next_step(error, "Correct that line. Keep only the lines that build the config.")
+        ) from error
+    if (config := _config_in(module)) is None:
+        raise InputError(
+            f"{file} leaves no CfgNode in `cfg`, and defines no `model`\n"
+            f"  Assign one at the top level, and not under `{_GUARD}`."
         )
-    return sys.modules[name]
+    return config, module
+
+
+def set_when_run(file: Path) -> Iterator[tuple[str, int]]:
+    """The keys of `cfg` that a script sets only under its main guard, and their lines."""
+    for statement in ast.parse(file.read_bytes()).body:
+        if isinstance(statement, ast.If) and "__name__" in _names(statement.test, ast.Load):
+            for node in (node for inner in statement.body for node in ast.walk(inner)):
+                is_set = isinstance(getattr(node, "ctx", None), ast.Store)
+                if is_set and isinstance(node, ast.Attribute) and _root(node) == "cfg":
+                    yield ast.unparse(node).removeprefix("cfg."), node.lineno
+
+
+def _config_in(module: ModuleType) -> CfgNode | DictConfig | None:
+    space = vars(module)
+    cfg, model = space.get("cfg"), space.get("model")
+    is_lazy = isinstance(model, DictConfig | dict) and not isinstance(model, CfgNode)
+    if isinstance(cfg, CfgNode) and not (is_lazy and "_target_" in space["model"]):
+        return cfg
+    if not is_lazy:
+        return cfg if isinstance(cfg, DictConfig) else None
+    sections = {
+        name: lazy._cast_to_config(value)
+        for name, value in space.items()
+        if isinstance(value, DictConfig | ListConfig | dict)
+        and not (name.startswith("_") or isinstance(value, CfgNode))
+    }
+    return DictConfig(sections, flags={"allow_objects": True})
+
+
+def _run(tree: ast.Module, module: ModuleType) -> None:
+    space, file = vars(module), str(module.__file__)
+    missing: dict[str, Stopped] = {}  # the names that a statement which was left out would bind
+    for statement in tree.body:
+        needed = set() if isinstance(statement, _DEFINITIONS) else _names(statement, ast.Load)
+        stop = next((missing[name] for name in sorted(needed & missing.keys())), None)
+        if stop is None:
+            features = (one for one in space.values() if type(one) is type(__future__.annotations))
+            flags = reduce(or_, (one.compiler_flag for one in features), 0)
+            try:
+                exec(compile(ast.Module([statement], []), file, "exec", flags, True), space)
+            except Stopped as error:
+                stop = error
+        if stop is None:
+            missing = {name: why for name, why in missing.items() if name not in space}
+            continue
+        if _cuts_own_code_short(stop) or _may_configure(statement, space, missing):
+            raise stop
+        for name in _names(statement, ast.Store):
+            space.pop(name, None)
+            missing[name] = stop
+
+
+def _cuts_own_code_short(stop: Stopped) -> bool:
+    """The rest of a function or module of the user's could do anything, unlike a trainer's."""
+    return any(not isinstance(at.f_locals.get("self"), TrainerBase) for at, _ in stop.frames[1:])
+
+
+def _may_configure(statement: ast.stmt, space: dict[str, Any], missing: dict[str, Any]) -> bool:
+    bound = _names(statement, ast.Store)
+    if "cfg" in bound or any(isinstance(space.get(one), CfgNode | DictConfig) for one in bound):
+        return True
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call):
+            changes = bool(_SETTING_CALL.match(ast.unparse(node.func).rpartition(".")[2]))
+        else:
+            changes = isinstance(node, ast.Attribute | ast.Subscript)
+            changes = changes and not isinstance(getattr(node, "ctx", None), ast.Load)
+        if changes and _root(node) not in missing.keys() | bound:
+            return True
+    return False
+
+
+def _names(tree: ast.AST, use: type) -> set[str]:
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
+
+
+def _root(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None

@@ -11,15 +11,37 @@ from d2trace.models.build import build_model, describe
 from d2trace.models.checkpoints import read_checkpoint
 from d2trace.models.copies import unwrapped
 from d2trace.models.fingerprint import state_digest
-from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
+from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 
 _NO_WEIGHTS = {"weights": None, "weights_sha256": None, "random_weights": False, "ema": False}
 
 
-def resolve(model: Any, config: Any, options: dict[str, Any]) -> tuple[nn.Module, ModelInfo]:
-    """`model` is a config, a live model or a DefaultPredictor. `options` are `build_model`'s."""
+def resolve(
+    model: Any, config: Any, options: dict[str, Any], may_augment: bool = False
+) -> tuple[nn.Module, ModelInfo]:
+    """`model` is a config, a live model or a DefaultPredictor. `options` are `build_model`'s.
+
+    `may_augment` is for uses to which test-time augmentation makes no difference.
+    """
     if isinstance(getattr(model, "model", None), nn.Module) and not isinstance(model, nn.Module):
-        model, config = _inside_predictor(model, config)
+        return _of_predictor(model, config, options)
+    model, info = _of_model(model, config, options)
+    if any(cls.__name__.endswith("WithTTA") for cls in type(model).__mro__):
+        raise InputError(
+            f"{type(model).__name__} runs test-time augmentation, which cannot be exported\n"
+            "  Pass the model inside it, which makes one pass."
+        )
+    if info.augments and not may_augment:
+        raise InputError(
+            "the config sets TEST.AUG.ENABLED, and test-time augmentation cannot be exported\n"
+            "  To export one pass, whose AP is usually lower, set: TEST.AUG.ENABLED False"
+        )
+    return model, info
+
+
+def _of_model(
+    model: Any, config: Any, options: dict[str, Any], own_weights: bool = False
+) -> tuple[nn.Module, ModelInfo]:
     if not isinstance(model, nn.Module):
         model = build_model(model, **options)
         return model, getattr(model, INFO_ATTRIBUTE)
@@ -36,11 +58,8 @@ def resolve(model: Any, config: Any, options: dict[str, Any]) -> tuple[nn.Module
             f"a live model is exported as it is\n  Pass {' and '.join(given)} to build_model."
         )
     own: ModelInfo | None = getattr(model, INFO_ATTRIBUTE, None)
-    info = (
-        own
-        if config is None
-        else describe(config, **{n: options[n] for n in with_config if n in options})
-    )
+    keywords = {name: options[name] for name in with_config if name in options}
+    info = own if config is None else describe(config, **keywords, own_weights=own_weights)
     if info is None:
         raise InputError(
             "a model does not know how its images are resized, nor their channel order\n"
@@ -65,26 +84,15 @@ def weights_record(model: nn.Module, file: Any, trust_code: bool) -> dict[str, A
     return {**_NO_WEIGHTS, "weights": os.path.abspath(file), "weights_sha256": checkpoint.sha256}
 
 
-def _inside_predictor(predictor: Any, config: Any) -> tuple[nn.Module, Any]:
-    from detectron2.data.transforms import ResizeShortestEdge
-    from detectron2.engine import DefaultPredictor
+def _of_predictor(
+    predictor: Any, config: Any, options: dict[str, Any]
+) -> tuple[nn.Module, ModelInfo]:
+    """A DefaultPredictor makes one pass, whatever its config says."""
+    from d2trace.models.own_loaders import rule_of_predictor
 
-    if type(predictor).__call__ is not DefaultPredictor.__call__:
-        raise InputError(
-            f"{type(predictor).__name__} has a __call__ of its own, which an export would leave "
-            "out\n  Move that code into the model, or pass predictor.model and config=cfg."
-        )
-    cfg = (predictor.cfg if config is None else config).clone()
-    cfg.defrost()
-    resize = predictor.aug
-    stock = ResizeShortestEdge(cfg.INPUT.MIN_SIZE_TEST)
-    plain = type(resize) is ResizeShortestEdge and resize.interp == stock.interp
-    if not plain or len(set(resize.short_edge_length)) != 1:
-        raise InputError(
-            f"the predictor's `aug` cannot be put in a graph: {resize}\n"
-            "  Use one bilinear ResizeShortestEdge with one size."
-        )
-    # It runs by these attributes, which scripts change after it has read the config.
-    cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST = resize.short_edge_length[0], resize.max_size
-    cfg.INPUT.FORMAT = predictor.input_format
-    return predictor.model, cfg
+    rule_of_predictor(predictor, InputRule())  # says so if it is something else
+    cfg = predictor.cfg if config is None else config
+    from_zoo = not cfg.MODEL.WEIGHTS or cfg.MODEL.WEIGHTS.endswith(".pkl")  # training saves .pth
+    model, info = _of_model(predictor.model, cfg, options, own_weights=not from_zoo)
+    rule = rule_of_predictor(predictor, info.rule)
+    return model, replace(info, rule=rule, augments=False)

@@ -1,10 +1,13 @@
 """What a config knows about a model that the `nn.Module` itself does not."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
+from d2trace.signature import at_depth
 
 INFO_ATTRIBUTE = "d2trace_info"
 
@@ -17,6 +20,8 @@ class InputRule:
     `fixed_size` (height, width) replaces that rule; with neither, the image keeps its size.
     Only three channels are ever reordered. `dtype` is that of the tensor which the model is given:
     float32 from `DefaultPredictor`, uint8 from a test loader.
+    `ranges` is set for a model that takes 16-bit or float values as they are stored: a dark and a
+    bright value for each of the image's channels, by which made-up pictures are scaled.
     """
 
     channel_order: str = "BGR"
@@ -25,10 +30,33 @@ class InputRule:
     fixed_size: tuple[int, int] | None = None
     channels: int = 3
     dtype: str = "float32"
+    ranges: tuple[tuple[float, float], ...] | None = None
+
+    @property
+    def pixel_type(self) -> str:
+        """Of the image before it is resized."""
+        return "float32" if self.ranges else "uint8"
+
+    @property
+    def grey_level(self) -> float:
+        """What a step of 1 is to a model that takes bytes."""
+        return min(high - low for low, high in self.ranges or [(0, 255)]) / 255
+
+    def at_depth(self, picture: np.ndarray) -> np.ndarray:
+        return at_depth(picture, self.ranges)
 
 
-def input_rule(setting: str, order: str, channels: int, dtype: str, **sizes: Any) -> InputRule:
-    """The rule for the image format `order`, which the config gives as `setting`."""
+def input_rule(
+    setting: str, order: str, channels: int, dtype: str, ranges: Any = None, **sizes: Any
+) -> InputRule:
+    """The rule for the image format `order`, which the config gives as `setting`.
+
+    `ranges` are in the model's order of channels.
+    """
+    if ranges:
+        rule = input_rule(setting, order, channels, dtype, **sizes)
+        ranges = ranges[::-1] if rule.channel_order == "BGR" else ranges
+        return replace(rule, dtype="float32", ranges=ranges)
     if order in ("L", "RGBA"):  # DefaultPredictor refuses these, which leaves the test loader
         return InputRule(order, channels=len(order), dtype="uint8", **sizes)
     if order not in ("BGR", "RGB"):
@@ -44,7 +72,8 @@ class ModelInfo:
 
     `proposal_limit` is set for models that take proposals as an input.
     `reference_notes` says where the eager model had to differ from stock detectron2 to run.
-    `notes` names what would change the results and is left out, such as test-time augmentation.
+    `notes` says what the user should know of it. `augments` is set if its config asks for test-time
+    augmentation.
     """
 
     rule: InputRule
@@ -53,3 +82,4 @@ class ModelInfo:
     source: dict[str, Any] = field(default_factory=dict)
     reference_notes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    augments: bool = False

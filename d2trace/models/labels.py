@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -11,6 +12,9 @@ from detectron2.data import MetadataCatalog
 
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
+
+_BUILT_IN = re.compile(r"(keypoints_)?coco_201|lvis_v|cityscapes_fine_|voc_20|ade20k_sem_seg_")
+_SPLIT = re.compile(r"train(ing)?|(mini)?val(id(ation)?)?|test(ing)?|[\W_]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,23 @@ class HeadSizes:
     def shared(self) -> bool:
         """Whether objects and regions are numbered together, as in Mask2Former."""
         return self.guessed and self.things == self.stuff
+
+
+def is_built_in(data_set: str | None) -> bool:
+    return bool(_BUILT_IN.match(data_set or ""))
+
+
+def labels_of_data_sets(training: str | None, test: str | None, sizes: HeadSizes) -> Labels:
+    """Those of the training set. The test set stands in if it is another split of the same data."""
+    trained, tested = (labels_of_data_set(name, sizes) for name in (training, test))
+    names = [(one.class_names, one.semantic_names) for one in (trained, tested)]
+    if training is None or names[0] == names[1] and any(names[0]):
+        return tested
+    if is_built_in(training) and not is_built_in(test) and any(names[1]):
+        return tested  # it is the training set that was inherited
+    if any(names[0]) or _SPLIT.sub("", training) != _SPLIT.sub("", test or ""):
+        return trained
+    return tested
 
 
 def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:

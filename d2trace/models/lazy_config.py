@@ -4,7 +4,8 @@ import copy
 import difflib
 import inspect
 import pydoc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,25 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from d2trace.errors import InputError
+from d2trace.models import ema
+from d2trace.models.depth import pixel_ranges
 from d2trace.models.info import InputRule
 from d2trace.models.labels import HeadSizes
 from d2trace.models.mappers import MAPPER, rule_of_mapper
 from d2trace.models.user_code import describe_failure, next_step
 
 _ABSENT = object()
+PIXEL_TYPE = "dataloader.pixel_type"  # d2trace's own key
+
+
+@contextmanager
+def quiet_iopath() -> Iterator[None]:
+    """iopath 0.1.9 prints a traceback from its unfinished telemetry after a few reads."""
+    was_on, PathManager._enable_logging = getattr(PathManager, "_enable_logging", False), False
+    try:
+        yield
+    finally:
+        PathManager._enable_logging = was_on
 
 
 class PythonConfig:
@@ -33,9 +47,7 @@ class PythonConfig:
 
     @classmethod
     def from_file(cls, file: Path) -> "PythonConfig":
-        # iopath 0.1.9 prints a traceback from its unfinished telemetry after a few reads.
-        logging_was_on = getattr(PathManager, "_enable_logging", False)
-        PathManager._enable_logging = False
+        """One of the zoo, or one saved as YAML."""
         try:
             cfg = LazyConfig.load(str(file))
         except Exception as error:
@@ -45,8 +57,6 @@ class PythonConfig:
             raise InputError(
                 f"cannot load config {file}\n  {describe_failure(error)}\n  {hint}"
             ) from error
-        finally:
-            PathManager._enable_logging = logging_was_on
         return cls(cfg, str(file))
 
     def override(self, words: Sequence[Any]) -> None:
@@ -78,6 +88,25 @@ class PythonConfig:
         return names if isinstance(names, str) else next(iter(names), None)
 
     @property
+    def training_set(self) -> str | None:
+        names = self._get("dataloader.train.dataset.names") or ()
+        return names if isinstance(names, str) else next(iter(names), None)
+
+    @property
+    def output_folder(self) -> str:
+        return self._get("train.output_dir") or ""
+
+    @property
+    def augments(self) -> bool:
+        """No key says so: such a config wraps its model."""
+        return False
+
+    @property
+    def evaluates_ema(self) -> bool | None:
+        train = self._get("train")
+        return ema.asked_for(train) if isinstance(train, DictConfig) else None
+
+    @property
     def proposal_limit(self) -> int | None:
         mapper = self._get(MAPPER)
         return mapper.get("precomputed_proposal_topk") if isinstance(mapper, DictConfig) else None
@@ -88,10 +117,12 @@ class PythonConfig:
                 "dataloader.test.collate_fn could change the pixels that the model sees\n"
                 "  If it leaves them alone, add: dataloader.test.collate_fn=null"
             )
-        means = self._get("model.pixel_mean")
-        return rule_of_mapper(self._get(MAPPER), len(means) if isinstance(means, Sequence) else 3)
+        means, spreads = (self._get(f"model.pixel_{name}") for name in ("mean", "std"))
+        means, spreads = (one if isinstance(one, Sequence) else () for one in (means, spreads))
+        ranges = pixel_ranges(means, spreads, self._get(PIXEL_TYPE), PIXEL_TYPE, None)
+        return rule_of_mapper(self._get(MAPPER), len(means) or 3, ranges)
 
-    def left_out(self) -> list[str]:
+    def notes(self) -> list[str]:
         return []
 
     def head_sizes(self) -> HeadSizes:
@@ -112,7 +143,7 @@ class PythonConfig:
 
     def _check_key(self, key: str) -> None:
         """LazyConfig adds a mistyped key without a word, and the override then does nothing."""
-        if self._get(key, _ABSENT) is not _ABSENT:
+        if key == PIXEL_TYPE or self._get(key, _ABSENT) is not _ABSENT:
             return
         section, _, name = key.rpartition(".")
         parent = self._get(section) if section else self.cfg

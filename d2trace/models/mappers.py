@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from detectron2.config import instantiate
 from detectron2.data import DatasetMapper, transforms
+from fvcore.transforms import NoOpTransform
 from omegaconf import DictConfig
 from PIL import Image
 
@@ -27,7 +28,7 @@ _EQUIVALENT = {("detrex", "DetrDatasetMapper")}
 _INTO_THE_MODEL = "If it changes pixels, do that in the model's forward, where it is traced."
 
 
-def rule_of_mapper(mapper: Any, means: int) -> InputRule:
+def rule_of_mapper(mapper: Any, means: int, ranges: Any = None) -> InputRule:
     """`mapper` is the config's entry, and `means` the number of the model's pixel means."""
     if mapper is not None and not isinstance(mapper, DictConfig):
         _refuse(mapper, "is an object, and does not say in the config what it does", settable=False)
@@ -47,7 +48,8 @@ def rule_of_mapper(mapper: Any, means: int) -> InputRule:
     steps = [instantiate(step) for step in [*steps, *(mapper.get("augmentation_with_crop") or ())]]
     # A single mean is broadcast over the three colours.
     channels = means if means > 1 else 3
-    rule = input_rule(f"{MAPPER}.image_format", order, channels, "uint8", **_sizes(steps))
+    sizes = sizes_of(steps, f"{MAPPER}.augmentations")
+    rule = input_rule(f"{MAPPER}.image_format", order, channels, "uint8", ranges, **sizes)
     if equivalent and not _follows(instantiate(mapper), rule):
         _refuse(target, "does more than its augmentation says")
     return rule
@@ -91,22 +93,24 @@ def _refuse(mapper: Any, reason: str, where: Any = None, settable: bool = True) 
     )
 
 
-def _sizes(steps: list) -> dict[str, Any]:
+def sizes_of(steps: list, setting: str) -> dict[str, Any]:
+    """The fields of an `InputRule` for the augmentations `steps`."""
+    steps = [step for step in steps if not isinstance(getattr(step, "tfm", step), NoOpTransform)]
     if not steps:
         return {}
     step = steps[0]
     if len(steps) == 1 and getattr(step, "interp", None) == Image.Resampling.BILINEAR:
         if type(step) is transforms.Resize:
-            return {"fixed_size": (step.shape[0], step.shape[1])}
+            return {"fixed_size": (int(step.shape[0]), int(step.shape[1]))}
         if type(step) is transforms.ResizeShortestEdge and len({*step.short_edge_length}) == 1:
-            size = step.short_edge_length[0]
-            return {"min_size": size, "max_size": step.max_size} if size else {}
+            size = int(step.short_edge_length[0])
+            return {"min_size": size, "max_size": int(step.max_size)} if size else {}
     listed = [
         str(step) if type(step).__module__.startswith("detectron2.") else _named(step)
         for step in steps
     ]
     raise InputError(
-        f"{MAPPER}.augmentations cannot be put in a graph: {', '.join(listed)}\n"
+        f"{setting} cannot be put in a graph: {', '.join(listed)}\n"
         "  Use one bilinear ResizeShortestEdge or Resize with one size, or none.\n"
         "  Change pixels in the model's forward, where it is traced."
     )

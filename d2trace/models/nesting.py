@@ -1,5 +1,6 @@
 """Finds a model's tensors in a checkpoint, under any prefix and at any depth."""
 
+import re
 import shlex
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,14 @@ from d2trace.errors import InputError
 
 State = Mapping[str, Tensor]
 CHOICE = "::"  # between a file's name and the place in it
+USUAL = "plain"  # as a place: the weights that detectron2 itself would load
 _DEEPEST = 8
+# What torch.compile, activation checkpointing and FSDP put around any module.
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
+
+
+def plain(path: str) -> str:
+    return _WRAPPER.sub("", path).removesuffix(".")
 
 
 def flattened(content: Any) -> "OrderedDict[str, Tensor]":
@@ -30,10 +38,10 @@ def _gather(value: Any, path: str, found: Any, outer: tuple[int, ...]) -> None:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
     if isinstance(value, Tensor):
-        found[path[:-1]] = value
+        found[plain(path[:-1])] = value
     elif isinstance(value, Mapping | list | tuple) and id(value) not in outer[:_DEEPEST]:
         for layer, version in getattr(value, "_metadata", {}).items():
-            found._metadata[f"{path}{layer}".removesuffix(".")] = version
+            found._metadata[plain(f"{path}{layer}")] = version
         for key, inner in _members(value) if len(outer) < _DEEPEST else ():
             _gather(inner, f"{path}{key}.", found, (*outer, id(value)))
 
@@ -67,7 +75,8 @@ def fitting_prefixes(everything: State, wanted: State) -> list[str]:
 
 def which_one(location: str, prefixes: list[str]) -> InputError:
     choices = (
-        f"--weights {shlex.quote(location + CHOICE + one.removesuffix('.'))}" for one in prefixes
+        f"--weights {shlex.quote(location + CHOICE + (one.removesuffix('.') or USUAL))}"
+        for one in prefixes
     )
     return InputError(
         f"{location} holds {len(prefixes)} sets of weights that fit this model\n"

@@ -20,7 +20,7 @@ def eager_inputs(
 ) -> dict[str, Any]:
     """The dict that `DefaultPredictor`, or the config's test loader, gives the model for `image`.
 
-    `image` is H x W x C bytes, and RGB if C is 3. `proposals` are XYXY boxes in its pixels.
+    `image` is H x W x C, and RGB if C is 3. `proposals` are XYXY boxes in its pixels.
     """
     rule = info.rule
     if image.ndim != 3 or image.shape[2] != rule.channels:
@@ -29,7 +29,7 @@ def eager_inputs(
             f"{' x '.join(map(str, image.shape))}\n  Pass an image with as many channels."
         )
     pixels = image[:, :, ::-1] if rule.channels == 3 and rule.channel_order == "BGR" else image
-    if rule.channels > 4:  # Pillow has no such mode, so detectron2 can resize them only as floats
+    if rule.ranges or rule.channels > 4:  # Pillow has no such mode: detectron2 resizes floats
         pixels = pixels.astype(np.float32)
     transform = _resize_of(rule, pixels)
     resized = transform.apply_image(pixels)

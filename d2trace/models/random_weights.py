@@ -102,6 +102,9 @@ def _sample_input(info: ModelInfo) -> dict[str, Any]:
         corners = torch.rand(64, 2, 2).sort(1).values * min(height, width)
         proposals = corners.flatten(1).numpy()
     unresized = replace(info, rule=replace(info.rule, fixed_size=(height, width)))
-    inputs = eager_inputs(unresized, planes.permute(1, 2, 0).byte().numpy(), proposals=proposals)
+    picture = info.rule.at_depth(planes.permute(1, 2, 0).byte().numpy())
+    inputs = eager_inputs(unresized, picture, proposals=proposals)
+    if info.rule.ranges:
+        return inputs
     # Unrounded where the type allows: `verify` must draw the weights of earlier exports again.
     return {**inputs, "image": planes.to(inputs["image"].dtype)}

@@ -27,6 +27,6 @@ def drawn_scene(height: int, width: int, seed: int = 0, channels: int = 3) -> np
 
 
 def resized(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    bands = (Image.fromarray(band) for band in np.moveaxis(image, 2, 0))
+    bands = (Image.fromarray(np.ascontiguousarray(band)) for band in np.moveaxis(image, 2, 0))
     scaled = (band.resize((size[1], size[0]), Image.Resampling.BICUBIC) for band in bands)
     return np.stack([np.asarray(band) for band in scaled], 2)

@@ -69,8 +69,16 @@ def import_user_code(name: str) -> ModuleType:
     path = Path(name).expanduser().resolve() if _is_path(name) else None
     dotted = name if path is None else _root_and_name(path)[1]
     make_findable(name)
+    from d2trace.models.harmless import Stopped, harmless
+
     try:
-        module = importlib.import_module(dotted)
+        with harmless(may_add=True):
+            module = importlib.import_module(dotted)
+    except Stopped as stop:
+        raise InputError(
+            f"--import {name} was stopped: {stop}\n"
+            '  Move that step under `if __name__ == "__main__"`.'
+        ) from None
     except Exception as error:
         hint = "Give a module that Python can import, a .py file or a package folder."
         if not f"{dotted}.".startswith(f"{missing_module(error)}."):

@@ -10,12 +10,17 @@ from torch import nn
 from yacs.config import CfgNode
 
 from d2trace.errors import InputError
+from d2trace.models import ema
+from d2trace.models.depth import pixel_ranges
 from d2trace.models.info import InputRule, input_rule
 from d2trace.models.labels import HeadSizes
+from d2trace.models.own_loaders import rule_of_code
 from d2trace.models.projects import Project
 from d2trace.models.yaml_files import NeedsCode
 
 NEW_KEYS = "ALLOW_NEW_KEYS"  # an override that is no key itself
+PIXEL_TYPE = "INPUT.PIXEL_TYPE"  # d2trace's own key
+_OF_DETECTRON_1 = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "FAST_RCNN.ROI_BOX_HEAD", "FPN.FPN_ON")
 # Keys that inference never reads. They may be unknown to this detectron2, or of any type.
 _INERT = re.compile(
     r"(SOLVER|DATALOADER|GLOBAL|OUTPUT_DIR|SEED|VIS_PERIOD|CUDNN_BENCHMARK|FLOAT32_PRECISION)\b"
@@ -30,6 +35,8 @@ _FOR_TRAINING = re.compile(
 )
 # Keys that do change inference, with the value that means "as in versions without the key".
 _NEUTRAL_VALUES = {"MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False}
+_STOCK_ARCHITECTURES = {"GeneralizedRCNN", "PanopticFPN", "ProposalNetwork", "RetinaNet"}
+_STOCK_ARCHITECTURES |= {"SemanticSegmentor", "PanopticDeepLab"}
 _PROJECT_OF_KEY = {
     "MODEL.PANOPTIC_DEEPLAB": "panoptic_deeplab",
     "MODEL.INS_EMBED_HEAD": "panoptic_deeplab",
@@ -78,6 +85,12 @@ class YacsConfig:
         for key, value in pairs.items():
             if not self._set(key, value, "override"):
                 unknown[key] = value, "override"
+        if old := next((key for key in _OF_DETECTRON_1 if key in self._unknown), None):
+            raise InputError(
+                f"{self._unknown[old][1]} is a config of Detectron 1 (Caffe2) or of a port of it, "
+                f"as {old} shows\n  Describe the model in a detectron2 config. Start from one of "
+                "the zoo's Detectron1-Comparisons, which read such weights."
+            )
         for key, (value, origin) in unknown.items():
             if not (allowed and self._set(key, value, origin, may_add=True)):
                 raise InputError(self._unknown_keys(list(unknown), origin))
@@ -97,6 +110,23 @@ class YacsConfig:
         return names if isinstance(names, str) else next(iter(names), None)
 
     @property
+    def training_set(self) -> str | None:
+        names = self.cfg.DATASETS.TRAIN
+        return names if isinstance(names, str) else next(iter(names), None)
+
+    @property
+    def output_folder(self) -> str:
+        return self.cfg.OUTPUT_DIR
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.cfg.TEST.AUG.ENABLED)
+
+    @property
+    def evaluates_ema(self) -> bool | None:
+        return ema.asked_for(self.cfg)
+
+    @property
     def proposal_limit(self) -> int | None:
         given = self.cfg.MODEL.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals"
         return self.cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST if given else None
@@ -110,22 +140,15 @@ class YacsConfig:
             )
         sizes = {"min_size": given.MIN_SIZE_TEST, "max_size": given.MAX_SIZE_TEST}
         sizes = sizes if given.MIN_SIZE_TEST else {}
-        channels = len(self.cfg.MODEL.PIXEL_MEAN)
-        return input_rule("INPUT.FORMAT", given.FORMAT, channels, "float32", **sizes)
+        model = self.cfg.MODEL
+        means, is_stock = model.PIXEL_MEAN, model.META_ARCHITECTURE in _STOCK_ARCHITECTURES
+        ranges = pixel_ranges(means, model.PIXEL_STD, given.get("PIXEL_TYPE"), PIXEL_TYPE, is_stock)
+        rule = input_rule("INPUT.FORMAT", given.FORMAT, len(means), "float32", ranges, **sizes)
+        return rule_of_code(self.project.modules, self.cfg, rule)
 
-    def left_out(self) -> list[str]:
-        """Notes on the settings that change a training run's results, and not the model's."""
-        added = (
-            f"detectron2 does not know {', '.join(self._added)}; only your own code can read that"
-        )
-        notes = [added] if self._added else []
-        if not self.cfg.TEST.AUG.ENABLED:
-            return notes
-        return [
-            *notes,
-            "TEST.AUG.ENABLED is set, and test-time augmentation is left out, as in "
-            "DefaultPredictor; expect the AP of one pass at INPUT.MIN_SIZE_TEST",
-        ]
+    def notes(self) -> list[str]:
+        added = ", ".join(self._added)
+        return [f"detectron2 does not know {added}; only your own code can read that"] * bool(added)
 
     def head_sizes(self) -> HeadSizes:
         model = self.cfg.MODEL
@@ -157,7 +180,7 @@ class YacsConfig:
     def _set(self, key: str, value: Any, origin: str, may_add: bool = False) -> bool:
         """False if there is no such key."""
         *sections, name = key.split(".")
-        node = self.cfg
+        node, may_add = self.cfg, may_add or key == PIXEL_TYPE
         for section in sections:
             if section not in node and (may_add or node.is_new_allowed()):
                 node[section] = type(node)(new_allowed=True)
@@ -225,6 +248,11 @@ def _code_in(value: Any) -> Iterator[NeedsCode]:
     elif isinstance(value, list | tuple | dict):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _code_in(inner)
+
+
+def changes_inference(key: str) -> bool:
+    is_data = key.startswith(("DATASETS.", "INPUT.CROP"))
+    return not (is_data or _INERT.match(key) or _FOR_TRAINING.match(key) and _is_stock(key))
 
 
 def _is_stock(key: str) -> bool:

@@ -1,6 +1,5 @@
 """Reads a YAML config and its `_BASE_` chain into one dict, running no code."""
 
-import codecs
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,12 @@ def _python_tag(loader: _Loader, tag: str, node: Any) -> Any:
 _Loader.add_multi_constructor(_PYTHON, _python_tag)
 
 
-def read_yaml(file: Path, trust_code: bool = False, _chain: tuple[Path, ...] = ()) -> dict:
+def read_yaml(
+    file: Path, trust_code: bool = False, without_zoo: bool = False, _chain: tuple[Path, ...] = ()
+) -> dict:
+    """`without_zoo` gives only what the user's own files say."""
+    if without_zoo and file.resolve().is_relative_to(zoo_folder().resolve()):
+        return {}
     chain = (*_chain, file.resolve())
     if chain[-1] in _chain:
         circle = " -> ".join(link.name for link in chain)
@@ -63,18 +67,9 @@ def read_yaml(file: Path, trust_code: bool = False, _chain: tuple[Path, ...] = (
     for base in bases if isinstance(bases, list) else [bases]:
         if isinstance(base, NeedsCode):
             raise base.refusal(file)
-        _merge(merged, read_yaml(_base_file(str(base), file), trust_code, chain))
+        _merge(merged, read_yaml(_base_file(str(base), file), trust_code, without_zoo, chain))
     _merge(merged, settings)
     return merged
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # what older Windows editors save
 
 
 def _parse(file: Path, trust_code: bool) -> dict:
@@ -84,7 +79,7 @@ def _parse(file: Path, trust_code: bool) -> dict:
                 f"{file} is over the {_MOST_BYTES / 1e6:g} MB that a config may have\n"
                 "  A checkpoint goes after --weights, not --config."
             )
-        loader = (yaml.UnsafeLoader if trust_code else _Loader)(_decode(file.read_bytes()))
+        loader = (yaml.UnsafeLoader if trust_code else _Loader)(file.read_bytes())
         _check_extent(tree := loader.get_single_node(), file)
         settings = tree and loader.construct_document(tree)
     except OSError as error:
@@ -96,7 +91,8 @@ def _parse(file: Path, trust_code: bool) -> dict:
         raise InputError(f"{file} is not valid YAML\n  {where}{error.problem}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(
-            f"{file} is not a YAML text file\n  A checkpoint goes after --weights, not --config."
+            f"{file} is not a YAML text file in UTF-8\n"
+            "  Save it as UTF-8. A checkpoint goes after --weights, not --config."
         ) from error
     if isinstance(settings, NeedsCode):
         raise settings.refusal(file)

@@ -61,7 +61,7 @@ def part_of(
     find_part(model, path)
     reference, recorder = (working_copy(model, threshold, False) for _ in range(2))
     setattr(recorder, INFO_ATTRIBUTE, info)
-    pictures = read_samples(sample_images, info.rule.channels)
+    pictures = read_samples(sample_images, info.rule.channels, info.rule.pixel_type)
     calls = recorded_calls(recorder, path, info, pictures or {"a picture": picture_for(recorder)})
     return Subject(find_part(reference, path), path, with_repairs(info, reference), calls, [])
 

@@ -12,6 +12,7 @@ from d2trace.models.checkpoints import read_checkpoint
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.fingerprint import state_digest
 from d2trace.models.saved import MARK
+from d2trace.publish import check_replaceable, note_written
 from d2trace.quantized.observers import freeze_scales
 from d2trace.symbolic.modes import ModeDifference
 from d2trace.symbolic.part import TracedPart
@@ -22,6 +23,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Save the whole model, such as a pruned or quantized one, and check that it reads back.
 
     The file is a pickle. Pass it as `weights`, with the model's config and `trust_code=True`.
+    It replaces only a file that it wrote itself.
     """
     import cloudpickle  # it also takes lambdas, and classes defined in a script
 
@@ -35,6 +37,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if not isinstance(graph, TracedPart | TransformedPart):
             TransformedPart.adopt(graph, Interface(nn.Module, ModeDifference(), {}))
     target = Path(path).expanduser()
+    check_replaceable(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -43,6 +46,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
             again = read_checkpoint(str(draft), trust_code=True).whole
             if again is None or state_digest(again) != state_digest(twin):
                 raise ValueError("it reads back with other weights")
+            note_written(draft)
             draft.replace(target)
     except OSError as error:
         raise InputError(

@@ -19,16 +19,16 @@ def unusual_images(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Images that are likely to hold nothing, or a great deal; the quickest first."""
     for shade in (0, 255, 128):
-        yield "blank", np.full_like(smallest, shade)
+        yield "blank", np.full(smallest.shape, shade, np.uint8)
     yield "noise", np.random.default_rng(0).integers(0, 256, smallest.shape, np.uint8)
-    yield "blank", np.full_like(largest, 255)
+    yield "blank", np.full(largest.shape, 255, np.uint8)
     height, width = largest.shape[:2]
     for count in (3, 6):
         tile = resized(fullest, (-(-height // count), -(-width // count)))
         tiles = np.tile(tile, (count, count, 1))[:height, :width]
         # Equal tiles would give equal scores.
         fade = np.linspace(1, 0.85, height)[:, None, None] * np.linspace(1, 0.93, width)[:, None]
-        yield "mosaic", (tiles * fade).astype(np.uint8)
+        yield "mosaic", (tiles * fade).astype(fullest.dtype)
 
 
 def untaken(branches: Sequence[dict[str, Any]], taken: set[Side]) -> set[Side]:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,6 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
     if model is None or isinstance(model, (str, os.PathLike)):
         model, options = _completed(source, model, options)
 
-    from dataclasses import replace
-
     from torch import nn
 
     from d2trace.capture.threshold import final_holders
@@ -35,11 +34,15 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
     if is_hidden(config):
         raise _elsewhere("config=", config)
     trusted = options.pop("weights_given", True)
-    model, info = resolve(model, config, options)
+    model, info = resolve(model, config, options, may_augment=True)
+    if manifest.part is None and any(spec.dtype == "uint8" for spec in manifest.inputs):
+        info = replace(info, rule=replace(info.rule, ranges=None))
+    if source.get("live") and not info.source.get("live"):  # a predictor may have had its own
+        info = replace(info, rule=_as_exported(info.rule, manifest, source))
     recorded = source.get("weights_sha256")
     if not trusted and recorded and info.source.get("weights_sha256") != recorded:
         raise InputError(
-            f"{options['weights'] or 'the checkpoint'} has changed since the export\n"
+            f"{source.get('weights') or 'the checkpoint'} has changed since the export\n"
             "  Pass the right file with --weights, or export again."
         )
     copy = working_copy(model, source.get("score_threshold"), bool(source.get("features")))
@@ -52,6 +55,13 @@ def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Ref
         (shortcuts := Shortcuts(**recorded)).change(copy)
         info = replace(info, rule=shortcuts.resizing(info.rule))
     return Reference(copy, replace(info, labels=manifest.labels))
+
+
+def _as_exported(rule: Any, manifest: Manifest, source: dict[str, Any]) -> Any:
+    stored = manifest.preprocessing
+    fixed = stored.get("fixed_size") and tuple(stored["fixed_size"])
+    kept = {key: stored[key] for key in ("channel_order", "min_size", "max_size") if key in stored}
+    return rule if source.get("shortcuts") else replace(rule, **kept, fixed_size=fixed)
 
 
 def _completed(
@@ -89,6 +99,8 @@ def _completed(
         options["random_weights"] = bool(source.get("random_weights"))
     if not options.get("random_weights"):
         options["ema"] = bool(given.get("ema") or source.get("ema"))
+        if (weights := options.get("weights")) and "::" not in os.fspath(weights):
+            options["weights"] = f"{os.fspath(weights)}::plain"  # the choice was made at export
     return config, options
 
 

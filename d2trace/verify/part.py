@@ -55,13 +55,14 @@ def save_part(
     `model` and `config` are as for `export`; `model_options` are the keywords of `build_model`.
     """
     say = progress or (lambda _message: None)
-    model, info = resolve(model, config, model_options)
+    model, info = resolve(model, config, model_options, may_augment=True)
     tell(*info.notes)
     model = cpu_copy(model).eval()
     setattr(model, INFO_ATTRIBUTE, info)
-    pictures = [*read_samples(sample_images, info.rule.channels).values()]
+    pictures = [*read_samples(sample_images, info.rule.channels, info.rule.pixel_type).values()]
     picture = drawn_scene(360, 480, 0, info.rule.channels)
     picture = read_image(samples.DEMO_PICTURE) if info.rule.channels == 3 else picture
+    picture = info.rule.at_depth(picture)
     pictures += [picture, picture.transpose(1, 0, 2)[:-31]]
     eager = find_part(model, path)
     file = Path(output) / f"{path}.pt"

@@ -16,6 +16,7 @@ import numpy as np
 from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.runtime.detections import PATCHES
+from d2trace.signature import at_depth
 from d2trace.verify.candidates import Route
 from d2trace.verify.cases import Case, Trial
 from d2trace.verify.expected import BOX_LIMIT, Expected
@@ -48,13 +49,16 @@ class Scene:
     side_inputs: dict[str, np.ndarray] = field(default_factory=dict)
     threshold: float | None = None
     results: dict[Jitter | None, Recalled] = field(default_factory=dict)
+    ranges: Any = None  # of a model that does not take bytes
 
     @property
     def image(self) -> np.ndarray:
+        as_it_is = self.picture.shape[:2] == self.size
+        return at_depth(self.picture if as_it_is else self._enlarged(), self.ranges)
+
+    def _enlarged(self) -> np.ndarray:
         """Bilinear, and under noise: flat areas would give many anchors the very same score."""
         pixels = self.picture.astype(np.int32)
-        if pixels.shape[:2] == self.size:
-            return self.picture
         for axis, length in enumerate(self.size):
             places = (
                 np.arange(length, dtype=np.int64)
@@ -159,6 +163,7 @@ def read_record(file: Path, manifest: Manifest) -> tuple[list[Scene], float | No
                     inputs,
                     entry["threshold"],
                     results,
+                    manifest.preprocessing.get("ranges"),
                 )
             )
     return scenes, index["max_loss"]

@@ -52,7 +52,9 @@ def record(
     def run(
         name: str, picture: np.ndarray, size: tuple[int, int], threshold: float | None = None
     ) -> Scene | None:
-        scene = _Recorded(name, picture, size, threshold=threshold)
+        scene = _Recorded(
+            name, picture, size, threshold=threshold, ranges=reference.info.rule.ranges
+        )
         scene.reference, scene.side_inputs = reference, signature.side_examples(scene.image)
         try:
             scene.rerun(None)

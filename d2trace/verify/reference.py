@@ -33,7 +33,9 @@ class Reference:
             noise = torch.rand(
                 inputs["image"].shape, generator=torch.Generator().manual_seed(jitter[0])
             )
-            inputs["image"] = inputs["image"] + (2 * noise - 1) * jitter[1]
+            inputs["image"] = (
+                inputs["image"] + (2 * noise - 1) * jitter[1] * self.info.rule.grey_level
+            )
         network_size = inputs["image"].shape[1:]
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed

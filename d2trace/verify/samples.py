@@ -26,7 +26,9 @@ def check_samples(sources: Sequence[Any]) -> None:
             read_image(source)
 
 
-def read_samples(sources: Sequence[Any], channels: int) -> dict[str, np.ndarray]:
+def read_samples(
+    sources: Sequence[Any], channels: int, dtype: str = "uint8"
+) -> dict[str, np.ndarray]:
     if isinstance(sources, (str, os.PathLike, np.ndarray)):
         sources = [sources]
     samples: dict[str, np.ndarray] = {}
@@ -34,7 +36,7 @@ def read_samples(sources: Sequence[Any], channels: int) -> dict[str, np.ndarray]
         name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
         name = name.encode(errors="replace").decode() if name else None
         name = name if name and name not in samples else f"sample {number}"
-        samples[name] = read_image(source, channels)
+        samples[name] = read_image(source, channels, dtype=dtype)
     return samples
 
 
@@ -56,9 +58,9 @@ def split_calibration(
         for path in paths:
             if path in held_out:
                 continue
-            image = read_image(path, signature.channels)
+            image = read_image(path, signature.channels, dtype=signature.image.dtype)
             image = resized(image, settings.static) if settings.static else image
             stacked = np.stack([image] * settings.batch) if settings.batch else image
             yield {signature.image.name: stacked, **signature.side_examples(image)}
 
-    return inputs, read_samples(held_out, signature.channels)
+    return inputs, read_samples(held_out, signature.channels, signature.image.dtype)

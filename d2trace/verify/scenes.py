@@ -56,7 +56,7 @@ def _variant(image: np.ndarray, number: int) -> np.ndarray:
         return image
     turned = image[:: -1 if number & 2 else 1, :: -1 if number & 1 else 1]
     shifted = np.roll(turned, number // 4 * image.shape[1] // 11, 1)
-    return (shifted * (1 - 0.25 * (number * 0.618 % 1))).astype(np.uint8)
+    return (shifted * (1 - 0.25 * (number * 0.618 % 1))).astype(image.dtype)
 
 
 def photo() -> np.ndarray | None:

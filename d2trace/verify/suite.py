@@ -48,7 +48,7 @@ class Suite:
         self.signature = Signature.of(manifest)
         self.bench = Bench(reference, self.signature, manifest.batch, routes)
         self.bench.branches, self.taken = manifest.branches, set[Side]()
-        self.judge = judge_for(manifest, max_loss)
+        self.judge, self.at_depth = judge_for(manifest, max_loss), reference.info.rule.at_depth
         self.notes = list(dict.fromkeys(reference.info.reference_notes))
         self.not_covered: list[str] = []
         self.never_empty: set[Side] = set()
@@ -60,6 +60,7 @@ class Suite:
         trained = not self.manifest.source.get("random_weights")
         images = scenes(samples, self.manifest.static, self.signature.channels, use_photo=trained)
         for name, image in images.items():
+            image = self.at_depth(image)
             self._check(Case(name, image, only_for_its_size=name not in (*samples, [*images][-1])))
         if not self.seen:
             raise VerificationError(f"{self.not_covered[-1]}\n  {_MORE_SAMPLES}")
@@ -151,7 +152,7 @@ class Suite:
         for shade in (0, 255, 128):
             if not all(map(count, self.seen.values())):
                 return
-            blank = Case("blank", np.full_like(quickest.image, shade))
+            blank = Case("blank", self.at_depth(np.full(quickest.image.shape, shade, np.uint8)))
             try:
                 expected = self.bench.expected(blank)
             except Exception:
@@ -169,7 +170,7 @@ class Suite:
         for name, image in unusual_images(quickest.image, largest.image, fullest.image):
             if not (wanted := untaken(branches, self.taken)):
                 return
-            case = Case(name, image)
+            case = Case(name, self.at_depth(image))
             try:
                 expected = self.bench.expected(case)
             except Exception:  # `trials` says what that means

@@ -1,0 +1,169 @@
+"""Stops the user's code where it would start to train, or to change their files.
+
+This is a guard against accidents, such as a training script given as a config, and no sandbox.
+"""
+
+import os
+import sys
+import sysconfig
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from detectron2.engine import TrainerBase
+from iopath.common.file_io import get_cache_dir
+
+from d2trace.tracing.patcher import Patcher, unpatched
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# Python's audit events, with the positions of the paths that each one changes.
+_CHANGES = {
+    **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"], (0,)),
+    **dict.fromkeys(["os.link", "os.symlink", "shutil.copyfile"], (1,)),
+    "os.rename": (0, 1),
+}
+_PROGRAMS = {"os.system", "os.exec", "os.spawn", "os.posix_spawn", "subprocess.Popen"}
+# These write from compiled code, where Python raises no event; with the path's position.
+_NATIVE_WRITERS = {
+    ("torch._C", "PyTorchFileWriter"): 0,
+    ("torch.jit", "save"): 1,
+    ("cv2", "imwrite"): 0,
+    ("cv2", "VideoWriter"): 0,
+    ("safetensors.torch", "save_file"): 1,
+}
+_OF_LIBRARIES = {"detectron2", "d2trace", "fvcore", "iopath", "yacs"}  # may be source checkouts
+
+
+class Stopped(BaseException):
+    """Not an Exception, which the user's code might catch. `frames` are theirs, outermost first."""
+
+    def __init__(self, deed: str) -> None:
+        self.deed, self.frames = deed, list[tuple[FrameType, int]]()
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            if frame is _watch.start:
+                break
+            if not is_library_frame(frame):
+                self.frames.insert(0, (frame, line))
+
+    def __str__(self) -> str:
+        places = [f"{frame.f_code.co_filename}:{line}" for frame, line in self.frames]
+        return f"{places[-1] if places else 'it'} would {self.deed}"
+
+
+class _Watch(threading.local):
+    start: FrameType | None = None
+    may_add = False
+    free: list[Path] = []
+
+
+_watch = _Watch()
+
+
+@contextmanager
+def harmless(may_add: bool = False) -> Iterator[None]:
+    """With `may_add`, the code can still make new files and run programs, as packages do."""
+    _listen()
+    tempfile.gettempdir()  # its first call tries the folder out
+    caches = [get_cache_dir(), torch.hub.get_dir(), os.environ.get("XDG_CACHE_HOME") or "~/.cache"]
+    free = [_real(os.path.expanduser(one)) for one in (*caches, os.devnull)]
+    before, kept_bytecode = (_watch.start, _watch.may_add, _watch.free), sys.dont_write_bytecode
+    with Patcher() as patcher:
+        for owner, name in [
+            (TrainerBase, "__init__"),
+            (torch.optim.Optimizer, "__init__"),
+            (torch.autograd, "backward"),
+            (BaseProcess, "start"),  # as `launch` does for several GPUs
+        ]:
+            _before_call(patcher, owner, name, lambda _: _stop("start training"))
+        for (module, name), position in _NATIVE_WRITERS.items():
+            if hasattr(sys.modules.get(module), name):
+                check = lambda args, at=position: _check(*args[at : at + 1])  # noqa: E731
+                _before_call(patcher, sys.modules[module], name, check)
+        _watch.start, _watch.may_add, _watch.free = sys._getframe(2), may_add, free
+        sys.dont_write_bytecode = True
+        try:
+            yield
+        finally:
+            _watch.start, _watch.may_add, _watch.free = before
+            sys.dont_write_bytecode = kept_bytecode
+
+
+def is_library_frame(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return (
+        file.startswith("<")
+        or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+        or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        or str(frame.f_globals.get("__name__")).partition(".")[0] in _OF_LIBRARIES
+    )
+
+
+def _before_call(patcher: Patcher, owner: Any, name: str, check: Any) -> None:
+    original = unpatched(getattr(owner, name))
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check((*args, *kwargs.values()))
+        return original(*args, **kwargs)
+
+    patcher.patch(owner, name, checked)
+
+
+@cache
+def _listen() -> None:
+    """Python cannot remove such a hook. It does nothing outside `harmless`."""
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    if _watch.start is None:
+        return
+    if event == "open":
+        writes = args[2] & _WRITING and not (_watch.may_add and args[2] & os.O_APPEND)
+        if writes and not os.path.isdir(args[0]):  # that makes a temporary file without a name
+            _check(args[0])
+    elif event == "os.mkdir":
+        if not (os.path.isdir(args[0]) or any(_real(args[0]) in f.parents for f in _watch.free)):
+            _check(args[0])
+    elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+        _watch.free.append(_real(args[0]))
+    elif event in _PROGRAMS and not _watch.may_add:
+        _stop("run another program")
+    elif event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
+        return  # within a tree whose top has been checked
+    else:
+        for position in _CHANGES.get(event, ()):
+            _check(args[position])
+
+
+def _check(given: Any = None) -> None:
+    if not isinstance(given, str | bytes | os.PathLike):  # a file that is open already
+        return
+    path = _real(given)
+    if any(map(path.is_relative_to, _watch.free)):
+        return
+    if _watch.may_add and not path.exists():
+        _watch.free.append(path)
+    else:
+        _stop(f"change {os.fsdecode(given)}")
+
+
+def _stop(deed: str) -> None:
+    """What a library does while it is being imported is its own business."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame is _watch.start or not is_library_frame(frame):
+            break
+        if frame.f_code.co_name == "<module>":
+            return
+    raise Stopped(deed)
+
+
+def _real(path: Any) -> Path:
+    return Path(os.path.realpath(os.fsdecode(path)))

@@ -1,0 +1,142 @@
+"""A Python config is read without training or writing, and its own test-time resize is kept."""
+
+import sys
+import textwrap
+
+import pytest
+import torch
+from detectron2.config import get_cfg
+from detectron2.data import transforms as T
+from detectron2.engine import DefaultPredictor
+
+import d2trace
+from d2trace.errors import InputError
+from d2trace.models import zoo
+from d2trace.models.build import build_model, describe
+from d2trace.models.config import load_config
+from d2trace.models.handed_over import resolve
+from d2trace.models.info import InputRule
+
+START = f"""
+import os, shutil, torch
+from detectron2.config import get_cfg
+from detectron2.data import DatasetMapper, build_detection_test_loader, transforms as T
+from detectron2.engine import DefaultPredictor, DefaultTrainer, default_setup
+cfg = get_cfg()
+cfg.merge_from_file({str(zoo.PRESETS / "demo.yaml")!r})
+"""
+TRAINER = """
+class Trainer(DefaultTrainer):
+    @classmethod
+    def build_test_loader(cls, cfg, name):
+        mapper = DatasetMapper(cfg, is_train=False, {})
+        return build_detection_test_loader(cfg, name, mapper=mapper)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """Writes a script into a folder with a checkpoint, all of which must stay as it is."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "output").mkdir()
+    (tmp_path / "output/model_final.pth").write_text("a week of training")
+
+    def write(code, start=START):
+        (tmp_path / "train.py").write_text(start + textwrap.dedent(code))
+        return tmp_path / "train.py"
+
+    yield write
+    left = sorted(path.name for path in tmp_path.rglob("*"))
+    assert left == ["model_final.pth", "output", "train.py"]
+    assert (tmp_path / "output/model_final.pth").read_text() == "a week of training"
+
+
+def test_a_notebook_gives_its_last_config_and_does_nothing_else(script):
+    code = """
+        os.makedirs("logs", exist_ok=True)
+        shutil.rmtree(cfg.OUTPUT_DIR)
+        os.system("echo > run.txt")
+        default_setup(cfg, None)
+        with open("output/config.yaml", "w") as file:
+            file.write(cfg.dump())
+        trainer = DefaultTrainer(cfg)
+        trainer.register_hooks([])
+        trainer.train()
+        torch.save({}, "output/model_final.pth")
+        cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.7
+    """
+    assert load_config(script(code)).settings.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST == 0.7
+
+
+@pytest.mark.parametrize(
+    "code, message",
+    [
+        ("def main():\n  os.mkdir('a')\n  cfg.SEED = 1\nmain()", r"train.py:9 would change a"),
+        ("t = DefaultTrainer(cfg)\ncfg.INPUT.MIN_SIZE_TEST = t.size", "would start training"),
+        (
+            "for n in (1, 2):\n  cfg.SEED = n\n  torch.ones(1, requires_grad=True).backward()",
+            "trai",
+        ),
+        ("if __name__ == '__main__':\n  cfg.INPUT.MIN_SIZE_TEST = 96", "sets INPUT.MIN_SIZE_TEST"),
+        ("def test():\n  build_detection_test_loader(cfg, 'a', mapper=print)", "its own way"),
+        (TRAINER.format("augmentations=[T.Resize(64, interp=0)]"), "build_test_loader .* more"),
+        ("cfg.MODEL.WEIGHTS = 'start.pkl'", "model_final.pth lies in its output folder"),
+    ],
+)
+def test_what_cannot_be_left_out_or_followed_is_refused(script, code, message):
+    with pytest.raises(InputError, match=message):
+        build_model(script(code))
+
+
+def test_an_import_does_not_train_either(script):
+    with pytest.raises(InputError, match="train.py:8 would start training"):
+        describe("demo", imports=[script("DefaultTrainer(cfg).train()")])
+
+
+@pytest.mark.parametrize(
+    "code, rule",
+    [
+        (
+            TRAINER.format("augmentations=[T.Resize((64, 80))]"),
+            InputRule(fixed_size=(64, 80), dtype="uint8"),
+        ),
+        (
+            TRAINER.format(
+                "augmentations=[T.ResizeShortestEdge(64, 90, 'choice')], image_format='RGB'"
+            ),
+            InputRule("RGB", 64, 90, dtype="uint8"),
+        ),
+        ("p = DefaultPredictor(cfg)\np.aug = T.Resize(64)", InputRule(fixed_size=(64, 64))),
+    ],
+    ids=["fixed", "shortest edge", "predictor"],
+)
+def test_the_scripts_own_resize_is_the_rule(script, code, rule):
+    assert describe(script(code)).rule == rule
+
+
+def test_a_lazy_config_may_use_a_yacs_one(script):
+    code = """
+        from detectron2.model_zoo import get_config
+        dataloader = get_config("common/data/coco.py").dataloader
+        model = get_config("common/models/mask_rcnn_fpn.py").model
+        model.roi_heads.num_classes = cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    """
+    assert load_config(script(code)).settings.cfg.model.roi_heads.num_classes == 3
+
+
+def test_a_predictor_brings_its_resize_and_makes_one_pass():
+    (cfg := get_cfg()).merge_from_file(zoo.PRESETS / "demo.yaml")
+    cfg.TEST.AUG.ENABLED = True
+    predictor = DefaultPredictor(cfg)
+    predictor.aug = T.Resize((64, 96))
+    assert resolve(predictor, None, {})[1].rule == InputRule(fixed_size=(64, 96))
+
+
+def test_save_model_replaces_only_its_own_file(tmp_path):
+    for _ in range(2):
+        d2trace.save_model(torch.nn.Linear(2, 2), file := tmp_path / "model.pth")
+    torch.save({"trained": 1}, file)
+    with pytest.raises(InputError, match="did not write it"):
+        d2trace.save_model(torch.nn.Linear(2, 2), file)
+    assert torch.load(file) == {"trained": 1}
