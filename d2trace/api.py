@@ -103,6 +103,7 @@ def export(
     class_names: Sequence[str] | os.PathLike | None = None,
     format: str = "graphmodule",
     sample_images: Sequence[Any] = (),
+    pixel_range: tuple[float, float] | None = None,
     verify: bool = True,
     paste_masks: bool = False,
     features: bool = False,
@@ -137,6 +138,7 @@ def export(
         static=static,
         score_threshold=score_threshold,
         calibrate=calibrate,
+        pixel_range=pixel_range,
         max_loss=max_loss,
         skip_passes=frozenset(skip_passes),
     )
@@ -166,7 +168,7 @@ def export(
             say("building the model")
         model, info = resolve(model, config, options, may_augment=part is not None)
         if part is not None:
-            subject = parts.part_of(model, info, part, score_threshold, sample_images)
+            subject = parts.part_of(model, info, part, score_threshold, sample_images, pixel_range)
             return parts.export_part(subject, settings, folder, verify, say)
         settings = settings.for_model(is_quantized(model))
         if settings.precision not in format_for(settings).precisions:
@@ -174,7 +176,7 @@ def export(
         copy = working_copy(model, score_threshold, features)
         reference = Reference(copy, with_repairs(info, copy))
         tell(*info.notes, *reference.info.reference_notes)
-        samples = read_samples(sample_images, info.rule.channels, info.rule.pixel_type)
+        samples = read_samples(sample_images, info.rule.channels, info.rule.pixel_type, pixel_range)
         given = list(samples)
         manifest = _write(model, reference, settings, folder, samples, say)
         if not verify:
@@ -199,7 +201,8 @@ def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> Non
         parts.check_settings(settings)
     of_the_model = {name: value for name, value in options.items() if name in _OF_THE_MODEL}
     _, info = resolve(nn.Module(), config, of_the_model, options.get("part") is not None)
-    read_samples(options.get("sample_images", ()), info.rule.channels, info.rule.pixel_type)
+    samples = options.get("sample_images", ())
+    read_samples(samples, info.rule.channels, info.rule.pixel_type, settings.pixel_range)
     if settings.calibrate is not None:
         split_calibration(settings.calibrate, inputs_of(info, settings), settings)
 

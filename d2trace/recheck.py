@@ -23,6 +23,7 @@ def verify_artifact(
     model: Any = None,
     *,
     sample_images: Sequence[Any] = (),
+    pixel_range: tuple[float, float] | None = None,
     device: str = "cpu",
     max_loss: float | None = None,
     recorded: bool = False,
@@ -68,12 +69,16 @@ def verify_artifact(
         with random_state_kept(), full_precision():
             if manifest.part is not None:
                 path = manifest.part["path"]
-                subject = part_of(reference.model, reference.info, path, None, sample_images)
+                subject = part_of(
+                    reference.model, reference.info, path, None, sample_images, pixel_range
+                )
                 return subject.verify(Path(artifact), manifest, say, device)
             routes = routes_to(Path(artifact), manifest, device)
             suite = Suite(reference, manifest, routes, say, limit)
             rule = reference.info.rule
-            return suite.run(read_samples(sample_images, rule.channels, rule.pixel_type))
+            return suite.run(
+                read_samples(sample_images, rule.channels, rule.pixel_type, pixel_range)
+            )
     except VerificationError as error:
         stored, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
         if manifest.source.get("live") and not reference.info.source.get("live"):

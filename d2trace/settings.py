@@ -29,6 +29,7 @@ class ExportSettings:
     static: tuple[int, int] | None = None
     score_threshold: float | None = None
     calibrate: str | os.PathLike[str] | None = None
+    pixel_range: tuple[float, float] | None = None  # of the sample and calibration images
     max_loss: float | None = None
     skip_passes: frozenset[str] = frozenset()
     quantized: bool = False  # the model brings its own int8 scales

@@ -36,6 +36,7 @@ def inspect_model(
     graph: str | os.PathLike | None = None,
     depth: int = 3,
     sample_image: Any = None,
+    pixel_range: tuple[float, float] | None = None,
     forward_only: Iterable[str] = (),
     progress: Callable[[str], None] | None = None,
     **build_options: Any,
@@ -56,7 +57,7 @@ def inspect_model(
             f"a live model is inspected as it is\n  Pass {' and '.join(given)} to build_model."
         )
     with random_state_kept(), modes_restored(model):
-        image = samples.network_input(model, samples.picture_for(model, sample_image))
+        image = samples.network_input(model, samples.picture_for(model, sample_image, pixel_range))
         network = partial(samples.run_network, model.eval())
         say("following the layers")
         layers = follow(model, network, image, depth, forward_only)

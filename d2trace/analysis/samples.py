@@ -10,6 +10,7 @@ from torch import nn
 
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.preprocess import eager_inputs
+from d2trace.runtime.depth import checked_range
 from d2trace.runtime.images import read_image
 
 DEMO_PICTURE = Path(__file__).parents[1] / "demo" / "shapes.png"
@@ -19,11 +20,13 @@ def _info(model: nn.Module) -> ModelInfo:
     return getattr(model, INFO_ATTRIBUTE, None) or ModelInfo(InputRule())
 
 
-def picture_for(model: nn.Module, source: Any = None) -> np.ndarray:
+def picture_for(model: nn.Module, source: Any = None, pixel_range: Any = None) -> np.ndarray:
     """`source` with the model's channels, or the demo's picture with its own repeated as needed."""
     rule = _info(model).rule
     if source is not None:
-        return read_image(source, rule.channels, dtype=rule.pixel_type)
+        return read_image(
+            source, rule.channels, dtype=rule.pixel_type, pixel_range=checked_range(pixel_range)
+        )
     return rule.at_depth(read_image(DEMO_PICTURE)[:, :, np.arange(rule.channels) % 3])
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
 from d2trace.models.zoo import require_detectron2
 
 
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sample-image", metavar="IMAGE", help="the picture to run (default: the demo's)"
     )
+    add_pixel_range(parser)
     parser.add_argument(
         "--forward-only",
         action="append",
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
         graph=args.graph,
         depth=args.depth,
         sample_image=args.sample_image,
+        pixel_range=args.pixel_range,
         forward_only=args.forward_only,
         progress=lambda message: print(message, file=sys.stderr),
         **model_keywords(args),

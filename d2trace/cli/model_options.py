@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING, Any
 
+from d2trace.cli import values
 from d2trace.models.user_code import make_findable
 
 if TYPE_CHECKING:
@@ -60,6 +61,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         default=[],
         metavar="KEY VALUE",
         help="config overrides: KEY VALUE for YAML, key=value for Python configs",
+    )
+
+
+def add_pixel_range(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--pixel-range",
+        type=values.pixel_range,
+        metavar="LOW,HIGH",
+        help="black and white in the images given, if their depth is not the model's",
     )
 
 

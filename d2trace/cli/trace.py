@@ -8,7 +8,7 @@ from pathlib import Path
 
 from d2trace.cli import values
 from d2trace.cli.console import Progress, size_in_words
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS, get_format, optional_passes
 from d2trace.manifest import RECORD_NAME
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="switch off one of: %(choices)s; may be repeated",
     )
 
-    add = parser.add_argument_group("verification").add_argument
+    add = (group := parser.add_argument_group("verification")).add_argument
     add(
         "--sample-image",
         action="append",
@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="IMAGE",
         help="check on this image too; may be repeated",
     )
+    add_pixel_range(group)
     add(
         "--record-samples",
         action="store_true",
@@ -99,6 +100,7 @@ def run(args: argparse.Namespace) -> int:
         **model_keywords(args),
         format=args.format,
         sample_images=args.sample_image,
+        pixel_range=args.pixel_range,
         verify=not args.no_verify,
         paste_masks=args.paste_masks,
         features=args.features,
@@ -124,7 +126,8 @@ def run(args: argparse.Namespace) -> int:
         from d2trace.accuracy import evaluate
         from d2trace.evaluation.coco_ap import format_scores
 
-        print(format_scores(evaluate(args.output, *test_set, trust_code=True)))
+        scores = evaluate(args.output, *test_set, pixel_range=args.pixel_range, trust_code=True)
+        print(format_scores(scores))
     is_code = get_format(args.format).is_code
     if manifest.part is not None:
         arguments = ", ".join(manifest.part["arguments"])
@@ -156,6 +159,7 @@ def _save_part(args: argparse.Namespace, progress: Progress) -> int:
         args.part,
         args.output,
         sample_images=args.sample_image,
+        pixel_range=args.pixel_range,
         progress=progress,
         **options,
     )

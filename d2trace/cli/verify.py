@@ -3,7 +3,7 @@
 import argparse
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="IMAGE",
         help="check on it too; may be repeated",
     )
+    add_pixel_range(parser)
     add("--device", default="cpu", help="where the artifact runs; the reference stays on the CPU")
     add("--max-loss", type=float, metavar="L", help="below fp32 (default: as at export)")
     add(
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
         args.artifact,
         args.config,
         sample_images=args.sample_image,
+        pixel_range=args.pixel_range,
         device=args.device,
         max_loss=args.max_loss,
         recorded=args.recorded,

@@ -26,7 +26,7 @@ from d2trace.symbolic.swap import find_part
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.samples import read_samples
 
-_SETTINGS_OF_PARTS = ("format", "target", "score_threshold", "skip_passes")
+_SETTINGS_OF_PARTS = ("format", "target", "score_threshold", "skip_passes", "pixel_range")
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,17 @@ def check_settings(settings: ExportSettings) -> None:
 
 
 def part_of(
-    model: nn.Module, info: ModelInfo, path: str, threshold: float | None, sample_images: Any
+    model: nn.Module,
+    info: ModelInfo,
+    path: str,
+    threshold: float | None,
+    sample_images: Any,
+    pixel_range: tuple[float, float] | None = None,
 ) -> Subject:
     find_part(model, path)
     reference, recorder = (working_copy(model, threshold, False) for _ in range(2))
     setattr(recorder, INFO_ATTRIBUTE, info)
-    pictures = read_samples(sample_images, info.rule.channels, info.rule.pixel_type)
+    pictures = read_samples(sample_images, info.rule.channels, info.rule.pixel_type, pixel_range)
     calls = recorded_calls(recorder, path, info, pictures or {"a picture": picture_for(recorder)})
     return Subject(find_part(reference, path), path, with_repairs(info, reference), calls, [])
 

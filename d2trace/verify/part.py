@@ -47,6 +47,7 @@ def save_part(
     *,
     config: Any = None,
     sample_images: Sequence[Any] = (),
+    pixel_range: tuple[float, float] | None = None,
     progress: Callable[[str], None] | None = None,
     **model_options: Any,
 ) -> SavedPart:
@@ -59,11 +60,11 @@ def save_part(
     tell(*info.notes)
     model = cpu_copy(model).eval()
     setattr(model, INFO_ATTRIBUTE, info)
-    pictures = [*read_samples(sample_images, info.rule.channels, info.rule.pixel_type).values()]
+    given = read_samples(sample_images, info.rule.channels, info.rule.pixel_type, pixel_range)
     picture = drawn_scene(360, 480, 0, info.rule.channels)
     picture = read_image(samples.DEMO_PICTURE) if info.rule.channels == 3 else picture
     picture = info.rule.at_depth(picture)
-    pictures += [picture, picture.transpose(1, 0, 2)[:-31]]
+    pictures = [*given.values(), picture, picture.transpose(1, 0, 2)[:-31]]
     eager = find_part(model, path)
     file = Path(output) / f"{path}.pt"
     if os.path.lexists(file):

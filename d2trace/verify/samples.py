@@ -11,6 +11,7 @@ from d2trace.bulk.files import find_images
 from d2trace.errors import InputError
 from d2trace.models.scenes import resized
 from d2trace.publish import sha256
+from d2trace.runtime.depth import PixelRange, checked_range
 from d2trace.runtime.images import read_image
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
@@ -27,16 +28,20 @@ def check_samples(sources: Sequence[Any]) -> None:
 
 
 def read_samples(
-    sources: Sequence[Any], channels: int, dtype: str = "uint8"
+    sources: Sequence[Any],
+    channels: int,
+    dtype: str = "uint8",
+    pixel_range: PixelRange | None = None,
 ) -> dict[str, np.ndarray]:
     if isinstance(sources, (str, os.PathLike, np.ndarray)):
         sources = [sources]
     samples: dict[str, np.ndarray] = {}
+    pixel_range = checked_range(pixel_range)
     for number, source in enumerate(sources, 1):
         name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
         name = name.encode(errors="replace").decode() if name else None
         name = name if name and name not in samples else f"sample {number}"
-        samples[name] = read_image(source, channels, dtype=dtype)
+        samples[name] = read_image(source, channels, dtype=dtype, pixel_range=pixel_range)
     return samples
 
 
@@ -53,14 +58,15 @@ def split_calibration(
             "some to check with\n  Give it about 100 images like those you will run on."
         )
     held_out = paths[1::_HELD_OUT_EVERY]
+    channels, dtype, given = signature.channels, signature.image.dtype, settings.pixel_range
 
     def inputs() -> Iterator[dict[str, np.ndarray]]:
         for path in paths:
             if path in held_out:
                 continue
-            image = read_image(path, signature.channels, dtype=signature.image.dtype)
+            image = read_image(path, channels, dtype=dtype, pixel_range=given)
             image = resized(image, settings.static) if settings.static else image
             stacked = np.stack([image] * settings.batch) if settings.batch else image
             yield {signature.image.name: stacked, **signature.side_examples(image)}
 
-    return inputs, read_samples(held_out, signature.channels, signature.image.dtype)
+    return inputs, read_samples(held_out, channels, dtype, given)

@@ -1,4 +1,4 @@
-"""What changes results and is left out gets a note, and an option where there is a choice."""
+"""The weights, augmentation and class names are those that were evaluated, or it is asked."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from d2trace.errors import InputError
 from d2trace.models import zoo
 from d2trace.models.build import build_model, describe
 from d2trace.models.fingerprint import state_digest
+from d2trace.models.handed_over import resolve
 from d2trace.models.random_weights import initialise
 
 STATE = load_file(zoo.DEMO_WEIGHTS)
@@ -23,10 +24,10 @@ def prefixed(prefix, state=AVERAGED):
     return {prefix + key: value for key, value in state.items()}
 
 
-def test_the_demo_has_no_notes_until_augmentation_is_on():
-    assert build_model("demo").d2trace_info.notes == ()
-    (note,) = describe("demo", ["TEST.AUG.ENABLED", True]).notes
-    assert "TEST.AUG.ENABLED" in note
+def test_augmentation_is_refused_until_it_is_turned_off():
+    assert resolve("demo", None, {})[1].notes == ()
+    with pytest.raises(InputError, match="TEST.AUG.ENABLED False"):
+        resolve("demo", None, {"overrides": ["TEST.AUG.ENABLED", True]})
 
 
 @pytest.mark.parametrize(
@@ -40,11 +41,12 @@ def test_the_demo_has_no_notes_until_augmentation_is_on():
         {**STATE, **{f"ema_{key.replace('.', '_')}": value for key, value in AVERAGED.items()}},
     ],
 )
-def test_ema_weights_are_noted_and_can_be_chosen(content, tmp_path):
+def test_one_must_choose_where_the_config_is_silent_on_ema(content, tmp_path):
     torch.save(content, tmp_path / "a.pth")
-    plain, averaged = (build_model("demo", tmp_path / "a.pth", ema=ema) for ema in (False, True))
-    (note,) = plain.d2trace_info.notes
-    assert "--ema" in note and averaged.d2trace_info.notes == ()
+    with pytest.raises(InputError, match="Add --ema .*a.pth::plain"):
+        build_model("demo", tmp_path / "a.pth")
+    plain = build_model("demo", f"{tmp_path}/a.pth::plain")
+    averaged = build_model("demo", tmp_path / "a.pth", ema=True)
     assert torch.equal(plain.state_dict()[KEY], STATE[KEY])
     assert torch.equal(averaged.state_dict()[KEY], AVERAGED[KEY])
     assert averaged.d2trace_info.source["ema"] is True
@@ -71,9 +73,12 @@ def test_a_labels_file_of_the_wrong_length_and_no_names(tmp_path):
     assert "has 2 class_names and the model has 3" in describe(config).notes[0]
 
 
-def test_inherited_coco_names_are_noted_and_their_ids_go_with_them():
-    assert "COCO's" in describe("mask_rcnn_r50").notes[0]
-    assert describe("mask_rcnn_r50", ["DATASETS.TEST", ("coco_2017_val",)]).notes == ()
+def test_inherited_coco_names_are_only_for_the_zoos_weights():
+    assert describe("mask_rcnn_r50").labels.class_names[0] == "person"
+    assert describe("mask_rcnn_r50", own_weights=True).labels.class_names == []
+    assert describe("mask_rcnn_r50", ["DATASETS.TRAIN", ("mine",)]).labels.class_names == []
+    stated = describe("mask_rcnn_r50", ["DATASETS.TEST", ("coco_2017_val",)], own_weights=True)
+    assert stated.labels.class_names[0] == "person"
     own = describe("mask_rcnn_r50", class_names=range(80))
     assert (own.notes, own.labels.class_ids, own.labels.class_names[1]) == ((), [], "1")
 
