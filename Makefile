@@ -33,4 +33,5 @@ env: $(ENV)
 .conda/.d2trace-ready: environment.yml setup.py
 	python3 tools/create_env.py .conda
 	$(PYTHON) -m pip install --quiet --editable ".[test,lint]"
+	$(PYTHON) -m pip install --quiet --no-deps lvis  # its OpenCV would replace the headless one
 	touch $@

@@ -12,7 +12,6 @@ OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from th
 RAY = ["ray[data]"]
 QAT = ["torchao"]
 SERVE = ["fastapi", "uvicorn"]
-LVIS = ["lvis"]
 VIDEO = ["av"]
 
 setup(
@@ -52,7 +51,7 @@ setup(
         "qat": QAT,
         "serve": SERVE,
         "video": VIDEO,
-        "lvis": LVIS,
+        "lvis": ["lvis"],
         "supervision": ["supervision"],
         "reference": ["huggingface_hub"],  # for tools/train_reference.py
         # detectron2's PointRend imports OpenCV without declaring it.
@@ -62,7 +61,6 @@ setup(
             *QAT,
             *SERVE,
             *VIDEO,
-            *LVIS,
             "supervision",
             "tritonclient[http,grpc]",
             "torch-pruning",

@@ -72,4 +72,4 @@ def evaluate(
         notes += ["the eager model sees each image whole, not in tiles"] * (tile is not None)
     tell(*dict.fromkeys(notes))
     options = category_ids, proposals, keypoint_sigmas, max_detections
-    return coco_ap.compare(models, annotations, images, *options, details=True)
+    return coco_ap.compare(models, predictor.read, annotations, images, *options, details=True)

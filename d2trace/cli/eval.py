@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-detections",
         type=int,
         metavar="N",
-        help="how many of each class count in an image (default: COCO's 100, and 20 for keypoints)",
+        help="how many of each class count in an image (default: all; COCO's benchmark has 100)",
     )
     parser.add_argument("--as-json", action="store_true", help="print JSON instead of a table")
     add_run_arguments(parser)
@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         max_detections=args.max_detections,
         tile=args.tile,
         overlap=args.overlap,
+        pixel_range=args.pixel_range,
         device=args.device,
         threads=args.threads,
         config=args.config,

@@ -11,9 +11,10 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from d2trace.bulk.files import read_proposals
-from d2trace.bulk.stream import describe
+from d2trace.bulk.stream import Reader, describe
 from d2trace.errors import InputError, tell
-from d2trace.evaluation.matches import CAPS, Matches
+from d2trace.evaluation.lvis_rules import MOST_DETECTIONS
+from d2trace.evaluation.matches import Matches
 from d2trace.evaluation.truth import read_truth
 from d2trace.manifest import Manifest
 from d2trace.runtime import coco
@@ -25,7 +26,7 @@ from d2trace.signature import Signature
 Scores = dict[str, dict[str, float | None]]
 Model = Callable[..., Detections]
 
-_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "F1", "F1 threshold")
+_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "APr", "APc", "APf", "F1", "F1 threshold")
 
 
 def evaluate(
@@ -42,18 +43,27 @@ def evaluate(
     """The AP of `predictor` under "artifact", and that of `reference` under "eager".
 
     An image that cannot be read is an error: leaving it out would change the score.
-    `max_detections` of each class count in an image; COCO's rule is 100, and 20 for keypoints.
+    Every detection counts, or the best `max_detections` of each class in an image. An LVIS file
+    has LVIS's rules, by which that number is for all classes together and is 300 by default.
     """
     models: dict[str, tuple[Model, Manifest]] = {"artifact": (predictor, predictor.manifest)}
     if reference is not None:
         models["eager"] = reference, predictor.manifest
     return compare(
-        models, annotations, images, category_ids, proposals, keypoint_sigmas, max_detections
+        models,
+        predictor.read,
+        annotations,
+        images,
+        category_ids,
+        proposals,
+        keypoint_sigmas,
+        max_detections,
     )
 
 
 def compare(
     models: Mapping[str, tuple[Model, Manifest]],
+    read: Reader,
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str],
     category_ids: Sequence[int] | None,
@@ -66,8 +76,8 @@ def compare(
     if max_detections is not None and max_detections < 1:
         raise InputError(f"--max-detections must be 1 or more, not {max_detections}")
     first, *others = signatures = [Signature.of(manifest) for _, manifest in models.values()]
-    takes = (first.channels, len(first.side_inputs))
-    if any((one.channels, len(one.side_inputs)) != takes for one in others):
+    takes = (first.channels, first.image.dtype, len(first.side_inputs))
+    if any((one.channels, one.image.dtype, len(one.side_inputs)) != takes for one in others):
         raise InputError("these artifacts take different inputs\n  Measure them one at a time.")
     kinds = set.intersection(*map(_kinds, signatures))
     truth = read_truth(annotations, images, kinds, keypoint_sigmas)
@@ -77,10 +87,13 @@ def compare(
     }
     for how in dict.fromkeys(how for _, how in matched.values()):
         print(f"categories matched {how}", file=sys.stderr)
+    if truth.is_lvis:
+        most = max_detections or MOST_DETECTIONS
+        print(f"by LVIS's rules, with the best {most} detections of an image", file=sys.stderr)
     boxes_of = read_proposals(proposals, first)
 
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in models}
-    pictures = truth.pictures(first.channels)
+    pictures = truth.pictures(read)
     for id_, file, pixels in tqdm(pictures, total=len(truth.files), unit="image", mininterval=1):
         try:
             inputs = (pixels, _boxes(boxes_of[file])) if boxes_of else (pixels,)
@@ -92,13 +105,12 @@ def compare(
         except InputError as error:
             raise InputError(describe(error, file)) from error
 
-    caps = {task: max_detections or CAPS[task] for task in truth.tasks}
-    _note_cuts(results, caps)
     for limit in {manifest.thresholds.get("max_detections") for _, manifest in models.values()}:
         _note_crowds(truth.data["annotations"], limit)
     return {
         name: {
-            task: Matches(truth, entries, task, cap).metrics(details) for task, cap in caps.items()
+            task: Matches(truth, entries, task, max_detections).metrics(details)
+            for task in truth.tasks
         }
         for name, entries in results.items()
     }
@@ -107,9 +119,10 @@ def compare(
 def format_scores(scores: dict[str, Scores]) -> str:
     """The result of `evaluate` as a table, and one more for the classes."""
     runs = [(task, name) for task in next(iter(scores.values())) for name in scores]
-    rows = [[task, name, *map(scores[name][task].get, _METRICS)] for task, name in runs]
-    tables = [_table(rows, ["", "", *_METRICS])]
     task, name = runs[0]
+    shown = [metric for metric in _METRICS if metric in scores[name][task]]
+    rows = [[task, name, *map(scores[name][task].get, shown)] for task, name in runs]
+    tables = [_table(rows, ["", "", *shown])]
     if classes := [metric for metric in scores[name][task] if metric.startswith("AP-")]:
         rows = [
             [" ".join(metric[3:].split()), *(scores[name][task][metric] for task, name in runs)]
@@ -133,19 +146,6 @@ def _kinds(signature: Signature) -> set[str]:
             "  Use its detectron2 evaluator with d2trace.evaluation.adapter.ArtifactModel."
         )
     return set(shapes)
-
-
-def _note_cuts(results: dict[str, list[dict[str, Any]]], caps: dict[str, int]) -> None:
-    for name, entries in results.items():
-        counts = Counter((entry["image_id"], entry["category_id"]) for entry in entries).values()
-        for cap in sorted(set(caps.values())):
-            if cut := sum(count - cap for count in counts if count > cap):
-                tasks = " and ".join(task for task in caps if caps[task] == cap)
-                tell(
-                    f"{tasks} AP ({name}) counts only the best {cap} detections of each class in "
-                    f"an image, which leaves out {cut}. To count all: "
-                    f"--max-detections {max(counts)}"
-                )
 
 
 def _note_crowds(objects: list[dict[str, Any]], limit: float | None) -> None:

@@ -44,6 +44,9 @@ def to_outputs(found: Detections) -> dict[str, Any]:
     outputs: dict[str, Any] = dict(members(_tensors(found.image_extras)))
     if "boxes" in found.outputs:
         outputs["instances"] = to_instances(found)
+    if "objectness_logits" in found.extras and not found.classes.any():  # as an RPN alone gives
+        outputs["proposals"] = proposals = to_instances(found)
+        proposals.proposal_boxes = proposals.pred_boxes
     if found.semantic is not None:
         labels = torch.tensor(found.semantic, dtype=torch.int64)
         count = max(len(found.labels.semantic_names), int(labels.max()) + 1)

@@ -10,16 +10,15 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from d2trace.evaluation.lvis_rules import FREQUENCIES, lvis_matches
 from d2trace.evaluation.truth import Truth
-
-# COCO's rules: how many detections of one class count in one image.
-CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}
 
 
 class Matches:
     """Of one task, on the images `ids` or on all. Percentages are None where nothing is labelled.
 
     Without `by_size` there is no AP for small, medium and large objects, and the rest is quicker.
+    `cap` is how many detections count in an image: of each class, or by LVIS's rules of all.
     """
 
     def __init__(
@@ -34,20 +33,32 @@ class Matches:
         # pycocotools takes an object's size from its box if it has one, so masks go without theirs.
         dropped = "bbox" if task == "segm" else None
         entries = [{key: value for key, value in row.items() if key != dropped} for row in results]
+        data = truth.for_task(task)
         with redirect_stdout(io.StringIO()):  # it prints as it goes
             labelled = COCO()
-            labelled.dataset = {**truth.data, "info": {}}
+            labelled.dataset = {**data, "info": {}}
             labelled.createIndex()
-            self._run = COCOeval(labelled, labelled.loadRes(entries) if entries else COCO(), task)
+            found = labelled.loadRes(entries) if entries and not truth.is_lvis else COCO()
+            self._run = COCOeval(labelled, found, task)
             params = self._run.params
-            params.maxDets, params.imgIds = [cap or CAPS[task]], list(ids or truth.files)
+            params.maxDets, params.imgIds = [cap or len(entries) + 1], sorted(ids or truth.files)
             if task == "keypoints":
                 params.kpt_oks_sigmas = truth.sigmas
             if not by_size:
                 params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
-            self._run.evaluate()
-        names = {one["id"]: str(one.get("name", one["id"])) for one in truth.data["categories"]}
-        self._names = [names[id_] for id_ in params.catIds]
+            if truth.is_lvis:
+                self._run.evalImgs = lvis_matches(data, entries, params, cap)
+                self._run._paramsEval = params
+            else:
+                self._run.evaluate()
+        categories = [labelled.cats[id_] for id_ in params.catIds]
+        self._names = [str(one.get("name", one["id"])) for one in categories]
+        for n, name in enumerate(list(self._names)):  # each needs a figure of its own
+            self._names[n] += f" ({params.catIds[n]})" * (name in self._names[:n])
+        self._frequencies = {
+            name: np.array([one["frequency"] == name for one in categories])
+            for name in FREQUENCIES * truth.is_lvis
+        }
 
     def metrics(self, details: bool = False) -> dict[str, float | None]:
         """Not `summarize`, which knows only COCO's own caps."""
@@ -56,6 +67,7 @@ class Matches:
         parts = {"AP": overall, "AP50": overall[overlaps == 0.5], "AP75": overall[overlaps == 0.75]}
         sizes = list(enumerate(params.areaRngLbl))[1:]
         parts |= {f"AP{size[0]}": precision[..., index] for index, size in sizes}
+        parts |= {f"AP{name}": overall[..., chosen] for name, chosen in self._frequencies.items()}
         metrics = {name: _percent(values) for name, values in parts.items()}
         return metrics | self._by_class(overall) | self._best_f1() if details else metrics
 

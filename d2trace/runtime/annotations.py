@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.errors import InputError
+from d2trace.runtime.other_labels import other_format
 
 _REQUIRED: dict[str, dict[str, Any]] = {
     "images": {"id": int | str, "file_name": str},
@@ -42,7 +43,15 @@ def read_annotations(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Numbers in quotes become numbers. Nulls, empty texts and sizes of 0 count as absent.
     """
-    data = read_json(path)
+    try:
+        data = read_json(path)
+    except InputError as error:
+        if Path(path).exists() and (other := other_format(Path(path))):
+            raise InputError(other) from error
+        raise
+    is_coco = isinstance(data, dict) and "images" in data
+    if not is_coco and (other := other_format(Path(path), data)):
+        raise InputError(other)
 
     def refuse(cause: str) -> InputError:
         return InputError(f"{path}: {cause}\n  Correct the file, or pass a COCO annotation file.")

@@ -92,7 +92,9 @@ class Artifact:
             )
         self.signature = Signature.of(self.manifest)
         passes, identity = tuple(self.manifest.load_passes), f"{self.manifest.checksums} {device}"
-        options = LoadOptions(device, threads, score_threshold, passes, self._stock, identity, trust_code)
+        options = LoadOptions(
+            device, threads, score_threshold, passes, self._stock, identity, trust_code
+        )
         self._session = file_format.open(folder, self.signature, options)
         for_cpus = {one.name for one in file_format.passes if one.when is for_cpu}
         if device != "cpu" and for_cpus & set(self.manifest.passes):

@@ -1,4 +1,6 @@
+import copy
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
+from detectron2.evaluation.lvis_evaluation import _evaluate_predictions_on_lvis
 from detectron2.utils.visualizer import Visualizer
 from PIL import Image
 
@@ -15,10 +18,12 @@ from d2trace.errors import InputError
 from d2trace.evaluation.adapter import ArtifactModel
 from d2trace.evaluation.coco_ap import evaluate, format_scores
 from d2trace.evaluation.instances import to_instances, to_outputs
+from d2trace.evaluation.lvis_rules import lvis_package
 from d2trace.evaluation.matches import Matches
 from d2trace.evaluation.truth import Truth
 from d2trace.manifest import Labels, Manifest, TensorSpec
 from d2trace.runtime import coco
+from d2trace.runtime.annotations import read_annotations
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images import read_image
 
@@ -37,6 +42,8 @@ class NoisyModel:
         self.manifest = Manifest(
             "onnx", [TensorSpec("image", "uint8", ["H", "W", 3])], specs, Labels(["a", "b", "c"])
         )
+
+    read = staticmethod(read_image)
 
     def __call__(self, image, proposals=None):
         return self.found[read_image(image)[0, 0, 0]]
@@ -183,7 +190,8 @@ def test_finding_nothing_scores_zero(scene, tmp_path):
         ("images", {"id": 99}, "2 images have the id 99"),
         ("annotations", {"category_id": 4}, "category_id 4, not in categories"),
         ("annotations", {"bbox": [1, 2]}, 'no valid "bbox"'),
-        ("annotations", {"segmentation": [[1, 2, 3, 4]]}, 'no valid "segmentation"'),
+        ("annotations", {"segmentation": [[1, 2, "x"]]}, 'no valid "segmentation"'),
+        ("annotations", {"segmentation": {"size": [3, 2], "counts": [2, 4]}}, "say 3x2"),
         ("annotations", {"keypoints": [1, 2, 2]}, "--keypoint-sigmas"),
     ],
 )
@@ -242,10 +250,8 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     words += ["--images", str(tmp_path)]
     assert main([*words, "--config", "demo", "--ema"]) == 2
     assert "holds no EMA weights" in capsys.readouterr().err
-    assert main([*words, "--config", "demo", "--as-json", "TEST.AUG.ENABLED", "True"]) == 0
-    printed = capsys.readouterr()
-    assert "note: TEST.AUG.ENABLED" in printed.err
-    scores = json.loads(printed.out)
+    assert main([*words, "--config", "demo", "--as-json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
     assert scores["eager"]["bbox"]["AP50"] > 5
     assert (
         main([*words[:2], other := str(ARTIFACT.with_name("openvino")), *words[2:], "--as-json"])
@@ -258,31 +264,111 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     assert_agree(scores["artifact"], detectron2_scores(predictor, tmp_path))
 
 
-def test_crowded_images_and_lvis_files(tmp_path, caplog):
+def measured(model, data, folder, **options):
+    (folder / "edited.json").write_text(json.dumps(data))
+    return evaluate(model, folder / "edited.json", folder, **options)["artifact"]
+
+
+def test_every_detection_counts_unless_a_cap_is_asked_for(tmp_path, caplog):
     corners = np.array([[x, y] for x in range(0, 150, 10) for y in range(0, 100, 10)], np.float32)
     outputs = {"boxes": np.hstack([corners, corners + 8]), "classes": np.zeros(150, int)}
     model = NoisyModel([Detections((100, 150), outputs)])
     Image.new("RGB", (150, 100)).save(tmp_path / "a.png")
+    objects = coco.to_results(model.found[0], 1, [1])
     data = {
         "images": [{"id": 1, "file_name": "a.png"}],
         "categories": [{"id": 1, "name": "a"}],
-        "annotations": coco.to_results(model.found[0], 1, [1]),
+        "annotations": [{**entry, "id": number} for number, entry in enumerate(objects)],
     }
-
-    def measure(**options):
-        (tmp_path / "truth.json").write_text(json.dumps(data))
-        caplog.clear()
-        scores = evaluate(model, tmp_path / "truth.json", tmp_path, **options)
-        return scores["artifact"]["bbox"]["AP"], caplog.text
-
-    ap, notes = measure()
-    assert ap == pytest.approx(100 * 67 / 101)
-    assert "leaves out 50" in notes and "--max-detections 150" in notes
-    ap, notes = measure(max_detections=150)
-    assert ap == pytest.approx(100) and "note:" not in notes
-    data["images"][0]["neg_category_ids"] = []
+    assert measured(model, data, tmp_path)["bbox"]["AP"] == pytest.approx(100)
+    assert "note:" not in caplog.text
     model.manifest.thresholds["max_detections"] = 120
-    _, notes = measure(max_detections=150)
-    assert "LVIS" in notes and "at most 120" in notes
+    capped = measured(model, data, tmp_path, max_detections=100)
+    assert capped["bbox"]["AP"] == pytest.approx(100 * 67 / 101) and "at most 120" in caplog.text
     with pytest.raises(InputError, match="1 or more"):
-        measure(max_detections=0)
+        measured(model, data, tmp_path, max_detections=0)
+
+
+def test_an_lvis_file_gets_the_figures_of_lvis(scene, tmp_path, monkeypatch):
+    model, data = scene
+    by_coco = measured(model, data, tmp_path)
+    del data["annotations"][::2]
+    for number, image in enumerate(data["images"]):
+        image.update(
+            neg_category_ids=IDS[: number % 2], not_exhaustive_category_ids=IDS[number:][:1]
+        )
+    for category, frequency in zip(data["categories"], "rcf"):
+        category["frequency"] = frequency
+    handlers = list(logging.root.handlers)
+    scores = measured(model, data, tmp_path, max_detections=6)
+    assert list(scores) == ["bbox", "segm"] and logging.root.handlers == handlers
+    assert "APr" in format_scores({"a": scores}) and "APr" not in format_scores({"a": by_coco})
+
+    lvis = lvis_package()
+    monkeypatch.setattr(np, "float", float, raising=False)
+    results = [
+        entry
+        for found, image in zip(model.found, data["images"])
+        for entry in coco.to_results(found, image["id"], IDS)
+    ]
+    expected = {
+        task: _evaluate_predictions_on_lvis(
+            lvis.LVIS(tmp_path / "edited.json"), copy.deepcopy(results), task, 6
+        )
+        for task in scores
+    }
+    for task, metrics in scores.items():
+        stated = {name: -100 if value is None else value for name, value in metrics.items()}
+        assert stated == pytest.approx(expected[task]) and metrics["AP"] > 5
+    model.found = [Detections((300, 320), {})] * 6
+    assert measured(model, data, tmp_path)["segm"]["AP"] == 0
+
+
+@pytest.mark.parametrize("shape", [[[1, 1, 4, 3]], [[]], [], [1, 1], [[1, 1, 4, 3, 2, 2, 5]]])
+def test_a_stray_click_changes_no_mask_or_keypoint_figure(scene, tmp_path, caplog, shape):
+    model, data = scene
+    clean = measured(model, data, tmp_path)
+    data["annotations"][0]["segmentation"].insert(0, [5, 5, 6, 6])
+    stray = {"image_id": 100, "category_id": 3, "segmentation": shape}
+    data["annotations"].append({**stray, "bbox": [1, 1, 3, 2]})
+    data["annotations"].append({**stray, "segmentation": [[1, 1]]})
+    scores = measured(model, data, tmp_path)
+    assert [scores[task] == clean[task] for task in scores] == [False, True, True]
+    assert "leaves out 1 of 37" in caplog.text and "left out: 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"iscrowd": 1}, "iscrowd"), ({"bbox": [0.1, 0, 0.5, 1]}, "in pixels")]
+)
+def test_labels_that_cannot_be_measured(scene, tmp_path, change, cause):
+    model, data = scene
+    for entry in data["annotations"]:
+        entry.update(change)
+    with pytest.raises(InputError, match=cause):
+        measured(model, data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "tool"),
+    [
+        ("a.json", '{"a.png9": {"filename": "a.png", "regions": []}}', "VIA"),
+        ("a.json", '{"_via_settings": {}, "_via_img_metadata": {}}', "VIA"),
+        ("a.json", '{"shapes": [], "imagePath": "a.png"}', "labelme"),
+        ("a.json", '[{"data": {}, "annotations": []}]', "Label Studio"),
+        ("a.json", '[{"image_id": 1, "score": 0.5}]', "results"),
+        ("a.xml", "<annotation/>", "Pascal VOC"),
+        ("a.txt", "0 0.5 0.5 0.1 0.1", "YOLO"),
+        ("a.json", "7", "expected an object"),
+    ],
+)
+def test_other_kinds_of_labels_are_named(tmp_path, name, content, tool):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=f"{name}.*{tool}"):
+        read_annotations(tmp_path / name)
+
+
+def test_an_rpn_gives_what_its_evaluator_reads():
+    boxes, logits = np.array([[0, 0, 4, 4]], np.float32), np.array([2], np.float32)
+    found = to_outputs(Detections((9, 9), {"boxes": boxes, "objectness_logits": logits}))
+    assert found["proposals"].proposal_boxes.tensor.tolist() == boxes.tolist()
+    assert found["proposals"].objectness_logits.tolist() == [2]
