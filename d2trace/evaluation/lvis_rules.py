@@ -49,7 +49,7 @@ def lvis_matches(
             return {"truth": data, "results": results}[name]
 
     truth = type("Truth", (Held, lvis.LVIS), {})("truth")
-    held_results = type("Results", (Held, lvis.LVISResults), {})
+    held_results: Any = type("Results", (Held, lvis.LVISResults), {})
     if results:
         found = held_results(truth, "results", cap or MOST_DETECTIONS)
     else:  # which its constructor cannot take

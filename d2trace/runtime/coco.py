@@ -10,13 +10,12 @@ import numpy as np
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.runtime import rle
-from d2trace.runtime.detections import Detections
+from d2trace.runtime.detections import KEYPOINT_THRESHOLD, Detections
 from d2trace.runtime.polygons import polygons_of
 
 # The kinds of output that a results file has a place for.
 RESULT_KINDS = ("box", "score", "class", "mask", "keypoints", "count")
 _GIVE_IDS = "  Give the category id of each class, in order: --category-ids"
-_SHOWN_KEYPOINT = 0.05  # Pictures show the keypoints whose score is higher.
 
 
 def match_categories(
@@ -140,7 +139,7 @@ def to_annotations(found: Detections) -> list[dict[str, Any]]:
         entry |= {"iscrowd": 0, "segmentation": polygons, "score": one.score}
         if one.keypoints is not None:  # pixel indices, marked as visible or else as not labelled
             points = [
-                [x - 0.5, y - 0.5, 2] if score > _SHOWN_KEYPOINT else [0, 0, 0]
+                [x - 0.5, y - 0.5, 2] if score > KEYPOINT_THRESHOLD else [0, 0, 0]
                 for x, y, score in one.keypoints.tolist()
             ]
             shown = sum(mark > 0 for *_, mark in points)

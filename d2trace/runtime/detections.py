@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PATCHES = "mask_patches"  # of a tiled image: an array of objects, each as `mask_patch` gives it
 DRAW_THRESHOLD = 0.5
+KEYPOINT_THRESHOLD = 0.05  # Pictures and data sets have the keypoints whose score is higher.
 _NO_LABELS = Labels()
 _USUAL_DIVISOR = 1000  # that of all the data sets that detectron2 registers
 

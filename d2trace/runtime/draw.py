@@ -8,11 +8,10 @@ from PIL import Image, ImageDraw
 
 from d2trace.errors import InputError
 from d2trace.runtime.captions import Colour, Point, write_captions
-from d2trace.runtime.detections import DRAW_THRESHOLD, Detections
+from d2trace.runtime.detections import DRAW_THRESHOLD, KEYPOINT_THRESHOLD, Detections
 from d2trace.runtime.images import ImageSource, read_for_drawing
 
 _OPACITY, _PARTS_OPACITY = 110, 180  # of 255
-_KEYPOINT_THRESHOLD = 0.05
 _SHADES = ((0, 0.62, 1), (-0.045, 0.85, 1), (0.02, 0.25, 1), (0.045, 0.9, 0.85))  # hue's turn, S, V
 _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from the first things'.
 
@@ -130,7 +129,7 @@ def _draw_keypoints(
     seen = {
         index: (x, y)
         for index, (x, y, score) in enumerate(keypoints.tolist())
-        if score > _KEYPOINT_THRESHOLD
+        if score > KEYPOINT_THRESHOLD
     }
     for start, end in skeleton:
         if start in seen and end in seen:

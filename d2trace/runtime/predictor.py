@@ -180,8 +180,13 @@ class Predictor(artifact.Artifact):
             raise InputError(advice) from error
         if boxes.shape == (0,):
             boxes = boxes.reshape(0, 4)
-        if boxes.shape[1:] != (4,) or not np.isfinite(boxes).all():
+        if boxes.shape[1:] != (4,):
             raise InputError(f"{advice}; these have shape {boxes.shape}")
+        if len(bad := np.flatnonzero(~np.isfinite(boxes).all(1))):
+            raise InputError(
+                f"proposal {bad[0]} is {boxes[bad[0]].tolist()}, with NaN or infinity\n"
+                "  Leave out the proposals that are not finite."
+            )
         if (boxes[:, 2:] < boxes[:, :2]).any():
             raise InputError(f"{advice}\n  One ends before it starts: are they x, y, w, h?")
         return {self.signature.side_inputs[0].name: boxes}

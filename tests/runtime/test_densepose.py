@@ -14,6 +14,7 @@ from d2trace.manifest import Labels, TensorSpec
 from d2trace.runtime.densepose import OUTPUTS
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.draw import draw
+from d2trace.runtime.images import read_image
 from d2trace.runtime.records import to_record
 from d2trace.signature import Signature
 
@@ -78,6 +79,8 @@ class Predictor:
     signature = Signature(
         (TensorSpec("image", "uint8", [*SIZE, 3]),), [TensorSpec(n, "float32", []) for n in OUTPUTS]
     )
+
+    read = staticmethod(read_image)
 
     def __call__(self, *_inputs):
         return people()
