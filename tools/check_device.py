@@ -55,7 +55,7 @@ def first_line(error: Exception) -> str:
 
 def check(folder: Path, device: str, rounds: int, trust_code: bool) -> Callable[[], str] | None:
     """For a static torch graph on CUDA, gives the trial of graph capture that is still to run."""
-    options = {"device": device, "trust_code": trust_code}
+    options: dict[str, Any] = {"device": device, "trust_code": trust_code}
     print(" ", describe(d2trace.verify_artifact(folder, recorded=True, **options)))
     predictor = d2trace.load(folder, **options)
     manifest = predictor.manifest
