@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from d2trace.tracing.state import random_state_kept
 from d2trace.verify.branches import unchecked
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.cases import Mismatch
+from d2trace.verify.extremes import range_examples
 from d2trace.verify.recording import record
 from d2trace.verify.reference import Reference
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
@@ -178,6 +180,8 @@ def export(
         tell(*info.notes, *reference.info.reference_notes)
         samples = read_samples(sample_images, info.rule.channels, info.rule.pixel_type, pixel_range)
         given = list(samples)
+        examples = partial(range_examples, samples, info, inputs_of(info, settings), settings)
+        settings = replace(settings, examples=examples)
         manifest = _write(model, reference, settings, folder, samples, say)
         if not verify:
             return concluded(manifest, folder, None)

@@ -1,7 +1,9 @@
 """Every choice that shapes an export, checked once. Imports no framework."""
 
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from d2trace.errors import InputError
 
@@ -33,6 +35,7 @@ class ExportSettings:
     max_loss: float | None = None
     skip_passes: frozenset[str] = frozenset()
     quantized: bool = False  # the model brings its own int8 scales
+    examples: Callable[[], Iterable[dict[str, Any]]] = tuple  # graph inputs, to measure ranges on
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -81,6 +81,7 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
         adapter.findings(),
         [*traced.notes, *accelerator_notes(graph, settings, bool(own_code))],
     )
+    notes += graph.meta.pop("notes", ())  # of the passes
     if findings.threshold_is_fixed:
         notes.append(
             "the model's own code computes with `test_score_thresh`, so the threshold is fixed in "

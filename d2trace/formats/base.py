@@ -59,7 +59,8 @@ class LoadOptions:
 class Format(Protocol):
     """`files` are always written, the main one first. `libraries` get their versions recorded, and
     come with d2trace's `extra`. `has_own_loader` says that `open` differs from the stock way.
-    `is_code` says that opening a file runs whatever its maker put in."""
+    `is_code` says that opening a file runs whatever its maker put in. `widens_fp16` says that on a
+    CPU the runtime computes fp16 layers in fp32."""
 
     name: str
     files: Sequence[str]
@@ -71,6 +72,7 @@ class Format(Protocol):
     has_own_loader: bool = False
     is_compiled: bool = False
     is_code: bool = False
+    widens_fp16: bool = False
     triton_backend: str | None = None
 
     def needs(self, settings: ExportSettings) -> Sequence[str]:
@@ -84,6 +86,10 @@ class Format(Protocol):
     def engine(self, device: str) -> str:
         """What runs the file on a device on which it has opened, for reports."""
         return self.libraries[0]
+
+    def write_true_fp16(self, folder: Path, copy: Path) -> None:
+        """Where `widens_fp16`: writes `files` into `copy`, with each fp16 tensor really rounded."""
+        raise NotImplementedError
 
     def save(self, draft: Draft, folder: Path) -> None: ...
 

@@ -1,6 +1,6 @@
 """Small tools for editing a captured graph while keeping each node's symbolic value."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -81,10 +81,12 @@ def absorb_relu(layer: fx.Node) -> bool:
     return True
 
 
-def grow_region(module: fx.GraphModule, is_seed: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:
+def grow_region(
+    module: fx.GraphModule, is_seed: Callable[[fx.Node], bool], without: Container[fx.Node] = ()
+) -> dict[fx.Node, None]:
     """The seeds, and every in-between operator whose tensors all come from the region; in order."""
     region: dict[fx.Node, None] = {}
-    for node in module.graph.nodes:
+    for node in (node for node in module.graph.nodes if node not in without):
         inputs = node.all_input_nodes
         if is_seed(node) or (is_call(node, *BETWEEN_LAYERS) and all(n in region for n in inputs)):
             region[node] = None

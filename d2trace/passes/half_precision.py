@@ -1,4 +1,7 @@
-"""Runs convolutions and linear layers in 16 bits. Box arithmetic, pooling and NMS stay fp32."""
+"""Runs convolutions and linear layers in 16 bits. Box arithmetic, pooling and NMS stay fp32, and so
+does a layer whose values are out of fp16's range."""
+
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +19,10 @@ from d2trace.passes.editing import (
     leave_region,
     refresh,
 )
+from d2trace.passes.fp16_range import out_of_range
 from d2trace.settings import ExportSettings
+
+_NAMED = 5
 
 
 def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
@@ -27,6 +33,12 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
         return is_call(node, *CONVOLUTIONS, aten.linear.default)
 
     region = grow_region(module, is_layer)
+    if name == "fp16":  # bf16 has the range of fp32
+        unfit = out_of_range(module, region, settings.examples())
+        layers = list(filter(is_layer, region))
+        region = grow_region(module, is_layer, without=unfit)
+        if kept := [layer for layer in layers if layer in unfit]:
+            module.meta.setdefault("notes", []).append(_note(module, kept, len(layers)))
     if not can_copy_at_exits(region):
         raise TraceError(
             f"{name} cannot be applied: the model changes a layer's output in place while another "
@@ -51,3 +63,18 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
             node.meta["val"] = node.meta["val"].new_empty(node.meta["val"].shape, dtype=half)
     leave_region(module, region, lambda node: emit(module, aten.to.dtype, node, torch.float32))
     return bool(region)
+
+
+def _note(module: fx.GraphModule, kept: list[fx.Node], total: int) -> str:
+    def name_of(layer: fx.Node) -> str:
+        weight: Any = layer.args[1]
+        if constant(module, weight) is None:
+            return layer.name
+        return weight.target.removesuffix("_weight").removesuffix("_folded")
+
+    names = list(dict.fromkeys(map(name_of, kept)))
+    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return (
+        f"{len(kept)} of {total} layers stay in fp32, as their values are too large or too small "
+        f"for fp16, or no image reached them: {', '.join(names[:_NAMED])}{more}"
+    )

@@ -1,5 +1,6 @@
 """Judges an int8 or fp16 export by its mean loss: for each output, and then for each class, case
-and slot of a batch, so that many good results cannot hide a broken few."""
+and slot of a batch, so that many good results cannot hide a broken few. Nor can one way of
+running the file hide another: each mean is that of the worst route."""
 
 import math
 from collections import defaultdict
@@ -22,7 +23,8 @@ class LossyJudge:
     def __init__(self, signature: Signature, precision: str, max_loss: float | None) -> None:
         self.signature, self.precision = signature, precision
         self.limit = DEFAULT_MAX_LOSS if max_loss is None else max_loss
-        self.values: dict[tuple[str, str], list[float]] = defaultdict(list)  # by output and group
+        # By output and group, and then by route.
+        self.values: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(dict)
         self.classes: dict[str, str] = {}  # the group of each class that was measured
         self.class_names: list[str] = []
 
@@ -41,15 +43,18 @@ class LossyJudge:
                 kept = min(count, len(other))
                 lost = [0.0] * kept + [1.0] * (count - kept)
                 if lost:
-                    self.values["the number of detections", groups[0]] += lost
-            if ("boxes", _ALL) in self.values:  # this image has been measured at its own threshold
-                return 0
+                    self._add("the number of detections", groups[0], trial.route, *lost)
+            if trial.route in self.values.get(("boxes", _ALL), ()):
+                return 0  # this image has been measured at its own threshold
         measured = list(losses(expected, found))
         for output, value, label in measured:
             own = [] if label is None else [self._class_group(output, label, expected)]
             for group in (_ALL, *groups, *own):
-                self.values[output, group].append(value)
+                self._add(output, group, trial.route, value)
         return sum(loss.output == "boxes" for loss in measured) // 2
+
+    def _add(self, output: str, group: str, route: str, *values: float) -> None:
+        self.values[output, group].setdefault(route, []).extend(values)
 
     def _class_group(self, output: str, label: int, expected: Any) -> str:
         semantic = output == "semantic regions"
@@ -61,14 +66,17 @@ class LossyJudge:
         return group
 
     def report(self) -> dict[str, Any]:
-        means = {key: float(np.mean(values)) for key, values in self.values.items()}
+        means = {
+            key: max(float(np.mean(values)) for values in by_route.values())
+            for key, by_route in self.values.items()
+        }
         overall = {output: mean for (output, group), mean in means.items() if group == _ALL}
         overall.pop("semantic regions", None)  # only there to be judged by class
         failing = [(mean, output, _ALL) for output, mean in overall.items() if mean > self.limit]
         failing = failing or [
             (mean, output, group)
             for (output, group), mean in means.items()
-            if group != _ALL and mean > self._allowed(len(self.values[output, group]))
+            if group != _ALL and mean > self._allowed(self.values[output, group])
         ]
         if failing:
             mean, output, group = max(failing)
@@ -90,7 +98,8 @@ class LossyJudge:
             report["not_covered"] = [f"the classes that no image showed with confidence: {some}"]
         return report
 
-    def _allowed(self, count: int) -> float:
+    def _allowed(self, by_route: dict[str, list[float]]) -> float:
+        count = max(map(len, by_route.values()))
         return self.limit + _SPREAD * math.sqrt(max(self.limit * (1 - self.limit), 0) / count)
 
 

@@ -1,6 +1,9 @@
 """The ways in which an artifact is run for verification."""
 
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,10 +19,12 @@ from d2trace.runtime.predictor import Predictor
 
 @dataclass(frozen=True)
 class Route:
-    """`open(score_threshold=...)` gives a predictor: it takes an image, or has `batch`."""
+    """`open(score_threshold=...)` gives a predictor: it takes an image, or has `batch`.
+    With `every_case`, it is not left out where one route would do."""
 
     name: str
     open: Callable[..., Any]
+    every_case: bool = False
 
 
 def for_trials(kind: type, stock: bool = False) -> Any:
@@ -47,4 +52,23 @@ def routes_to(
     if get_format(manifest.format).has_own_loader:
         stock = for_trials(kind, stock=True)
         routes.append(Route("the stock runtime", partial(stock, folder, **options)))
+    if manifest.precision == "fp16" and get_format(manifest.format).widens_fp16:
+        emulated = partial(_in_true_fp16(kind), folder, **options | {"device": "cpu"})
+        routes.append(Route("emulated fp16 arithmetic", emulated, every_case=True))
     return routes
+
+
+def _in_true_fp16(kind: type) -> Any:
+    """A `kind` of predictor that opens a copy of the file, in which fp16 tensors are rounded."""
+
+    @cache
+    def rounding_copy(path: Path) -> tuple[Path, Manifest]:
+        folder, manifest = intact_artifact(path)
+        copy = Path(tempfile.mkdtemp(prefix="d2trace-"))
+        weakref.finalize(emulating, shutil.rmtree, copy, ignore_errors=True)
+        get_format(manifest.format).write_true_fp16(folder, copy)
+        return copy, manifest
+
+    emulating = for_trials(kind)
+    emulating._intact = staticmethod(rounding_copy)
+    return emulating

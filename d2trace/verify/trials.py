@@ -69,7 +69,8 @@ class Bench:
         except Exception as error:
             raise self._explained(case, images, error) from error
         brief = case.only_for_its_size and wanted[0].network_pixels > _LARGE
-        for route in self.routes[:1] if brief else self.routes:
+        others = [route for route in self.routes[1:] if route.every_case or not brief]
+        for route in [*self.routes[:1], *others]:
             for slot, found in enumerate(self._run(route, case, images)):
                 where = f"{case}" + (f", as image {slot + 1} of the batch" if self.batch else "")
                 if case.threshold is not None:

@@ -48,10 +48,13 @@ def saved_and_loaded(module, example, axes, format, folder, skip=()):
     return lambda x: run(x)["y"], used
 
 
-def run_passes(graph, names):
+def run_passes(graph, names, *images):
     """Runs the named "graph" passes, and lists those that changed something."""
     known = [*PORTABLE, *(one for format in FORMATS.values() for one in format.passes)]
     by_name = {one.name: one for one in known if one.stage == "graph"}
-    passes = PassRunner([by_name[name] for name in names], ExportSettings(precision="fp16"))
+    settings = ExportSettings(
+        precision="fp16", examples=lambda: [{"image": x.numpy()} for x in images]
+    )
+    passes = PassRunner([by_name[name] for name in names], settings)
     pipeline.run_passes(graph, passes)
     return passes.names("graph")

@@ -49,7 +49,7 @@ def test_pass_keeps_results(name):
 def test_half_precision_converts_layers_only():
     network, image = Network(), torch.randn(7, 3, 6, 6)
     graph = graph_of(network, image, [0])
-    run_passes(graph, ["fold_batch_norm", "half_precision"])
+    run_passes(graph, ["fold_batch_norm", "half_precision"], image)
     assert {buffer.dtype for buffer in graph.buffers()} == {torch.float16}
     torch.testing.assert_close(graph(image)["own"], network(image)["own"], atol=1e-2, rtol=0)
 

@@ -43,6 +43,7 @@ class Onnx(Format):
     libraries = ("onnx", "onnxruntime")
     precisions = ("fp32", "fp16", "int8", "mixed")
     devices = ("cpu", *PROVIDERS)
+    widens_fp16 = True
     passes = (
         *TO_ONNX,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
@@ -84,6 +85,12 @@ class Onnx(Format):
 
             quantise(model, draft.calibration(), file, draft.settings.for_accelerators)
         onnx.checker.check_model(str(file))
+
+    def write_true_fp16(self, folder: Path, copy: Path) -> None:
+        require_extra(self.extra, "onnx", "onnx_ir")
+        from d2trace.formats.onnx.true_fp16 import write_copy
+
+        write_copy(folder / self.files[0], copy / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, "onnxruntime")

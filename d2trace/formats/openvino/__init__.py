@@ -20,6 +20,7 @@ class OpenVino(Format):
     precisions = ("fp32", "fp16", "int8", "mixed")
     devices = ("cpu", "gpu", "npu", "auto")
     has_own_loader = True
+    widens_fp16 = True
     # No row_pooling: OpenVINO's own RoiAlign is fast.
     passes = (
         *TO_ONNX,
@@ -61,6 +62,11 @@ class OpenVino(Format):
             raise OSError(f"OpenVINO could not write its files: {error}") from error
         if pinned:
             mark_layers(folder / self.files[0])
+
+    def write_true_fp16(self, folder: Path, copy: Path) -> None:
+        from d2trace.formats.openvino.true_fp16 import write_copy
+
+        write_copy(folder / self.files[0], copy / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, "openvino")

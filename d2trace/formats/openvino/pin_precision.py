@@ -24,7 +24,7 @@ _TURNED, _SPARING = "/pinned_turned", "pinned_sparing"
 
 
 def apply(model: Any, _settings: ExportSettings) -> bool:
-    for body in _bodies(model):
+    for body in bodies(model):
         constant = _constant_nodes(body)
         for node in body.get_ordered_ops():
             if node.get_type_name() == "MatMul" and node not in constant:
@@ -54,7 +54,7 @@ def is_pinned(model: Any) -> bool:
 
 def unpin(model: Any) -> None:
     """Takes out the extra work, for a caller that sets the precision hint."""
-    for body in _bodies(model):
+    for body in bodies(model):
         for node in body.get_ordered_ops():
             if node.get_friendly_name().startswith(_SPARING):
                 node.output(0).replace(node.input_value(1))
@@ -65,14 +65,14 @@ def unpin(model: Any) -> None:
                 node.output(0).replace(opset13.matmul(data, weight, *flips).output(0))
 
 
-def _bodies(model: Any) -> Iterator[Any]:
+def bodies(model: Any) -> Iterator[Any]:
     """The model, and those inside its branches and loops, which are compiled one by one."""
     for node in model.get_ops():
         if node.get_type_name() == "If":
-            yield from _bodies(node.get_then_body())
-            yield from _bodies(node.get_else_body())
+            yield from bodies(node.get_then_body())
+            yield from bodies(node.get_else_body())
         elif node.get_type_name() in ("Loop", "TensorIterator"):
-            yield from _bodies(node.get_function())
+            yield from bodies(node.get_function())
     yield model
 
 
