@@ -26,7 +26,7 @@ def range_examples(
         size = _STRIP[0] // cell, _STRIP[1] // cell, channels
         cells = np.random.default_rng(cell).integers(0, 2, size, np.uint8) * 255
         images.append(cells.repeat(cell, 0).repeat(cell, 1))
-    for image in images:
+    for image in map(info.rule.at_depth, images):
         image = resized(image, settings.static) if settings.static else image
         stacked = np.stack([image] * settings.batch) if settings.batch else image
         yield {signature.image.name: stacked, **signature.side_examples(image)}

@@ -135,7 +135,7 @@ def _settle_resize(node: Any) -> None:
 
 def _spare_light_layers(body: Any) -> None:
     """One value from before each heavy layer picks between two copies of an output."""
-    constant, at_risk, samples = _constant_nodes(body), set(), {}
+    constant, at_risk, samples = _constant_nodes(body), set(), dict[Any, Any]()
     for node in body.get_ordered_ops():
         risky = [value for value in node.input_values() if value.get_node() in at_risk]
         if node.get_type_name() in _HEAVY:
