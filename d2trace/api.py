@@ -20,7 +20,7 @@ from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.build import build_model
 from d2trace.models.handed_over import resolve
 from d2trace.parts import export as parts
-from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE
+from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE, TIES_BY_INDEX
 from d2trace.passes.runner import PassRunner
 from d2trace.provenance import concluded, new_manifest
 from d2trace.publish import staged
@@ -85,7 +85,8 @@ def trace(
     options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
     with random_state_kept(), full_precision():
         model, info = resolve(model, config, options)
-        captured = capture(model, info, PassRunner((*PORTABLE, FOLLOW_INPUT_DEVICE), settings))
+        passes = PassRunner((*PORTABLE, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE), settings)
+        captured = capture(model, info, passes)
     tell(*info.notes, *captured.notes, *unchecked(captured.branches))
     return captured.graph
 

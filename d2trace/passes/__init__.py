@@ -23,6 +23,9 @@ PORTABLE = (
         optional=False,
     ),
 )
+TIES_BY_INDEX = Pass(
+    "ties_by_index", "graph", lazily("d2trace.passes.ties_by_index"), optional=False
+)
 CHANNELS_LAST = Pass("channels_last", "graph", lazily("d2trace.passes.channels_last"))
 LOOP_OVER_IMAGES = Pass(
     "loop_over_images", "file", lazily("d2trace.passes.loop_over_images"), optional=False

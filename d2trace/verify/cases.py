@@ -1,7 +1,7 @@
 """What verification runs, and what it gets back. Imports no framework."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,13 @@ class Case:
     image: np.ndarray
     threshold: float | None = None  # in place of the model's own, on both sides
     only_for_its_size: bool = False  # then one route will do, if it is large: all share the graph
+
+    def with_grain(self, grey_level: float) -> "Case":
+        """Two grey levels of it, which part the equal scores of a flat area."""
+        grain = np.random.default_rng(0).integers(-2, 3, self.image.shape) * grey_level
+        pixels = self.image + grain
+        pixels = pixels.clip(0, 255) if self.image.dtype == np.uint8 else pixels
+        return replace(self, name=f"{self.name} with grain", image=pixels.astype(self.image.dtype))
 
     def __str__(self) -> str:
         return "{} ({}x{})".format(self.name, *self.image.shape[:2])
@@ -35,7 +42,8 @@ class Mismatch(VerificationError):
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One image's two results. `rerun(jitter)` runs the reference again, with noise."""
+    """One image's two results. `rerun(jitter)` runs the reference again, with noise.
+    `noisy()` runs both sides on the image with grain added."""
 
     case: Case
     slot: int
@@ -44,3 +52,4 @@ class Trial:
     expected: Expected
     found: Detections
     rerun: Callable[[tuple[int, float]], Expected]
+    noisy: Callable[[], Iterable["Trial"]] | None = None

@@ -2,7 +2,8 @@
 
 A difference at the last score threshold, top-k or NMS is proven from the numbers. One further in
 (a proposal, a pooling level) is proven by a witness: the untouched model itself gives the export's
-result once its input is disturbed by a small fraction of one grey level.
+result once its input is disturbed by a small fraction of one grey level. On a plateau,
+where rounding decides many things at once, the export must lie within a bracket of eager's results.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from d2trace.verify.expected import SCORE_LIMIT, Expected
 from d2trace.verify.maps import map_problem
 from d2trace.verify.matching import MASK_OUTPUTS, Matching, match
 from d2trace.verify.overlaps import box_iou
+from d2trace.verify.ties import Bracket, same_detection
 
 # In opposite pairs: whatever sits on a threshold is pushed over it by one of the two.
 _JITTERS = [
@@ -42,7 +44,8 @@ def compare(
     """`rerun(jitter)` runs the reference again with noise; it is only called on a difference."""
     if problem := output_problem(expected, found):
         return Verdict(Matching(), 0, problem)
-    matching = match(expected, found, row_names)
+    bracket = Bracket(rerun, found)
+    matching = match(expected, found, row_names, bracket)
     band = min(SCORE_LIMIT, max(10 * matching.score_error, 1e-6))
     missing = {i for i in matching.missing if not _on_edge(expected, i, found, thresholds, band)}
     extra = {j for j in matching.extra if not _on_edge(found, j, expected, thresholds, band)}
@@ -70,7 +73,48 @@ def compare(
         known = [matching.near_misses[j] for j in sorted(extra) if j in matching.near_misses]
         count = f"{len(missing)} of detectron2's {len(expected)} missing, {len(extra)} unexpected"
         problem = f"{known[0]}; detections: {count}" if known else f"detections: {count}"
+    if problem and (between := _within(bracket, found, row_names)):
+        if expected.semantic is not None:
+            between.tied_pixels += int(np.count_nonzero(expected.semantic != found.semantic))
+        return Verdict(between, flips)
     return Verdict(matching, flips, problem)
+
+
+def _within(bracket: Bracket, found: Detections, row_names: list[str]) -> Matching | None:
+    """The matching with the fuller end, if the export has all that both ends have, and nothing
+    that neither has."""
+    one, other = bracket.ends
+    if output_problem(one, found) or output_problem(other, found):
+        return None
+    first, second = (match(end, found, row_names, bracket) for end in (one, other))
+    if set(first.extra) & set(second.extra) or len(found) < min(len(one), len(other)):
+        return None
+    if any(same_detection(one, row, other) is not None for row in first.missing):
+        return None
+    for result in bracket.results():
+        if map_problem(result, found, match(result, found, row_names, bracket)) is None:
+            return max(first, second, key=lambda matching: len(matching.pairs))
+    return None
+
+
+def is_left_to_chance(
+    expected: Expected,
+    found: Detections,
+    row_names: list[str],
+    rerun: Callable[[tuple[int, float]], Expected],
+) -> bool:
+    """Whether the faintest noise costs eager each detection that the export lacks, and brings in
+    as many others. So it goes on a flat image, where countless anchors tie."""
+    matching = match(expected, found, row_names)
+    if output_problem(expected, found) or not (matching.missing or matching.extra):
+        return False
+    witnesses = [rerun(jitter) for jitter in _JITTERS[:4]]
+    if len(found) < min(map(len, [expected, *witnesses])) * 3 // 4:
+        return False
+    drifts = [match(witness, expected, row_names) for witness in witnesses]
+    unsteady = {row for drift in drifts for row in drift.extra}
+    arrivals = max(len(drift.missing) for drift in drifts)
+    return unsteady >= set(matching.missing) and len(matching.extra) <= max(arrivals, len(unsteady))
 
 
 def output_problem(expected: Expected, found: Detections) -> str | None:

@@ -1,5 +1,6 @@
 """Judges an fp32 export: every image must agree, within rounding."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from d2trace.errors import VerificationError
 from d2trace.signature import Signature
 from d2trace.verify.cases import Mismatch, Trial
-from d2trace.verify.compare import Verdict, compare
+from d2trace.verify.compare import Verdict, compare, is_left_to_chance
 from d2trace.verify.expected import Expected
 
 
@@ -27,6 +28,9 @@ class ExactJudge:
                 f"the model itself gives NaN or infinity in {broken}, on {trial.case}\n"
                 "  Check its weights: training may have diverged."
             )
+        if verdict.problem and self._agrees_under_noise(trial):
+            matching = verdict.matching
+            verdict = Verdict(matching, max(len(matching.missing), len(matching.extra)))
         if verdict.problem:
             raise Mismatch(
                 "the export does not find what detectron2 finds\n"
@@ -35,6 +39,17 @@ class ExactJudge:
             )
         self.verdicts.append(verdict)
         return len(verdict.matching.pairs)
+
+    def _agrees_under_noise(self, trial: Trial) -> bool:
+        """Where ties leave eager's own result to chance, the image is compared with them broken."""
+        if trial.noisy is None:
+            return False
+        if not is_left_to_chance(trial.expected, trial.found, self.rows, trial.rerun):
+            return False
+        others = [replace(other, noisy=None) for other in trial.noisy() if other.slot == trial.slot]
+        for other in others:
+            self.weigh(other)
+        return all(other.expected.sides == trial.expected.sides for other in others)
 
     def report(self) -> dict[str, Any]:
         matchings = [verdict.matching for verdict in self.verdicts]

@@ -37,6 +37,16 @@ class Expected(Detections):
         return self.outputs["semantic"]
 
 
+def whole_mask(found: Detections, index: int, shift: float = 0.0) -> np.ndarray:
+    """One mask at a time, so that a large image with many masks is never in memory twice."""
+    if "masks" in found.outputs:
+        return found.outputs["masks"][index]
+    top, left, patch = found.mask_patch(index, shift)
+    mask = np.zeros(found.image_size, bool)
+    mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+    return mask
+
+
 def outline(mask: np.ndarray) -> list[int]:
     columns, rows = np.flatnonzero(mask.any(0)), np.flatnonzero(mask.any(1))
     return [columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0, 0, 0, 0]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from d2trace.runtime.detections import Detections
-from d2trace.verify.expected import Expected
-from d2trace.verify.matching import mask_iou, mask_overlaps, whole_mask
+from d2trace.verify.expected import Expected, whole_mask
+from d2trace.verify.matching import mask_iou, mask_overlaps
 from d2trace.verify.overlaps import box_iou
 
 _CONFIDENT = 0.5

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from d2trace.runtime.detections import PATCHES, Detections
-from d2trace.verify.expected import BOX_LIMIT, SCORE_LIMIT, Expected, outline
+from d2trace.verify.expected import BOX_LIMIT, SCORE_LIMIT, Expected, outline, whole_mask
 from d2trace.verify.overlaps import box_iou
+from d2trace.verify.ties import Bracket
 
 MASK_IOU_LIMIT = 0.99
 _PAIRING_GRID = 160
@@ -34,16 +35,6 @@ def mask_iou(one: np.ndarray, other: np.ndarray) -> float:
     return np.count_nonzero(one & other) / union if union else 1.0
 
 
-def whole_mask(found: Detections, index: int, shift: float = 0.0) -> np.ndarray:
-    """One mask at a time, so that a large image with many masks is never in memory twice."""
-    if "masks" in found.outputs:
-        return found.outputs["masks"][index]
-    top, left, patch = found.mask_patch(index, shift)
-    mask = np.zeros(found.image_size, bool)
-    mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
-    return mask
-
-
 def mask_overlaps(these: Detections, those: Detections) -> np.ndarray:
     """The IoU of every pair, on a grid that is fine enough for pairing. Two empty masks match."""
     steps = tuple(slice(None, None, side // _PAIRING_GRID + 1) for side in these.image_size)
@@ -56,7 +47,9 @@ def mask_overlaps(these: Detections, those: Detections) -> np.ndarray:
     return np.where(union > 0, shared / np.maximum(union, 1), 1)
 
 
-def match(expected: Expected, found: Detections, row_names: list[str]) -> Matching:
+def match(
+    expected: Expected, found: Detections, row_names: list[str], bracket: Bracket | None = None
+) -> Matching:
     """`row_names` lists the outputs that have a row for each detection."""
     matching = Matching(by_mask=expected.outlined)
     if len(expected) and len(found):
@@ -77,7 +70,7 @@ def match(expected: Expected, found: Detections, row_names: list[str]) -> Matchi
                 problem = f"scores: off by {gap[i, j]:.3g} (limit {SCORE_LIMIT})"
             else:
                 problem = (
-                    _mask_problem(expected, i, found, j, matching)
+                    _mask_problem(expected, i, found, j, matching, bracket)
                     or _keypoint_problem(expected, i, found, j, matching)
                     or _field_problem(expected, i, found, j, row_names)
                 )
@@ -127,7 +120,12 @@ def _box_distance(these: np.ndarray, those: np.ndarray, scale: float) -> np.ndar
 
 
 def _mask_problem(
-    expected: Expected, i: int, found: Detections, j: int, matching: Matching
+    expected: Expected,
+    i: int,
+    found: Detections,
+    j: int,
+    matching: Matching,
+    bracket: Bracket | None,
 ) -> str | None:
     if not expected.has_masks:
         return None
@@ -137,7 +135,13 @@ def _mask_problem(
         # In a small mask one pixel is over 1%. It may flip if its probability is the threshold's.
         tied = whole_mask(found, j, SCORE_LIMIT) != whole_mask(found, j, -SCORE_LIMIT)
         flipped = np.count_nonzero((wanted != got) & tied)
-        if flipped > 4 or (rest := mask_iou(wanted & ~tied, got & ~tied)) < MASK_IOU_LIMIT:
+        rest = mask_iou(wanted & ~tied, got & ~tied) if flipped <= 4 else 0.0
+        if rest < MASK_IOU_LIMIT and bracket is not None:
+            # More may flip where eager's are level too. Pasted masks have only eager's word.
+            tied = bracket.tied_pixels(expected, i) & (tied | ("masks" in found.outputs))
+            flipped = np.count_nonzero((wanted != got) & tied)
+            rest = mask_iou(wanted & ~tied, got & ~tied)
+        if rest < MASK_IOU_LIMIT:
             return f"masks: IoU {iou:.3f} (limit {MASK_IOU_LIMIT})"
         matching.tied_pixels += int(flipped)
         iou = rest

@@ -1,5 +1,6 @@
 """The user's model behind its own pre- and post-processing: what an export is compared with."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.preprocess import eager_inputs
 from d2trace.torch_export.noise import SEED
 from d2trace.verify.expected import Expected
+from d2trace.verify.leaning import leaning, settle
 from d2trace.verify.reading import read_result
+from d2trace.verify.ties import Lean
 
 __all__ = ["Expected", "Reference"]
 
@@ -27,9 +30,11 @@ class Reference:
         proposals: np.ndarray | None = None,
         jitter: tuple[int, float] | None = None,
     ) -> Expected:
-        """`jitter` is a seed and a size, in grey levels, of noise to add to the resized image."""
+        """`jitter` is a seed and a size, in grey levels, of noise to add to the resized image;
+        or a `Lean`."""
         inputs = self.prepare(image, proposals)
-        if jitter is not None:
+        lean = jitter if isinstance(jitter, Lean) else None
+        if jitter is not None and lean is None:
             noise = torch.rand(
                 inputs["image"].shape, generator=torch.Generator().manual_seed(jitter[0])
             )
@@ -37,12 +42,15 @@ class Reference:
                 inputs["image"] + (2 * noise - 1) * jitter[1] * self.info.rule.grey_level
             )
         network_size = inputs["image"].shape[1:]
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        ties = leaning(lean, network_size) if lean else nullcontext()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), ties:
             torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed
             (result,) = self.model([inputs])
         expected = read_result(result, image.shape[:2], self.info.labels)
         expected.scale = network_size[0] / image.shape[0]
         expected.network_pixels = network_size.numel()
+        if lean:
+            settle(expected, lean.found)
         return expected
 
     def prepare(self, image: np.ndarray, proposals: np.ndarray | None = None) -> dict[str, Any]:

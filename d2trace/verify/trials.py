@@ -84,6 +84,7 @@ class Bench:
                     wanted[slot],
                     found,
                     partial(self.expected, slots[slot]),
+                    lambda: self.trials(case.with_grain(self.reference.info.rule.grey_level)),
                 )
 
     def _run(self, route: Route, case: Case, images: list[np.ndarray]) -> list[Detections]:

@@ -6,7 +6,7 @@ from typing import Any
 from d2trace.errors import InputError, TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, LOOP_OVER_IMAGES
+from d2trace.passes import CHANNELS_LAST, LOOP_OVER_IMAGES, TIES_BY_INDEX
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
@@ -18,7 +18,7 @@ class Aoti(Format):
     libraries = ("torch", "torchvision")
     precisions = ("fp32",)
     devices = ("cpu",)
-    passes = (CHANNELS_LAST, LOOP_OVER_IMAGES)
+    passes = (CHANNELS_LAST, TIES_BY_INDEX, LOOP_OVER_IMAGES)
     is_compiled = True
     is_code = True
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES, TIES_BY_INDEX
 from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.signature import Signature
 
@@ -21,6 +21,7 @@ class GraphModule(Format):
     devices = ("cpu", "cuda")
     passes = (
         CHANNELS_LAST,
+        TIES_BY_INDEX,
         FOLLOW_INPUT_DEVICE,
         LOOP_OVER_IMAGES,
         Pass("winograd", "load", lazily(_CPU + "winograd"), for_cpu),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES
+from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES, TIES_BY_INDEX
 from d2trace.signature import Signature
 
 
@@ -16,7 +16,7 @@ class TorchScript(Format):
     libraries = ("torch", "torchvision")
     precisions = ("fp32", "fp16", "bf16")
     devices = ("cpu", "cuda")
-    passes = (CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
+    passes = (CHANNELS_LAST, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
     is_code = True
 
     def save(self, draft: Draft, folder: Path) -> None:
