@@ -105,8 +105,10 @@ def is_left_to_chance(
 ) -> bool:
     """Whether the faintest noise costs eager each detection that the export lacks, and brings in
     as many others. So it goes on a flat image, where countless anchors tie."""
+    if output_problem(expected, found):
+        return False
     matching = match(expected, found, row_names)
-    if output_problem(expected, found) or not (matching.missing or matching.extra):
+    if not (matching.missing or matching.extra):
         return False
     witnesses = [rerun(jitter) for jitter in _JITTERS[:4]]
     if len(found) < min(map(len, [expected, *witnesses])) * 3 // 4:

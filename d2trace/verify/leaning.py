@@ -114,7 +114,7 @@ def _paste(
         return paste(masks, boxes, image_shape, threshold)
     for row, box in enumerate(getattr(boxes, "tensor", boxes).numpy()):
         near = np.flatnonzero(np.abs(found.boxes - box).max(1) <= 1)
-        theirs = [torch.tensor(whole_mask(found, partner)) for partner in near]
+        theirs = [torch.tensor(whole_mask(found, partner)) for partner in near.tolist()]
         if theirs:  # of several with one box, the mask that leaves the bracket least
             strays = [int((least[row] & ~one | one & ~most[row]).sum()) for one in theirs]
             least[row] |= most[row] & theirs[strays.index(min(strays))]
