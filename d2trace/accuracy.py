@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from d2trace.errors import InputError, tell
@@ -11,7 +12,7 @@ from d2trace.manifest import Manifest
 from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.depth import PixelRange
 from d2trace.runtime.predictor import Predictor
-from d2trace.runtime.tiles import Tile
+from d2trace.runtime.tiles import Tile, Tiling
 
 
 def evaluate(
@@ -19,7 +20,7 @@ def evaluate(
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str],
     *,
-    category_ids: Sequence[int] | None = None,
+    category_ids: Sequence[int | None] | None = None,
     proposals: str | os.PathLike[str] | None = None,
     keypoint_sigmas: Sequence[float] | None = None,
     max_detections: int | None = None,
@@ -67,9 +68,11 @@ def evaluate(
         from d2trace.verify.reference import Reference
 
         reference = Reference(model)
-        models["eager"] = reference, next(iter(models.values()))[1]
+        manifest = next(iter(models.values()))[1]
+        tiling = Tiling.of(tile, overlap, manifest)
+        in_tiles = tiling and partial(tiling.run, lambda crops: [reference(crops[0])], at_once=1)
+        models["eager"] = in_tiles or reference, manifest
         notes += [*reference.info.notes, *reference.info.reference_notes]
-        notes += ["the eager model sees each image whole, not in tiles"] * (tile is not None)
     tell(*dict.fromkeys(notes))
     options = category_ids, proposals, keypoint_sigmas, max_detections
     return coco_ap.compare(models, predictor.read, annotations, images, *options, details=True)

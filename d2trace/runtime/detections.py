@@ -230,9 +230,13 @@ class Detections:
             segments.append({**segment, "area": area})
         return segments
 
+    @property
+    def label_divisor(self) -> int:
+        return self.labels.label_divisor or _USUAL_DIVISOR
+
     def _segments_in(self, panoptic: np.ndarray) -> list[dict[str, Any]]:
         """For a model that lists none, and whose ids tell the class. There, -1 is no segment."""
-        divisor = self.labels.label_divisor or _USUAL_DIVISOR
+        divisor = self.label_divisor
         ids, areas = np.unique(panoptic[panoptic >= 0], return_counts=True)
         return [
             {"id": n, "isthing": n % divisor > 0, "category_id": n // divisor, "area": area}

@@ -1,21 +1,34 @@
 """Runs a model on overlapping tiles of a large image, one at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice, product
 
 import numpy as np
 
-from d2trace.errors import InputError, tell
+from d2trace.errors import InputError
 from d2trace.manifest import Manifest
+from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.detections import PATCHES, Detections
-from d2trace.runtime.seams import MASK_SOURCES, Piece, joined, pieces_of
+from d2trace.runtime.seams import (
+    MASK_SOURCES,
+    Piece,
+    Tiles,
+    Window,
+    box_overlaps,
+    joined,
+    pieces_of,
+)
+from d2trace.runtime.tile_fields import Roles, moved_fields
+from d2trace.runtime.tile_maps import TileMaps
 from d2trace.signature import Signature
 
 Tile = int | Sequence[int]
 DEFAULT_OVERLAP = 0.25
 _LEAST_SIDE, _MOST_OVERLAP = 32, 0.5
+_ABOUT_THERE = 0.3  # the IoU of a piece with a view of more of its object
+_RPN_SCORE = "objectness_logits"
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class Tiling:
 
     size: tuple[int, int]
     overlap: float
+    _roles: dict[tuple[int, int], Roles] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, tile: Tile | None, overlap: float | None, manifest: Manifest) -> "Tiling | None":
@@ -51,46 +65,88 @@ class Tiling:
         at_once: int,
     ) -> Detections:
         """Of each tile, only its objects are kept, so memory does not grow with their number."""
+
+        def detect_each(crops: Iterable[np.ndarray]) -> Iterator[Detections]:
+            rest = map(np.ascontiguousarray, crops)
+            while group := list(islice(rest, at_once)):
+                yield from detect(group)
+
+        def look(windows: Iterable[Window]) -> Iterator[Detections]:
+            return detect_each(pixels[y0:y1, x0:x1] for x0, y0, x1, y1 in windows)
+
         size = pixels.shape[0], pixels.shape[1]
-        spans = product(*(self._spans(size[axis], self.size[axis]) for axis in (0, 1)))
-        pieces: list[list[Piece]] = []
-        semantic = None
-        while group := list(islice(spans, at_once)):
-            crops = [np.ascontiguousarray(pixels[down, across]) for (down, _), (across, _) in group]
-            for ((down, own_rows), (across, own_columns)), found in zip(group, detect(crops)):
-                pieces.append(
-                    pieces_of(found, (across.start, down.start, across.stop, down.stop), size)
-                )
-                if found.semantic is not None:
-                    semantic = np.empty(size, np.int32) if semantic is None else semantic
-                    semantic[down, across][own_rows, own_columns] = found.semantic[
-                        own_rows, own_columns
-                    ]
-        objects = joined(pieces)
+        owned_by, maps = self._windows(size), TileMaps(size)
+        tiles: Tiles = {}
+        for number, (window, found) in enumerate(zip(owned_by, look(owned_by))):
+            tiles[window] = pieces_of(found, window, size)
+            maps.add(found, window, owned_by[window], tiles[window])
+            if number == 0 or len(found):  # an eager model may leave fields out of an empty result
+                like = found
+        objects = joined(tiles, size)
+        own = [name for name in like.extras if name != _RPN_SCORE]
+        if own and any(one.is_cut for one in objects):
+            objects = _seen_whole(objects, tiles, look, size)
+
         outputs = {
             name: np.array([one.rows[name] for one in objects], rows.dtype).reshape(
                 len(objects), *rows.shape[1:]
             )
-            for name in found.row_names
+            for name in like.row_names
             if name not in MASK_SOURCES
-            for rows in [found.outputs[name]]
+            for rows in [like.outputs[name]]
         }
-        if found.has_masks:
+        if objects and (unknown := [name for name in own if name not in DENSEPOSE_OUTPUTS]):
+            roles = self._roles.setdefault(like.image_size, {})
+            outputs |= moved_fields(unknown, objects, pixels, detect_each, roles)
+        if like.has_masks:
             outputs[PATCHES] = np.fromiter((one.patch for one in objects), object, len(objects))
-        outputs |= {} if semantic is None else {"semantic": semantic}
-        return Detections(size, outputs, found.labels)
+        whole = maps.outputs(objects, like)
+        return Detections(size, outputs | whole, like.labels, whole)
 
-    def _spans(self, length: int, side: int) -> Iterator[tuple[slice, slice]]:
-        """Along one axis: each tile, and the part of it that lies nearest to its middle."""
+    def _windows(self, size: tuple[int, int]) -> dict[Window, Window]:
+        """Each tile, and the part of the image that lies nearest to its middle."""
+        down, across = (self._spans(size[axis], self.size[axis]) for axis in (0, 1))
+        return {
+            (x[0], y[0], x[1], y[1]): (x[2], y[2], x[3], y[3]) for y, x in product(down, across)
+        }
+
+    def _spans(self, length: int, side: int) -> Iterator[tuple[int, int, int, int]]:
         count = max(math.ceil((length - side) / int(side * (1 - self.overlap))), 0) + 1
         starts = np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
-        borders = [
-            0,
-            *((one + side + other) // 2 for one, other in zip(starts, starts[1:])),
-            length,
-        ]
+        middles = ((one + side + other) // 2 for one, other in zip(starts, starts[1:]))
+        borders = [0, *middles, length]
         for start, first, end in zip(starts, borders, borders[1:]):
-            yield slice(start, min(start + side, length)), slice(first - start, end - start)
+            yield start, min(start + side, length), first, end
+
+
+def _seen_whole(
+    objects: list[Piece],
+    tiles: Tiles,
+    look: Callable[[Iterable[Window]], Iterator[Detections]],
+    size: tuple[int, int],
+) -> list[Piece]:
+    """A model's own fields cannot be joined from pieces, so a cut object gets a tile of its own."""
+    sides = np.array(next(iter(tiles))[2:])
+    while cut := [one for one in objects if one.is_cut]:
+        boxes = np.array([one.box for one in cut])
+        corners = (boxes[:, :2] + boxes[:, 2:] - sides) / 2
+        corners = corners.round().clip(0, size[::-1] - sides).astype(int)
+        around = map(tuple, np.hstack([corners, corners + sides]).tolist())
+        if not (windows := [window for window in dict.fromkeys(around) if window not in tiles]):
+            x0, y0, x1, y1 = cut[0].box.round().astype(int).tolist()
+            raise InputError(
+                f"the object at x={x0}, y={y0} is {y1 - y0}x{x1 - x0} (height x width) and fits in "
+                "no tile, and the model's own fields cannot be joined from pieces\n"
+                "  Use a larger --tile."
+            )
+        for window, found in zip(windows, look(windows)):
+            tiles[window] = [  # the other objects that it cuts are for their own tiles
+                piece
+                for piece in pieces_of(found, window, size)
+                if not piece.is_cut or box_overlaps(piece.box[None], boxes).max() > _ABOUT_THERE
+            ]
+        objects = joined(tiles, size)
+    return objects
 
 
 def _check_model(manifest: Manifest, sides: list[int]) -> None:
@@ -106,11 +162,3 @@ def _check_model(manifest: Manifest, sides: list[int]) -> None:
         raise InputError(
             "this artifact takes one size\n  Use --tile {}x{}.".format(*manifest.static)
         )
-    own = [spec for spec in signature.outputs if spec.kind == "plain" and spec.name != "features"]
-    lost = [spec.name for spec in own if spec.per != "detection"]
-    if lost := ["panoptic"] * ("panoptic" in signature.names()) + lost:
-        tell(
-            f"with tiles, these outputs are left out, as they describe one tile: {', '.join(lost)}"
-        )
-    if kept := [spec.name for spec in own if spec.per == "detection"]:
-        tell(f"with tiles, these fields stay as the model gave them for a tile: {', '.join(kept)}")

@@ -253,6 +253,9 @@ def test_the_command_on_a_real_artifact(tmp_path, capsys):
     assert main([*words, "--config", "demo", "--as-json"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert scores["eager"]["bbox"]["AP50"] > 5
+    tiled = d2trace.evaluate(ARTIFACT, words[3], tmp_path, config="demo", tile=(360, 300))
+    assert tiled["eager"]["bbox"] == pytest.approx(tiled["artifact"]["bbox"], abs=1e-3)
+    assert tiled["eager"]["bbox"] != scores["eager"]["bbox"]
     assert (
         main([*words[:2], other := str(ARTIFACT.with_name("openvino")), *words[2:], "--as-json"])
         == 0
