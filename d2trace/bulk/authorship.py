@@ -1,10 +1,9 @@
-"""Records what d2trace wrote, so that it replaces nothing else and nothing that was edited since.
+"""Records the results that d2trace wrote, so that it replaces no others, and none that were edited.
 
 The record is a file of its own, as CSV and COCO files have no place for a mark. It holds SHA-256
 digests, one on each line.
 """
 
-import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from pathlib import Path
 from d2trace.errors import InputError
 from d2trace.publish import sha256
 
-HIDDEN = ".d2trace"
 _RECORD = re.compile(rb"([0-9a-f]{64}\r?\n){0,2}")
 
 
@@ -25,13 +23,8 @@ class Output:
     record: Path
 
     @classmethod
-    def alone(cls, path: Path) -> "Output":
-        return cls(path, path.with_name(f".{path.name}{HIDDEN}"))
-
-    @classmethod
-    def among_many(cls, path: Path) -> "Output":
-        """The records share a hidden subfolder, under names that no search for images finds."""
-        return cls(path, path.parent / HIDDEN / hashlib.sha256(os.fsencode(path.name)).hexdigest())
+    def at(cls, path: Path) -> "Output":
+        return cls(path, path.with_name(f".{path.name}.d2trace"))
 
     def is_ours(self) -> bool:
         digests = self._digests()

@@ -18,7 +18,7 @@ def draft_in(folder: Path) -> Iterator[Path]:
     """A name to write to. Unless the file has been moved by the end, it is deleted."""
     with ExitStack() as stack:
         while True:
-            draft = folder / f"{uuid.uuid4().hex}.partial"
+            draft = folder / f".d2trace-{uuid.uuid4().hex}.partial"
             stack.callback(draft.unlink, missing_ok=True)
             if sys.platform == "win32":
                 break
@@ -31,7 +31,7 @@ def draft_in(folder: Path) -> Iterator[Path]:
 
 
 def clear_abandoned(folder: Path) -> None:
-    for draft in folder.glob("[0-9a-f]" * 32 + ".partial"):
+    for draft in folder.glob(".d2trace-" + "[0-9a-f]" * 32 + ".partial"):
         with suppress(OSError), ExitStack() as stack:
             if sys.platform != "win32":
                 fcntl.flock(stack.enter_context(draft.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,9 +10,9 @@ from typing import Any
 from PIL import Image
 
 from d2trace.bulk import video
-from d2trace.bulk.authorship import Output
 from d2trace.bulk.drafts import clear_abandoned, draft_in
 from d2trace.bulk.files import common_folder, find_images, folder_of
+from d2trace.bulk.seals import is_sealed, require_replaceable, seal
 from d2trace.errors import InputError
 
 _JPEG = (".jpg", ".jpeg")
@@ -48,8 +48,8 @@ class PictureFolder:
         inside = os.path.realpath(self._folder)
         for file in find_images(inputs):
             if not Path(os.path.realpath(folder_of(file))).is_relative_to(inside):
-                Output.among_many(self.path(file)).require_replaceable()
-            elif file in inputs or not Output.among_many(Path(file)).is_ours():
+                require_replaceable(self.path(file))
+            elif file in inputs or not is_sealed(Path(file)):
                 raise InputError(
                     f"{self._folder} is among the inputs, and holds {file}, which is no picture "
                     "of an earlier run or has been edited\n  Give --draw another folder."
@@ -88,11 +88,12 @@ class PictureFolder:
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[Path]:
-        output = Output.among_many(path)
-        if (hidden := output.record.parent) not in self._cleared:
-            hidden.mkdir(parents=True, exist_ok=True)
-            clear_abandoned(hidden)
-            self._cleared.add(hidden)
-        with draft_in(hidden) as draft:
+        if path.parent not in self._cleared:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            clear_abandoned(path.parent)
+            self._cleared.add(path.parent)
+        with draft_in(path.parent) as draft:
             yield draft
-            output.replace_with(draft)
+            seal(draft, path.suffix)
+            require_replaceable(path)
+            draft.replace(path)

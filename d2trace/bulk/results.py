@@ -48,7 +48,7 @@ def results_file(path: Path, layout: JsonLines, settings: str) -> Iterator[Resul
     """`settings` is all that the results depend on besides the images. A run resumes another only
     if they are equal."""
     path = Path(os.path.realpath(path))
-    (output := Output.alone(path)).require_replaceable()
+    (output := Output.at(path)).require_replaceable()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, progress = (path.with_name(path.name + end) for end in (".partial", ".progress"))
     with open_journal(progress, path) as journal:

@@ -13,7 +13,7 @@ _WINDOWS = "tile_windows"
 
 
 class TileMaps:
-    """Each pixel comes from the tile that owns it. A result that is no map is kept for each tile."""
+    """Each pixel comes from the tile that owns it. What is no map is kept for each tile."""
 
     def __init__(self, image_size: tuple[int, int]) -> None:
         self._size = image_size

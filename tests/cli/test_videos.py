@@ -10,7 +10,7 @@ from PIL import Image
 
 from d2trace.bulk.drafts import clear_abandoned, draft_in
 from d2trace.bulk.pictures import PictureFolder
-from d2trace.bulk.video import frames
+from d2trace.bulk.video import Moment, frames
 from d2trace.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 48, 64, 3), np.uint8)
@@ -157,12 +157,39 @@ def in_order(stream):
 
 
 def test_a_killed_runs_draft_is_cleared_and_a_live_ones_is_not():
-    (hidden := Path("drawn/.d2trace")).mkdir(parents=True)
-    (abandoned := hidden / f"{'0' * 32}.partial").write_text("half a video")
+    (folder := Path("drawn")).mkdir()
+    (abandoned := folder / f".d2trace-{'0' * 32}.partial").write_text("half a video")
     Image.new("RGB", (8, 8)).save("a.png")
-    with draft_in(hidden) as live, live.open("wb"):
+    with draft_in(folder) as live, live.open("wb"):
         with PictureFolder(Path("drawn"), ["a.png"]) as pictures:
             pictures.save("a.png", Image.new("RGB", (8, 8)))
-        clear_abandoned(hidden)
+        clear_abandoned(folder)
         assert live.exists() and not abandoned.exists()
     assert not live.exists()
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.JPG", "a.mp4"])
+def test_a_picture_holds_its_own_proof_and_nothing_lies_beside_it(name):
+    Path(name).touch()
+    if is_video := name.endswith("mp4"):
+        Image.new("RGB", (16, 16)).save(name, "GIF")
+
+    def draw():
+        with PictureFolder(Path("drawn"), [name]) as pictures:
+            pictures.save(name, Image.new("RGB", (16, 16)), Moment(0, 0) if is_video else None)
+
+    draw()
+    draw()
+    (picture,) = Path("drawn").iterdir()
+    with av.open(picture) as file:
+        assert [frame.width for frame in file.decode(video=0)] == [16]
+    if not is_video:
+        Image.open(picture).verify()
+    whole = picture.read_bytes()
+    for place in (5, len(whole) // 2, len(whole) - 1):
+        picture.write_bytes(
+            edited := whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        )
+        with pytest.raises(InputError, match="would be replaced"):
+            draw()
+        assert list(Path("drawn").iterdir()) == [picture] and picture.read_bytes() == edited

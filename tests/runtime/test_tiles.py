@@ -94,7 +94,7 @@ def test_the_best_view_decides_between_one_class_and_two():
 def test_each_keypoint_of_a_joined_object_is_from_the_tile_that_sees_it():
     def ends(found):
         x = found.boxes[:, ::2]
-        return {"keypoints": np.stack([x, found.boxes[:, 1::2], (0 < x) & (x < 120)], 2)}
+        return {"keypoints": np.stack([x, found.boxes[:, 1::2], (x > 0) & (x < 120)], 2)}
 
     points = in_tiles(with_outputs(ends), painted()).keypoints[0]
     assert points[:, 0].tolist() == [20, 390]
