@@ -109,6 +109,8 @@ def _number(value: Any) -> Any:
     """Whole numbers become ints, in lists too. What is no number stays, for a check to name."""
     if isinstance(value, list):
         return [_number(item) for item in value]
+    if isinstance(value, dict):  # RLE, whose packed counts are text even if they are all digits
+        return {key: one if isinstance(one, str) else _number(one) for key, one in value.items()}
     if isinstance(value, str):
         text = value.strip()
         try:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -28,6 +29,15 @@ SUFFIXES = frozenset(
 
 # Named one by one, because some of Pillow's other readers start outside programs.
 _READERS = ("PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_UNREAD = {
+    rb"\Z": "the file is empty",
+    rb".{4}ftyp(hei|mif1)": "HEIC, as iPhones save",
+    rb".{4}ftypavi": "AVIF, which needs a Pillow that is built with it",
+    rb".{128}DICM": "DICOM",
+    rb"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
+    rb"(?i)\s*<(!doctype )?html": "a web page, as a failed download leaves",
+}
+_LONGEST_MARK = 132
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _EXIF_ORIENTATION = 0x0112
 _GREY_SHARES = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's
@@ -80,10 +90,6 @@ def _read(source: ImageSource, channels: int, max_pixels: int) -> Stored:
         raise
     except Image.DecompressionBombError as error:
         raise TooLargeError(f"{name}: too large. {error}\n  Shrink it or cut it up.") from error
-    except Image.UnidentifiedImageError as error:
-        raise InputError(
-            f"{name}: not an image that can be read\n  Save it as JPEG, PNG, TIFF, WebP or BMP."
-        ) from error
     except Exception as error:  # Decoders report damage with almost any type of exception.
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{name}: {error.strerror}\n  Check the path.") from error
@@ -127,9 +133,23 @@ def _open(file: IO[bytes], name: str) -> Image.Image:
     if _starts_with(file, _JPEG_MAGIC):
         # Image.open would refuse a 200-megapixel photo, by a limit shared with the whole process,
         # and would count a phone's embedded previews as frames.
-        return JpegImagePlugin.JpegImageFile(file)
+        try:
+            return JpegImagePlugin.JpegImageFile(file)
+        except SyntaxError as error:
+            if "-bit" not in str(error):
+                raise
+            raise InputError(f"{name}: a JPEG of over 8 bits\n  Save it as PNG or TIFF.") from error
     Image.init()
-    image = Image.open(file, formats=[reader for reader in _READERS if reader in Image.OPEN])
+    try:
+        image = Image.open(file, formats=[reader for reader in _READERS if reader in Image.OPEN])
+    except Image.UnidentifiedImageError as error:
+        file.seek(0)
+        start = file.read(_LONGEST_MARK)
+        kind = next((f" ({k})" for mark, k in _UNREAD.items() if re.match(mark, start, re.S)), "")
+        raise InputError(
+            f"{name}: not an image that can be read{kind}\n"
+            "  Save it as JPEG, PNG, TIFF, WebP or BMP."
+        ) from error
     if (frames := getattr(image, "n_frames", 1)) > 1:
         raise several_pictures(name, frames)
     return image

@@ -52,6 +52,8 @@ def read_tiff(
         # detectron2's loader drops alpha, and a fourth band beside RGB whatever it holds.
         spare = int(mode == "RGB" or any(first.extrasamples))
         is_picture = channels in (1, 3) and colours <= first.samplesperpixel <= colours + spare
+        if len(pages) == channels == 3 and tiff.series[0].axes == "CYX":  # as microscopes write
+            is_picture = False
         _check_pages(tiff, pages, name, is_picture)
         if not is_picture and (count := len(pages) * first.samplesperpixel) != channels:
             raise wrong_bands(name, count, channels)

@@ -32,7 +32,9 @@ def moved_fields(
     fields = {name: np.array([one.rows[name] for one in objects]) for name in names}
     corners = np.array([one.window[:2] for one in objects])
     flat = {name: values.reshape(len(objects), -1) for name, values in fields.items()}
-    to_move = {name: _is_given(values) & corners.any(1)[:, None] for name, values in flat.items()}
+    to_move = {
+        name: _is_given(values) & corners.any(1, keepdims=True) for name, values in flat.items()
+    }
     for name, values in flat.items():
         roles.setdefault(name, np.full(values.shape[1], _UNKNOWN))
 
@@ -41,7 +43,9 @@ def moved_fields(
         in_doubt = {name: (to_move[name] & (roles[name] == _UNKNOWN)).any(1) for name in names}
         if not len(rows := np.flatnonzero(np.any(list(in_doubt.values()), 0))):
             break
-        if len(tried) == _MOST_TRIES or not (untried := [n for n in rows if n not in tried]):
+        if len(tried) == _MOST_TRIES or not (
+            untried := [n for n in rows.tolist() if n not in tried]
+        ):
             raise InputError(
                 f"cannot tell whether {', '.join(n for n in names if in_doubt[n].any())} holds "
                 "coordinates, as no object is found steadily when moved within its tile\n"

@@ -20,7 +20,7 @@ from d2trace.evaluation.coco_ap import evaluate, format_scores
 from d2trace.evaluation.instances import to_instances, to_outputs
 from d2trace.evaluation.lvis_rules import lvis_package
 from d2trace.evaluation.matches import Matches
-from d2trace.evaluation.truth import Truth
+from d2trace.evaluation.truth import Truth, read_truth
 from d2trace.manifest import Labels, Manifest, TensorSpec
 from d2trace.runtime import coco
 from d2trace.runtime.annotations import read_annotations
@@ -375,3 +375,16 @@ def test_an_rpn_gives_what_its_evaluator_reads():
     found = to_outputs(Detections((9, 9), {"boxes": boxes, "objectness_logits": logits}))
     assert found["proposals"].proposal_boxes.tensor.tolist() == boxes.tolist()
     assert found["proposals"].objectness_logits.tolist() == [2]
+
+
+def test_the_numbers_of_rle_may_be_in_quotes(tmp_path):
+    masks = [{"size": ["4", 4.0], "counts": counts} for counts in ("448", ["4", 4.0, "8"])]
+    data = {
+        "images": [{"id": 1, "file_name": "a.png"}],
+        "categories": [{"id": 1}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": one} for one in masks],
+    }
+    (tmp_path / "a.png").touch()
+    (tmp_path / "truth.json").write_text(json.dumps(data))
+    entries = read_truth(tmp_path / "truth.json", tmp_path, {"mask"}).data["annotations"]
+    assert [entry["bbox"] for entry in entries] == [[1, 0, 1, 4]] * 2

@@ -127,3 +127,19 @@ def test_deep_pixels_can_be_drawn_on():
     for source in (tiff(WIDE * 16), WIDE * np.float32(0.001)):
         picture = np.asarray(Detections(RGB.shape[:2], {}).draw(source), int)
         np.testing.assert_allclose(picture, RGB, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (imagecodecs.jpeg8_encode(WIDE * 16, bitspersample=12), "JPEG of over 8 bits"),
+        (bytes(128) + b"DICM", "DICOM"),
+        (b"\0\0\0\x18ftypheic", "HEIC"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b"", "empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_kind_of_file_that_is_not_read_is_named(content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_image(content)

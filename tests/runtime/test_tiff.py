@@ -81,3 +81,15 @@ def test_a_file_that_is_cut_anywhere_is_damaged(whole):
 def test_a_huge_tile_counts_against_the_limit():
     with pytest.raises(TooLargeError):
         read_image(tiff(GREY, tile=(2048, 2048), compression="zlib"), max_pixels=10**6)
+
+
+@pytest.mark.parametrize("kind", ["imagej", "ome"])
+def test_three_pages_are_one_picture_only_if_the_file_calls_them_channels(kind):
+    def stack(axes):
+        options = {kind: True, "metadata": {"axes": axes}, "photometric": "minisblack"}
+        tifffile.imwrite(file := io.BytesIO(), RGB.transpose(2, 0, 1), **options)
+        return file.getvalue()
+
+    np.testing.assert_array_equal(read_image(stack("CYX")), RGB)
+    with pytest.raises(InputError, match="3 pages"):
+        read_image(stack("ZYX"))
