@@ -19,6 +19,7 @@ from d2trace.formats.base import Draft
 from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.build import build_model
 from d2trace.models.handed_over import resolve
+from d2trace.models.info import ModelInfo
 from d2trace.parts import export as parts
 from d2trace.passes import FOLLOW_INPUT_DEVICE, PORTABLE, TIES_BY_INDEX
 from d2trace.passes.runner import PassRunner
@@ -193,7 +194,7 @@ def export(
         return concluded(manifest, folder, report, notes)
 
 
-def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> None:
+def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> ModelInfo:
     """Raises what `export(model, output, config=config, **options)` would raise for any model."""
     try:
         inspect.signature(export).bind(None, output, config=config, **options)
@@ -210,6 +211,7 @@ def check_live_export(config: Any, output: Path, options: dict[str, Any]) -> Non
     read_samples(samples, info.rule.channels, info.rule.pixel_type, settings.pixel_range)
     if settings.calibrate is not None:
         split_calibration(settings.calibrate, inputs_of(info, settings), settings)
+    return info
 
 
 def _refuse_given(options: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from d2trace.analysis.layer_graph import LayerGraph, Step
 from d2trace.analysis.table import shapes_text
 from d2trace.errors import D2TraceError, InputError
+from d2trace.publish import check_replaceable, note_written
 
 _FORMATS = (".svg", ".png", ".pdf", ".dot")
 _FILLS = ("#dbeafe", "#fde9c8", "#d9f2dd", "#ecdff7", "#fbdcdc")
@@ -21,6 +22,7 @@ def check_destination(file: Path) -> None:
         raise InputError(f"cannot draw {file}: its name must end in {', '.join(_FORMATS)}")
     if not file.parent.is_dir():
         raise InputError(f"cannot draw {file}: there is no folder {file.parent}")
+    check_replaceable(file)
     if file.suffix.lower() != ".dot" and _dot() is None:
         raise InputError(
             "drawing needs Graphviz's `dot` on the PATH\n"
@@ -42,6 +44,7 @@ def draw(graph: LayerGraph, file: Path) -> None:
             raise D2TraceError(f"Graphviz could not draw {file}\n  {done.stderr.decode().strip()}")
         content = done.stdout
     file.write_bytes(content)
+    note_written(file)
 
 
 def to_dot(graph: LayerGraph) -> str:

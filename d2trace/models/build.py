@@ -81,6 +81,8 @@ def build_model(
     if not random_weights:
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
         checkpoint = read_checkpoint(location, trust_code)
+        if weights is None and not (loaded.weights_overridden or loaded.name):
+            _refuse_starting_point(loaded, checkpoint)
         if "://" not in location:
             location = os.path.abspath(os.path.expanduser(location))
         # The demo's weights go with its name, wherever d2trace is installed.
@@ -126,6 +128,21 @@ def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedCo
     return load_config(config, overrides, imports, *options)
 
 
+def _refuse_starting_point(loaded: "LoadedConfig", checkpoint: "Checkpoint") -> None:
+    from d2trace.models.labels import is_built_in
+    from d2trace.models.script_text import replaces_its_weights
+    from d2trace.models.yacs_config import YacsConfig
+
+    file, data = loaded.file, loaded.settings.training_set
+    is_script = isinstance(loaded.settings, YacsConfig) and file and file.suffix.lower() == ".py"
+    is_from_elsewhere = checkpoint.from_zoo and data and not is_built_in(data)
+    if is_from_elsewhere or (file and is_script and replaces_its_weights(file)):
+        raise InputError(
+            f"{file or 'the config'} names {checkpoint.name}, which its training only starts from\n"
+            "  Pass the checkpoint that you evaluated with --weights."
+        )
+
+
 def _wants_averages(checkpoint: "Checkpoint", configured: bool | None) -> bool:
     """Where --ema was not given."""
     if checkpoint.is_chosen:
@@ -150,6 +167,8 @@ def _instantiate(loaded: "LoadedConfig") -> tuple["nn.Module", tuple[str, ...]]:
     try:
         with repaired_constructors() as notes:
             model = loaded.settings.instantiate()
+    except InputError:
+        raise
     except Exception as error:
         if isinstance(error, KeyError) and "registry" in str(error):
             raise InputError(

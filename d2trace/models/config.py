@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.models import zoo
-from d2trace.models.config_scripts import run_config, set_when_run
+from d2trace.models.config_scripts import run_config
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.labels import (
     is_built_in,
@@ -24,11 +24,11 @@ from d2trace.models.labels import (
     with_class_names,
 )
 from d2trace.models.lazy_config import PythonConfig, quiet_iopath
-from d2trace.models.own_loaders import check_unseen_resizes
 from d2trace.models.placeholders import do_without
 from d2trace.models.projects import Project
+from d2trace.models.script_text import check_script
 from d2trace.models.user_code import import_user_code, listed, portable_name, put_project_on_path
-from d2trace.models.yacs_config import YacsConfig, changes_inference
+from d2trace.models.yacs_config import YacsConfig
 from d2trace.models.yaml_files import read_yaml
 
 _TRAINING_SETS = {"DATASETS.TRAIN", "dataloader.train.dataset.names"}
@@ -88,7 +88,7 @@ def load_config(
 
     given_names = None if class_names is None else read_class_names(class_names)
     if file and file.suffix.lower() == ".py" and isinstance(settings, YacsConfig):
-        _check_main_guard(file, keys)
+        check_script(file, keys, has_predictor=bool(settings.project.predictors()))
     source = {
         "config": recorded,
         "overrides": [str(word) for word in overrides],
@@ -105,9 +105,9 @@ def load_config(
 
     def info_with(training_set: str | None, test_set: str | None) -> ModelInfo:
         labels, notes = _labels(settings, file, given_names, training_set, test_set)
-        notes = [*settings.notes(), *_notes_on_bands(rule), *notes]
-        limit = settings.proposal_limit
-        return ModelInfo(rule, labels, limit, source, (), tuple(notes), settings.augments)
+        notes = [*settings.notes(), *_notes_on_pixels(rule, keys, settings.PIXEL_TYPE), *notes]
+        evaluation = settings.augments, bool(settings.evaluates_ema)
+        return ModelInfo(rule, labels, settings.proposal_limit, source, (), (*notes,), *evaluation)
 
     training_set, test_set = settings.training_set, settings.test_set
     if keys & _TEST_SETS and not keys & _TRAINING_SETS:
@@ -139,43 +139,36 @@ def _labels(
     sizes = settings.head_sizes()
     labels_file = file.with_suffix(".labels.json") if file else None
     if labels_file and labels_file.is_file():
-        labels, notes = labels_of_file(labels_file, sizes)
+        is_preset = labels_file.parent == zoo.PRESETS.resolve()
+        labels = labels_of_file(labels_file, sizes, must_fit=names is None and not is_preset)
     else:
-        labels, notes = labels_of_data_sets(training_set, test_set, sizes), []
+        labels = labels_of_data_sets(training_set, test_set, sizes)
         if names is not None and names != labels.class_names and is_built_in(test_set):
             labels = replace(labels, class_ids=[])
     if names is not None:
-        return with_class_names(labels, names, sizes), notes
+        return with_class_names(labels, names, sizes), []
     known = labels.class_names if sizes.things else labels.class_names or labels.semantic_names
     if not known and (sizes.things != 0 or sizes.stuff):
-        notes.append(
+        return labels, [
             "no class names are known, so results have numbers; add --class-names, or name the "
             "data set that the model was trained on in an override"
+        ]
+    return labels, []
+
+
+def _notes_on_pixels(rule: InputRule, overridden: set[str], key: str) -> list[str]:
+    notes = []
+    if rule.ranges and key not in overridden:
+        notes.append(
+            "by its config, the model was trained on 16-bit or float values, so it takes float32; "
+            f"if it was given 8-bit images, add {key}=uint8"
         )
-    return labels, notes
-
-
-def _check_main_guard(file: Path, overridden: set[str]) -> None:
-    for key, line in set_when_run(file):
-        if changes_inference(key) and key not in overridden | {"MODEL.WEIGHTS"}:
-            raise InputError(
-                f"{file}:{line} sets {key} only when it is run as a program\n"
-                f"  Move that line to the top level, or add the override: {key} VALUE"
-            )
-
-
-def _notes_on_bands(rule: InputRule) -> list[str]:
-    if rule.channels in (1, 3) or not (rule.min_size or rule.fixed_size):
-        return []
-    how = (
-        "as floats, with no antialiasing"
-        if rule.ranges or rule.channels > 4
-        else "as bytes, with Pillow, which takes the last one for transparency"
-    )
-    return [
-        f"the {rule.channels} channels are resized as detectron2 does it: {how}; if your own "
-        "loader differs, turn the config's resize off and pass resized images"
-    ]
+    if rule.channels in (2, 4) and not rule.ranges and (rule.min_size or rule.fixed_size):
+        notes.append(
+            f"the {rule.channels} channels are resized as detectron2 resizes bytes, with the last "
+            f"one as transparency; if your own loader resizes floats, add {key}=float32"
+        )
+    return notes
 
 
 def _from_file(file: Path, project: Project, trust_code: bool) -> YacsConfig | PythonConfig:
@@ -186,7 +179,6 @@ def _from_file(file: Path, project: Project, trust_code: bool) -> YacsConfig | P
         cfg, script = run_config(file)
         if isinstance(cfg, DictConfig):
             return PythonConfig(cfg, str(file))
-        check_unseen_resizes(file, script)
         return YacsConfig(cfg, Project([script, *project.modules]))
     if file.is_file() and _is_pickle(file):
         return _unpickled(file, project, trust_code)

@@ -9,7 +9,7 @@ import ast
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import reduce
 from operator import or_
@@ -24,32 +24,36 @@ from yacs.config import CfgNode
 
 from d2trace.errors import InputError
 from d2trace.models.harmless import Stopped, harmless
+from d2trace.models.script_text import names_in, root_of
 from d2trace.models.user_code import describe_failure, next_step, put_on_path
 
 _SETTING_CALL = re.compile(r"(merge|register|add|set|setattr|apply|append|extend|update)(_|$)")
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _GUARD = 'if __name__ == "__main__"'
+# The scripts that have run, by their modules' names, with the state of each file that they read.
+_SOURCES: dict[str, dict[Path, Any]] = {}
 
 
 def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
-    """A script runs once for each content, since it cannot register a data set or class twice."""
+    """A script runs again only after a change, since it cannot register a name twice."""
     try:
         text = file.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read config {file}: {error.strerror}") from error
     name = f"config_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
-    if name in sys.modules and isinstance(known := _config_in(sys.modules[name]), CfgNode):
+    is_current = name in sys.modules and _SOURCES.get(name) == _states(_SOURCES.get(name, ()))
+    if is_current and isinstance(known := _config_in(sys.modules[name]), CfgNode):
         return known, sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
     # With these, a relative import finds its file as in any LazyConfig.
     module.__file__, module.__package__ = str(file), lazy._random_package_name(str(file))
     try:
-        with harmless(), ExitStack() as stack:
+        with harmless() as read, ExitStack() as stack:
             imports = lazy._patch_import()
             imports.__enter__()
             stack.callback(imports.__exit__, None, None, None)  # v0.6 skips its end on an error
             tree = ast.parse(text, file)
-            if "cfg" in _names(tree, ast.expr_context):  # a script imports its neighbours
+            if "cfg" in names_in(tree, ast.expr_context):  # a script imports its neighbours
                 put_on_path(file.parent)
             _run(tree, module)
     except (Exception, SystemExit, Stopped) as error:
@@ -63,6 +67,9 @@ def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
             f"cannot load config {file}\n  {describe_failure(error)}\n  "
             + next_step(error, "Correct that line. Keep only the lines that build the config.")
         ) from error
+    _SOURCES[name] = _states(
+        one for one in read if one.suffix.lower() in (".yaml", ".yml", ".json")
+    )
     if (config := _config_in(module)) is None:
         raise InputError(
             f"{file} leaves no CfgNode in `cfg`, and defines no `model`\n"
@@ -71,14 +78,13 @@ def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
     return config, module
 
 
-def set_when_run(file: Path) -> Iterator[tuple[str, int]]:
-    """The keys of `cfg` that a script sets only under its main guard, and their lines."""
-    for statement in ast.parse(file.read_bytes()).body:
-        if isinstance(statement, ast.If) and "__name__" in _names(statement.test, ast.Load):
-            for node in (node for inner in statement.body for node in ast.walk(inner)):
-                is_set = isinstance(getattr(node, "ctx", None), ast.Store)
-                if is_set and isinstance(node, ast.Attribute) and _root(node) == "cfg":
-                    yield ast.unparse(node).removeprefix("cfg."), node.lineno
+def config_modules() -> list[ModuleType]:
+    """The modules of the configs that have run. No other process can import them."""
+    return [sys.modules[name] for name in _SOURCES if name in sys.modules]
+
+
+def _states(files: Iterable[Path]) -> dict[Path, Any]:
+    return {one: one.is_file() and (one.stat().st_mtime_ns, one.stat().st_size) for one in files}
 
 
 def _config_in(module: ModuleType) -> CfgNode | DictConfig | None:
@@ -102,7 +108,7 @@ def _run(tree: ast.Module, module: ModuleType) -> None:
     space, file = vars(module), str(module.__file__)
     missing: dict[str, Stopped] = {}  # the names that a statement which was left out would bind
     for statement in tree.body:
-        needed = set() if isinstance(statement, _DEFINITIONS) else _names(statement, ast.Load)
+        needed = set() if isinstance(statement, _DEFINITIONS) else names_in(statement, ast.Load)
         stop = next((missing[name] for name in sorted(needed & missing.keys())), None)
         if stop is None:
             features = (one for one in space.values() if type(one) is type(__future__.annotations))
@@ -116,7 +122,7 @@ def _run(tree: ast.Module, module: ModuleType) -> None:
             continue
         if _cuts_own_code_short(stop) or _may_configure(statement, space, missing):
             raise stop
-        for name in _names(statement, ast.Store):
+        for name in names_in(statement, ast.Store):
             space.pop(name, None)
             missing[name] = stop
 
@@ -127,7 +133,7 @@ def _cuts_own_code_short(stop: Stopped) -> bool:
 
 
 def _may_configure(statement: ast.stmt, space: dict[str, Any], missing: dict[str, Any]) -> bool:
-    bound = _names(statement, ast.Store)
+    bound = names_in(statement, ast.Store)
     if "cfg" in bound or any(isinstance(space.get(one), CfgNode | DictConfig) for one in bound):
         return True
     for node in ast.walk(statement):
@@ -136,16 +142,6 @@ def _may_configure(statement: ast.stmt, space: dict[str, Any], missing: dict[str
         else:
             changes = isinstance(node, ast.Attribute | ast.Subscript)
             changes = changes and not isinstance(getattr(node, "ctx", None), ast.Load)
-        if changes and _root(node) not in missing.keys() | bound:
+        if changes and root_of(node) not in missing.keys() | bound:
             return True
     return False
-
-
-def _names(tree: ast.AST, use: type) -> set[str]:
-    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
-
-
-def _root(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None

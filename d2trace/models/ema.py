@@ -24,13 +24,15 @@ class Averages:
     keys: frozenset[str] = frozenset()
 
 
-def asked_for(settings: Mapping) -> bool | None:
+def asked_for(settings: Mapping, if_enabled: bool = False) -> bool | None:
     """Whether a config evaluates the averages, in the keys of D2Go and detrex; None if silent."""
     for name in settings:
         if _NAME.search(str(name)) and isinstance(settings[name], Mapping):
             section = {str(key).lower(): value for key, value in settings[name].items()}
             if not section.get("enabled", True):
                 return False
+            if if_enabled:
+                return True
             if (used := section.get("use_ema_weights_for_eval_only")) is not None:
                 return bool(used)
     return None

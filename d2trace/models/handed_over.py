@@ -79,9 +79,13 @@ def weights_record(model: nn.Module, file: Any, trust_code: bool) -> dict[str, A
         checkpoint = read_checkpoint(os.fspath(file), trust_code)
     except InputError:
         return None
-    if state_digest(checkpoint.state) != state_digest(unwrapped(model)):
-        return None
-    return {**_NO_WEIGHTS, "weights": os.path.abspath(file), "weights_sha256": checkpoint.sha256}
+    digest = state_digest(unwrapped(model))
+    record = {**_NO_WEIGHTS, "weights": os.path.abspath(file), "weights_sha256": checkpoint.sha256}
+    if state_digest(checkpoint.state) == digest:
+        return record
+    averages = checkpoint.averages.state if checkpoint.averages else {}
+    is_averaged = averages and state_digest({**checkpoint.state, **averages}) == digest
+    return {**record, "ema": True} if is_averaged else None
 
 
 def _of_predictor(

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import safetensors.torch  # noqa: F401 (it must be loaded to be watched)
 import torch
 from detectron2.engine import TrainerBase
 from iopath.common.file_io import get_cache_dir
@@ -62,37 +63,45 @@ class _Watch(threading.local):
     start: FrameType | None = None
     may_add = False
     free: list[Path] = []
+    read: set[Path] = set()
+    withheld: set[Path] = set()  # what was kept from changing, and so is out of date
 
 
 _watch = _Watch()
 
 
 @contextmanager
-def harmless(may_add: bool = False) -> Iterator[None]:
-    """With `may_add`, the code can still make new files and run programs, as packages do."""
+def harmless(may_add: bool = False) -> Iterator[set[Path]]:
+    """Yields the files that are read.
+
+    With `may_add`, the code can still make new files, and a package can run programs.
+    """
     _listen()
     tempfile.gettempdir()  # its first call tries the folder out
     caches = [get_cache_dir(), torch.hub.get_dir(), os.environ.get("XDG_CACHE_HOME") or "~/.cache"]
     free = [_real(os.path.expanduser(one)) for one in (*caches, os.devnull)]
-    before, kept_bytecode = (_watch.start, _watch.may_add, _watch.free), sys.dont_write_bytecode
+    before, kept_bytecode = dict(vars(_watch)), sys.dont_write_bytecode
     with Patcher() as patcher:
         for owner, name in [
             (TrainerBase, "__init__"),
             (torch.optim.Optimizer, "__init__"),
             (torch.autograd, "backward"),
-            (BaseProcess, "start"),  # as `launch` does for several GPUs
         ]:
             _before_call(patcher, owner, name, lambda _: _stop("start training"))
+        _before_call(patcher, BaseProcess, "start", lambda _: _stop("start another process"))
+        if not may_add:
+            _before_call(patcher, threading.Thread, "start", lambda args: _check_thread(args[0]))
         for (module, name), position in _NATIVE_WRITERS.items():
             if hasattr(sys.modules.get(module), name):
                 check = lambda args, at=position: _check(*args[at : at + 1])  # noqa: E731
                 _before_call(patcher, sys.modules[module], name, check)
         _watch.start, _watch.may_add, _watch.free = sys._getframe(2), may_add, free
-        sys.dont_write_bytecode = True
+        _watch.read, _watch.withheld, sys.dont_write_bytecode = set(), set(), True
         try:
-            yield
+            yield _watch.read
         finally:
-            _watch.start, _watch.may_add, _watch.free = before
+            vars(_watch).clear()
+            vars(_watch).update(before)
             sys.dont_write_bytecode = kept_bytecode
 
 
@@ -129,13 +138,23 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
         writes = args[2] & _WRITING and not (_watch.may_add and args[2] & os.O_APPEND)
         if writes and not os.path.isdir(args[0]):  # that makes a temporary file without a name
             _check(args[0])
+        elif not isinstance(args[0], int):
+            if _real(args[0]) in _watch.withheld:
+                _stop(f"read {os.fsdecode(args[0])} after changing it")
+            _watch.read.add(_real(args[0]))
+    elif event == "sqlite3.connect":
+        if args[0] not in (":memory:", ""):
+            _check(args[0])
     elif event == "os.mkdir":
         if not (os.path.isdir(args[0]) or any(_real(args[0]) in f.parents for f in _watch.free)):
             _check(args[0])
     elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
         _watch.free.append(_real(args[0]))
-    elif event in _PROGRAMS and not _watch.may_add:
-        _stop("run another program")
+    elif event in _PROGRAMS:
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((frame.f_globals for frame in stack if not is_library_frame(frame)), {})
+        if not (_watch.may_add and caller.get("__package__")):
+            _stop("run another program")
     elif event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
         return  # within a tree whose top has been checked
     else:
@@ -152,16 +171,22 @@ def _check(given: Any = None) -> None:
     if _watch.may_add and not path.exists():
         _watch.free.append(path)
     else:
-        _stop(f"change {os.fsdecode(given)}")
+        _stop(f"change {os.fsdecode(given)}", path)
 
 
-def _stop(deed: str) -> None:
+def _check_thread(thread: threading.Thread) -> None:
+    if not type(thread).__module__.startswith("tqdm"):  # that only redraws a progress bar
+        _stop("start a thread that could write")
+
+
+def _stop(deed: str, *changed: Path) -> None:
     """What a library does while it is being imported is its own business."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame is _watch.start or not is_library_frame(frame):
             break
         if frame.f_code.co_name == "<module>":
             return
+    _watch.withheld.update(changed)
     raise Stopped(deed)
 
 

@@ -73,7 +73,7 @@ class ModelInfo:
     `proposal_limit` is set for models that take proposals as an input.
     `reference_notes` says where the eager model had to differ from stock detectron2 to run.
     `notes` says what the user should know of it. `augments` is set if its config asks for test-time
-    augmentation.
+    augmentation, and `evaluates_ema` if it asks for averaged weights.
     """
 
     rule: InputRule
@@ -83,3 +83,4 @@ class ModelInfo:
     reference_notes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     augments: bool = False
+    evaluates_ema: bool = False

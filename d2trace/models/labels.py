@@ -76,8 +76,8 @@ def labels_of_data_set(name: str | None, sizes: HeadSizes) -> Labels:
     )
 
 
-def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
-    """Read a `NAME.labels.json`, which has the fields of `Labels`; with notes on what is unused."""
+def labels_of_file(file: Path, sizes: HeadSizes, must_fit: bool) -> Labels:
+    """Read a `NAME.labels.json`, which has the fields of `Labels`."""
     try:
         given = json.loads(file.read_bytes())
         given = {key: value for key, value in dict(**given).items() if value is not None}
@@ -89,14 +89,12 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
         keys = ", ".join(field.name for field in fields(Labels))
         raise InputError(f"cannot read {file}: {error}\n  Its keys may be: {keys}") from error
 
-    notes = []
-
     def fitting(key: str, size: int | None) -> list:
         values = getattr(labels, key)
-        if values and size and len(values) != size:
-            notes.append(
-                f"{file.name} has {len(values)} {key} and the model has {size}, so they are "
-                "left out"
+        if must_fit and values and size and len(values) != size:
+            raise InputError(
+                f"{file} has {len(values)} {key}, and the model has {size}\n"
+                "  Give one for each, in the order of training, and none for the background."
             )
         return values if len(values) == size else []
 
@@ -108,7 +106,7 @@ def labels_of_file(file: Path, sizes: HeadSizes) -> tuple[Labels, list[str]]:
         points,
         labels.skeleton if points else [],
         labels.label_divisor,
-    ), notes
+    )
 
 
 def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:

@@ -18,12 +18,11 @@ from d2trace.errors import InputError
 from d2trace.models import ema
 from d2trace.models.depth import pixel_ranges
 from d2trace.models.info import InputRule
-from d2trace.models.labels import HeadSizes
+from d2trace.models.labels import HeadSizes, is_built_in
 from d2trace.models.mappers import MAPPER, rule_of_mapper
 from d2trace.models.user_code import describe_failure, next_step
 
 _ABSENT = object()
-PIXEL_TYPE = "dataloader.pixel_type"  # d2trace's own key
 
 
 @contextmanager
@@ -38,6 +37,8 @@ def quiet_iopath() -> Iterator[None]:
 
 class PythonConfig:
     """Owns a private copy of the settings."""
+
+    PIXEL_TYPE = "dataloader.pixel_type"  # d2trace's own key
 
     def __init__(self, cfg: DictConfig, origin: str = "the config") -> None:
         if "model" not in cfg:
@@ -90,6 +91,8 @@ class PythonConfig:
     @property
     def training_set(self) -> str | None:
         names = self._get("dataloader.train.dataset.names") or ()
+        if not names and self._get("dataloader.train") and is_built_in(self.test_set):
+            return "a data set of its own"
         return names if isinstance(names, str) else next(iter(names), None)
 
     @property
@@ -119,7 +122,7 @@ class PythonConfig:
             )
         means, spreads = (self._get(f"model.pixel_{name}") for name in ("mean", "std"))
         means, spreads = (one if isinstance(one, Sequence) else () for one in (means, spreads))
-        ranges = pixel_ranges(means, spreads, self._get(PIXEL_TYPE), PIXEL_TYPE, None)
+        ranges = pixel_ranges(means, spreads, self._get(self.PIXEL_TYPE), self.PIXEL_TYPE, None)
         return rule_of_mapper(self._get(MAPPER), len(means) or 3, ranges)
 
     def notes(self) -> list[str]:
@@ -143,7 +146,7 @@ class PythonConfig:
 
     def _check_key(self, key: str) -> None:
         """LazyConfig adds a mistyped key without a word, and the override then does nothing."""
-        if key == PIXEL_TYPE or self._get(key, _ABSENT) is not _ABSENT:
+        if key == self.PIXEL_TYPE or self._get(key, _ABSENT) is not _ABSENT:
             return
         section, _, name = key.rpartition(".")
         parent = self._get(section) if section else self.cfg

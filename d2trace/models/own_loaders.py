@@ -1,20 +1,16 @@
 """Finds how a script prepares test images where it does not follow its config."""
 
-import ast
-import inspect
 import sys
 import tempfile
 import uuid
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.engine import DefaultPredictor, DefaultTrainer
+from detectron2.engine import DefaultPredictor
 from PIL import Image
 
 from d2trace.errors import InputError
@@ -22,6 +18,7 @@ from d2trace.models.harmless import Stopped, harmless
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.mappers import sizes_of
 from d2trace.models.preprocess import eager_inputs
+from d2trace.models.projects import Project
 from d2trace.models.user_code import describe_failure
 from d2trace.tracing.state import random_state_kept
 
@@ -30,21 +27,18 @@ _PROBES = ((96, 96), (40, 1600), (301, 203), (1500, 2100))
 _LOADER = "build_test_loader"
 _ADVICE = (
     "Use one bilinear ResizeShortestEdge or Resize there, and change pixels in the model's "
-    "forward, where it is traced."
+    "forward, where it is traced.\n  If it passes on 16-bit or float values, add: "
+    "INPUT.PIXEL_TYPE float32"
 )
 
 
-def rule_of_code(modules: Sequence[ModuleType], cfg: Any, rule: InputRule) -> InputRule:
-    """The config's `rule`, unless a trainer or predictor in `modules` has another."""
-    things = [thing for module in modules for thing in vars(module).values()]
-    trainers = {t for t in things if inspect.isclass(t) and issubclass(t, DefaultTrainer)}
-    trainers -= {base for trainer in trainers for base in trainer.__mro__[1:]}
+def rule_of_code(project: Project, cfg: Any, rule: InputRule) -> InputRule:
+    """The config's `rule`, unless a trainer or predictor of the `project` has another."""
     rules = {
         f"{trainer.__name__}.{_LOADER}": _rule_of_loader(trainer, cfg, rule)
-        for trainer in trainers
-        if getattr(trainer, _LOADER).__func__ is not DefaultTrainer.build_test_loader.__func__
+        for trainer in project.trainers_with_own(_LOADER)
     }
-    for predictor in (thing for thing in things if issubclass(type(thing), DefaultPredictor)):
+    for predictor in project.predictors():
         # It was built before any override, and keeps to the config unless the script changed it.
         own, made = rule_of_predictor(predictor, rule), predictor.cfg.INPUT
         sizes = (made.MIN_SIZE_TEST, made.MIN_SIZE_TEST and made.MAX_SIZE_TEST, None)
@@ -69,35 +63,6 @@ def rule_of_predictor(predictor: Any, rule: InputRule) -> InputRule:
     sizes = sizes_of(getattr(predictor.aug, "augs", [predictor.aug]), "the predictor's `aug`")
     order = predictor.input_format if rule.channels == 3 else rule.channel_order
     return replace(_resizing(rule, **sizes), channel_order=order)
-
-
-def check_unseen_resizes(file: Path, script: ModuleType) -> None:
-    """Refuses a test-time mapper or `aug` that reading the script does not reach."""
-    is_built = any(issubclass(type(thing), DefaultPredictor) for thing in vars(script).values())
-    waiting: list[ast.AST] = [ast.parse(file.read_bytes())]
-    while waiting:
-        node = waiting.pop()
-        # Hooks load the test set as for training, to measure the loss on it.
-        if isinstance(node, ast.FunctionDef) and node.name in (_LOADER, "build_hooks"):
-            continue
-        waiting += ast.iter_child_nodes(node)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            unseen = node.attr == "aug" and not is_built and ast.unparse(node.value) != "self"
-        else:
-            unseen = isinstance(node, ast.Call) and _has_own_mapper(node)
-        if unseen:
-            raise InputError(
-                f"{file}:{getattr(node, 'lineno', 0)} prepares test images in its own way, which "
-                f"d2trace cannot follow there\n  Do it in the {_LOADER} of a DefaultTrainer."
-            )
-
-
-def _has_own_mapper(call: ast.Call) -> bool:
-    if not ast.unparse(call.func).endswith("build_detection_test_loader"):
-        return False
-    mappers = [*call.args[2:], *(one.value for one in call.keywords if one.arg == "mapper")]
-    stock = ("DatasetMapper(cfg, False)", "DatasetMapper(cfg, is_train=False)", "None")
-    return any(not ast.unparse(mapper).endswith(stock) for mapper in mappers)
 
 
 def _resizing(rule: InputRule, **sizes: Any) -> InputRule:

@@ -10,11 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor, DefaultTrainer
 from detectron2.modeling import build_model
 from fvcore.common.registry import Registry
 from torch import nn
 from yacs.config import CfgNode
 
+from d2trace.errors import InputError
 from d2trace.models.user_code import import_user_code
 
 
@@ -37,8 +39,29 @@ class Project:
                 cfg = returned if isinstance(returned, CfgNode) else cfg
         return cfg
 
+    def trainers_with_own(self, method: str) -> list[Any]:
+        """The last subclasses of DefaultTrainer: one for each version of `method` but the stock."""
+        trainers = [t for t in self._things() if _is_a(t, type) and issubclass(t, DefaultTrainer)]
+        bases = {base for trainer in trainers for base in trainer.__mro__[1:]}
+        by_method = {inspect.getattr_static(t, method): t for t in trainers if t not in bases}
+        by_method.pop(inspect.getattr_static(DefaultTrainer, method), None)
+        return list(by_method.values())
+
+    def predictors(self) -> list[Any]:
+        return [thing for thing in self._things() if _is_a(thing, DefaultPredictor)]
+
+    def _things(self) -> list[Any]:
+        return [thing for module in self.modules for thing in vars(module).values()]
+
     def build(self, cfg: Any) -> nn.Module:
-        """With its own `build_model` or registry, which may reuse a name of detectron2's."""
+        """By its trainer, `build_model` or registry, which may reuse a name of detectron2's."""
+        if len(trainers := self.trainers_with_own("build_model")) > 1:
+            raise InputError(
+                f"{' and '.join(one.__name__ for one in trainers)} each have their own "
+                "build_model\n  Keep the one that you trained with."
+            )
+        if trainers:
+            return trainers[0].build_model(cfg)
         architecture = cfg.MODEL.META_ARCHITECTURE
         spaces = [vars(home) for module in self.modules[::-1] for home in _model_homes(module)]
         for space in spaces:
@@ -84,6 +107,10 @@ def _model_homes(module: ModuleType) -> list[ModuleType]:
 def _submodule(package: ModuleType, name: str) -> ModuleType | None:
     dotted = f"{package.__name__}.{name}"
     return import_user_code(dotted) if hasattr(package, "__path__") and find_spec(dotted) else None
+
+
+def _is_a(thing: Any, kind: type) -> bool:
+    return issubclass(type(thing), kind)  # isinstance would load a lazy object
 
 
 def _is_stock(function: Callable) -> bool:

@@ -38,6 +38,8 @@ def info_for(model: nn.Module, name: str, info: ModelInfo, names_given: bool) ->
             f"{name} takes {own.rule.channel_order} images, and this config gives "
             f"{info.rule.channel_order}\n  Use the config that the model was built from."
         )
+    if own.rule.ranges and not info.rule.ranges:  # its pixel mean is its own, not the config's
+        info = replace(info, rule=replace(info.rule, ranges=own.rule.ranges, dtype="float32"))
     labels = info.labels if names_given else own.labels
     return replace(info, labels=labels, reference_notes=own.reference_notes)
 

@@ -19,7 +19,6 @@ from d2trace.models.projects import Project
 from d2trace.models.yaml_files import NeedsCode
 
 NEW_KEYS = "ALLOW_NEW_KEYS"  # an override that is no key itself
-PIXEL_TYPE = "INPUT.PIXEL_TYPE"  # d2trace's own key
 _OF_DETECTRON_1 = ("MODEL.CONV_BODY", "MODEL.FASTER_RCNN", "FAST_RCNN.ROI_BOX_HEAD", "FPN.FPN_ON")
 # Keys that inference never reads. They may be unknown to this detectron2, or of any type.
 _INERT = re.compile(
@@ -49,6 +48,8 @@ _PROJECT_OF_KEY = {
 
 class YacsConfig:
     """Owns a private copy of the settings."""
+
+    PIXEL_TYPE = "INPUT.PIXEL_TYPE"  # d2trace's own key
 
     def __init__(self, cfg: CfgNode, project: Project) -> None:
         self.cfg, self.project = cfg.clone(), project
@@ -124,7 +125,8 @@ class YacsConfig:
 
     @property
     def evaluates_ema(self) -> bool | None:
-        return ema.asked_for(self.cfg)
+        # DiffusionDet has the key that would say so, and evaluates the averages whatever it says.
+        return ema.asked_for(self.cfg, self.cfg.MODEL.META_ARCHITECTURE == "DiffusionDet")
 
     @property
     def proposal_limit(self) -> int | None:
@@ -142,9 +144,11 @@ class YacsConfig:
         sizes = sizes if given.MIN_SIZE_TEST else {}
         model = self.cfg.MODEL
         means, is_stock = model.PIXEL_MEAN, model.META_ARCHITECTURE in _STOCK_ARCHITECTURES
-        ranges = pixel_ranges(means, model.PIXEL_STD, given.get("PIXEL_TYPE"), PIXEL_TYPE, is_stock)
+        ranges = pixel_ranges(
+            means, model.PIXEL_STD, given.get("PIXEL_TYPE"), self.PIXEL_TYPE, is_stock
+        )
         rule = input_rule("INPUT.FORMAT", given.FORMAT, len(means), "float32", ranges, **sizes)
-        return rule_of_code(self.project.modules, self.cfg, rule)
+        return rule_of_code(self.project, self.cfg, rule)
 
     def notes(self) -> list[str]:
         added = ", ".join(self._added)
@@ -180,7 +184,7 @@ class YacsConfig:
     def _set(self, key: str, value: Any, origin: str, may_add: bool = False) -> bool:
         """False if there is no such key."""
         *sections, name = key.split(".")
-        node, may_add = self.cfg, may_add or key == PIXEL_TYPE
+        node, may_add = self.cfg, may_add or key == self.PIXEL_TYPE
         for section in sections:
             if section not in node and (may_add or node.is_new_allowed()):
                 node[section] = type(node)(new_allowed=True)

@@ -54,12 +54,18 @@ class ExportHook(HookBase):
             raise InputError(f"the export period must be 0 or more, not {period}")
         self._checkpoints = Path(config.OUTPUT_DIR if is_yaml else config.train.output_dir)
         self._output = self._checkpoints / "export" if output is None else Path(output)
-        check_live_export(config, self._output, options)  # now, rather than hours into training
+        # Now, rather than hours into training.
+        self._averaged = check_live_export(config, self._output, options).evaluates_ema
         self._config, self._period, self._options = config, period, options
         self._background = Background() if background else None
         self._final_error: Exception | None = None
 
     def before_train(self) -> None:
+        if self._averaged and not hasattr(unwrapped(self.trainer.model), "ema_state"):
+            raise InputError(
+                "the config evaluates EMA weights, and the model has no `ema_state` to take them "
+                "from\n  Leave out ExportHook, and export a checkpoint with `d2trace trace`."
+            )
         # Last, so that the checkpoint is there, and an error of ours skips no other hook.
         self.trainer._hooks = [*(hook for hook in self.trainer._hooks if hook is not self), self]
 
@@ -82,12 +88,15 @@ class ExportHook(HookBase):
 
     def _begin(self, name: str) -> None:
         try:
+            model = self.trainer.model
+            if self._background or self._averaged:
+                model = cpu_copy(unwrapped(model))
+            if self._averaged:
+                _take_averages(model)
             if self._background is None:
-                self._export(self.trainer.model, name)
+                self._export(model, name)
                 self._ended(name, None)
-                return
-            snapshot = cpu_copy(unwrapped(self.trainer.model))
-            if skipped := self._background.submit(name, partial(self._export, snapshot, name)):
+            elif skipped := self._background.submit(name, partial(self._export, model, name)):
                 _log.warning("Skipped %s: checkpoints come faster than exports", skipped)
         except Exception as error:  # whatever went wrong, training is worth more
             self._ended(name, error)
@@ -110,3 +119,11 @@ class ExportHook(HookBase):
         _log.error("Could not export %s: %s", self._output / name, str(error) or repr(error))
         if name == _FINAL:
             self._final_error = error
+
+
+def _take_averages(model: Any) -> None:
+    """D2Go, detrex and their kin keep them on the model."""
+    averages = vars(model).pop("ema_state").state_dict()
+    missing = model.load_state_dict(averages, strict=False).missing_keys
+    if missing := [name for name, _ in model.named_parameters() if name in missing]:
+        raise InputError(f"the model's `ema_state` has no average of {missing[0]}")

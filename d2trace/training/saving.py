@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from d2trace.errors import InputError, tell
 from d2trace.models.checkpoints import read_checkpoint
+from d2trace.models.config_scripts import config_modules
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.fingerprint import state_digest
 from d2trace.models.saved import MARK
@@ -38,6 +39,8 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
             TransformedPart.adopt(graph, Interface(nn.Module, ModeDifference(), {}))
     target = Path(path).expanduser()
     check_replaceable(target)
+    for module in config_modules():
+        cloudpickle.register_pickle_by_value(module)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:

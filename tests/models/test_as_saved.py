@@ -63,9 +63,11 @@ def test_of_several_sets_the_user_picks_one(tmp_path):
     with pytest.raises(InputError, match="It has: model"):
         bias_from(f"{file}::pupil")
     torch.save({"model": STATE, "teacher": OTHER}, file)
-    assert "model and teacher" in build_model("demo", file).d2trace_info.notes[-1]
+    with pytest.raises(InputError, match="(?s)a::model.*a::teacher"):
+        bias_from(file)
+    assert torch.equal(bias_from(f"{file}::model"), STATE[BIAS])
     torch.save({"state_dict": prefixed("net.") | prefixed("net_ema.", OTHER)}, file)
-    assert torch.equal(bias_from(file), STATE[BIAS])
+    assert torch.equal(bias_from(f"{file}::plain"), STATE[BIAS])
     assert torch.equal(bias_from(file, ema=True), OTHER[BIAS])
 
 

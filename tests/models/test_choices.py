@@ -12,7 +12,7 @@ from d2trace.errors import InputError
 from d2trace.models import zoo
 from d2trace.models.build import build_model, describe
 from d2trace.models.fingerprint import state_digest
-from d2trace.models.handed_over import resolve
+from d2trace.models.handed_over import resolve, weights_record
 from d2trace.models.random_weights import initialise
 
 STATE = load_file(zoo.DEMO_WEIGHTS)
@@ -52,6 +52,41 @@ def test_one_must_choose_where_the_config_is_silent_on_ema(content, tmp_path):
     assert averaged.d2trace_info.source["ema"] is True
 
 
+@pytest.mark.parametrize("evaluated", [True, False])
+def test_the_config_says_whether_ema_weights_are_used(evaluated, tmp_path):
+    torch.save({"model": STATE, "ema_state": AVERAGED}, file := tmp_path / "a.pth")
+    keys = {"MODEL_EMA.ENABLED": True, "MODEL_EMA.USE_EMA_WEIGHTS_FOR_EVAL_ONLY": evaluated}
+    overrides = [f"{key}={value}" for key, value in {**keys, "ALLOW_NEW_KEYS": True}.items()]
+    model = build_model("demo", file, overrides)
+    assert torch.equal(model.state_dict()[KEY], (AVERAGED if evaluated else STATE)[KEY])
+    assert weights_record(model, file, False)["ema"] is evaluated
+    if evaluated:
+        with pytest.raises(InputError, match="holds only one set"):
+            build_model("demo", overrides=overrides)
+
+
+def test_zoo_weights_are_not_taken_for_the_result_of_training_on_other_data(tmp_path):
+    torch.save({"model": STATE, "__author__": "Detectron2 Model Zoo"}, file := tmp_path / "a.pth")
+    config = {"_BASE_": str(zoo.PRESETS / "demo.yaml"), "MODEL": {"WEIGHTS": str(file)}}
+    (tmp_path / "my.yaml").write_text(json.dumps({**config, "DATASETS": {"TRAIN": ["mine"]}}))
+    with pytest.raises(InputError, match="a.pth, which its training only starts from"):
+        build_model(tmp_path / "my.yaml")
+
+
+def test_a_compiled_part_loads(tmp_path):
+    state = {k.replace("roi_heads.", "roi_heads._orig_mod."): v for k, v in AVERAGED.items()}
+    torch.save({"model": state}, tmp_path / "a.pth")
+    assert torch.equal(build_model("demo", tmp_path / "a.pth").state_dict()[KEY], AVERAGED[KEY])
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_is_called_one(kind, tmp_path):
+    (tmp_path / "job").mkdir()
+    torch.save({}, tmp_path / "job/model_final.pth")
+    with pytest.raises(InputError, match="is an archive, which holds .*model_final.pth"):
+        build_model("demo", shutil.make_archive(tmp_path / "model", kind, tmp_path / "job"))
+
+
 @pytest.mark.parametrize(
     "entry, message",
     [
@@ -70,7 +105,8 @@ def test_a_labels_file_of_the_wrong_length_and_no_names(tmp_path):
     config = shutil.copy(zoo.PRESETS / "demo.yaml", tmp_path / "my.yaml")
     assert "no class names" in describe(config).notes[0]
     (tmp_path / "my.labels.json").write_text(json.dumps({"class_names": ["a", "b"]}))
-    assert "has 2 class_names and the model has 3" in describe(config).notes[0]
+    with pytest.raises(InputError, match="has 2 class_names, and the model has 3"):
+        describe(config)
 
 
 def test_inherited_coco_names_are_only_for_the_zoos_weights():

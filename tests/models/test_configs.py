@@ -51,17 +51,29 @@ def test_every_zoo_yaml_reads_as_detectron2_reads_it():
         DEMO.replace("\n", "\r\n"),
         DEMO.encode("utf-8-sig"),
         DEMO.encode("utf-16"),
-        f"# modèle\n{DEMO}".encode("cp1252"),
         f"{DEMO}TEST:\n  # DETECTIONS_PER_IMAGE: 5\n",
         f"{DEMO}SOLVER:\n  FROM_ANOTHER_VERSION: 3\n",
         DEMO.replace("FC_DIM: 64", "FC_DIM: 64\n    USE_SIGMOID_CE: false"),
         cfg_of("demo").dump(),
         yaml.dump(cfg_of("demo")),
     ],
-    ids=["crlf", "bom", "utf16", "cp1252", "empty", "solver", "neutral", "dump", "yaml.dump"],
+    ids=["crlf", "bom", "utf16", "empty", "solver", "neutral", "dump", "yaml.dump"],
 )
 def test_ordinary_files_read_as_the_clean_one(write, content):
     assert json.dumps(cfg_of(write(content))) == json.dumps(cfg_of("demo"))
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (f"# modèle\n{DEMO}".encode("cp1252"), "Save it as UTF-8"),
+        ("MODEL: {CONV_BODY: FPN.add_fpn_ResNet50_conv5_body}\nNUM_GPUS: 1", "Detectron 1"),
+    ],
+    ids=["cp1252", "detectron 1"],
+)
+def test_a_file_of_another_kind_is_named_as_such(write, content, message):
+    with pytest.raises(InputError, match=message):
+        cfg_of(write(content))
 
 
 def test_a_key_that_changes_inference_is_honoured_or_refused(write):

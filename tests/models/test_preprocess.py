@@ -52,7 +52,6 @@ def test_five_bands_follow_default_predictor_on_floats():
     overrides = ["MODEL.PIXEL_MEAN", [100.0] * 5, "MODEL.PIXEL_STD", [50.0] * 5]
     info, theirs = predictor_inputs(overrides, bands.astype("float32"))
     assert_same(eager_inputs(info, bands), theirs)
-    assert "no antialiasing" in info.notes[0]
     with pytest.raises(InputError, match="takes height x width x 5.* 253 x 117 x 3"):
         eager_inputs(info, RGB)
 

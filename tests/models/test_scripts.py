@@ -25,6 +25,7 @@ from detectron2.engine import DefaultPredictor, DefaultTrainer, default_setup
 cfg = get_cfg()
 cfg.merge_from_file({str(zoo.PRESETS / "demo.yaml")!r})
 """
+RUN, WEIGHTS = "if __name__ == '__main__':\n  main()", repr(str(zoo.DEMO_WEIGHTS))
 TRAINER = """
 class Trainer(DefaultTrainer):
     @classmethod
@@ -64,6 +65,10 @@ def test_a_notebook_gives_its_last_config_and_does_nothing_else(script):
         trainer.register_hooks([])
         trainer.train()
         torch.save({}, "output/model_final.pth")
+        import sqlite3, concurrent.futures, safetensors.torch
+        sqlite3.connect("runs.db").execute("create table runs (name)")
+        concurrent.futures.ThreadPoolExecutor().submit(os.mkdir, "crops").result()
+        safetensors.torch.save_file({}, "output/model_final.pth")
         cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.7
     """
     assert load_config(script(code)).settings.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST == 0.7
@@ -79,6 +84,15 @@ def test_a_notebook_gives_its_last_config_and_does_nothing_else(script):
             "trai",
         ),
         ("if __name__ == '__main__':\n  cfg.INPUT.MIN_SIZE_TEST = 96", "sets INPUT.MIN_SIZE_TEST"),
+        (f"def main():\n  cfg.merge_from_list(['TEST.AUG.ENABLED', 1])\n{RUN}", "sets TEST.AUG"),
+        (f"def main():\n  cfg.merge_from_file('more.yaml')\n{RUN}", "adds settings only when"),
+        ("open('train.py', 'a')\ncfg.SEED = len(open('train.py').read())", "after changing it"),
+        ("class P(DefaultPredictor):\n  def __call__(self, image): ...", "its own way"),
+        ("def test(p):\n  p.model.roi_heads.mask_on = False", "changes mask_on in a model"),
+        (
+            f"cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS = 'b', {WEIGHTS}\nDefaultTrainer(cfg).train()",
+            "starts",
+        ),
         ("def test():\n  build_detection_test_loader(cfg, 'a', mapper=print)", "its own way"),
         (TRAINER.format("augmentations=[T.Resize(64, interp=0)]"), "build_test_loader .* more"),
         ("cfg.MODEL.WEIGHTS = 'start.pkl'", "model_final.pth lies in its output folder"),
@@ -89,9 +103,37 @@ def test_what_cannot_be_left_out_or_followed_is_refused(script, code, message):
         build_model(script(code))
 
 
-def test_an_import_does_not_train_either(script):
-    with pytest.raises(InputError, match="train.py:8 would start training"):
-        describe("demo", imports=[script("DefaultTrainer(cfg).train()")])
+@pytest.mark.parametrize(
+    "code, deed",
+    [("DefaultTrainer(cfg).train()", "start training"), ("os.system('echo > a')", "run another")],
+)
+def test_an_import_does_not_train_either(script, code, deed):
+    with pytest.raises(InputError, match=f"train.py:8 would {deed}"):
+        describe("demo", imports=[script(code)])
+
+
+def test_a_script_is_read_again_once_its_yaml_file_has_changed(script, tmp_path_factory):
+    more = tmp_path_factory.mktemp("settings") / "more.yaml"
+    file = script(f"cfg.merge_from_file({str(more)!r})")
+    for size in (64, 128):
+        more.write_text(f"INPUT: {{MIN_SIZE_TEST: {size}}}")
+        assert describe(file).rule.min_size == size
+
+
+def test_the_trainer_builds_the_model_and_its_classes_are_saved_whole(script, tmp_path_factory):
+    code = """
+        class Gain(torch.nn.Identity):
+            value = 7
+        class Trainer(DefaultTrainer):
+            @staticmethod
+            def build_model(cfg):
+                (model := DefaultTrainer.build_model(cfg)).gain = Gain()
+                return model
+    """
+    model = build_model(script(code), zoo.DEMO_WEIGHTS)
+    d2trace.save_model(model, file := tmp_path_factory.mktemp("saved") / "model.pt")
+    del sys.modules[type(model.gain).__module__]
+    assert build_model("demo", file, trust_code=True).gain.value == 7
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,17 @@ def test_hook_follows_checkpoints_and_reports_failure_at_the_end(exports):
     assert exports == ["model_0000001", "model_0000003", "model_final"]
 
 
+def test_hook_exports_the_averages_that_the_config_evaluates(monkeypatch):
+    cfg, model, seen = demo_config(), nn.Linear(1, 1, bias=False), []
+    cfg.MODEL_EMA = type(cfg)({"ENABLED": True, "USE_EMA_WEIGHTS_FOR_EVAL_ONLY": True})
+    monkeypatch.setattr(d2trace, "export", lambda one, *_, **__: seen.append(one.weight.item()))
+    with pytest.raises(d2trace.InputError, match="no `ema_state`"):
+        run_hook(d2trace.ExportHook(cfg), model, 1)
+    model.ema_state = SimpleNamespace(state_dict=lambda: {"weight": torch.tensor([[7.0]])})
+    run_hook(d2trace.ExportHook(cfg), model, 1)
+    assert seen == [7] and model.weight.item() != 7
+
+
 def test_hook_is_idle_on_other_processes(exports, monkeypatch):
     monkeypatch.setattr(comm, "is_main_process", lambda: False)
     run_hook(d2trace.ExportHook(demo_config(), period=1), None, 2)
