@@ -2,10 +2,14 @@
 
 import json
 import shutil
+import zipfile
+from pathlib import Path
 
 import pytest
+import torch
 
 from d2trace.errors import InputError
+from d2trace.formats.torch.scripting import save_script
 from d2trace.manifest import Labels, Manifest
 from d2trace.models import zoo
 from d2trace.models.build import build_model
@@ -29,6 +33,19 @@ from d2trace.verify.original import reference_for
 def test_paths_lose_their_folders(given, shared):
     assert without_paths({"a": [given]}) == {"a": [shared]}
     assert without_paths(shared) == shared
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values * 2
+
+
+def test_torchscript_names_no_source_file(tmp_path):
+    save_script(torch.jit.script(Doubling()), file := tmp_path / "model.ts")
+    with zipfile.ZipFile(file) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert bytes(Path(__file__).parent) not in content
+    assert torch.jit.load(file)(torch.tensor(3)) == 6
 
 
 def test_verify_finds_the_files_here_and_asks_for_them_elsewhere(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.models import zoo
 from d2trace.models.config_scripts import run_config
+from d2trace.models.downloads import quiet_iopath
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.labels import (
     is_built_in,
@@ -23,7 +24,7 @@ from d2trace.models.labels import (
     read_class_names,
     with_class_names,
 )
-from d2trace.models.lazy_config import PythonConfig, quiet_iopath
+from d2trace.models.lazy_config import PythonConfig
 from d2trace.models.placeholders import do_without
 from d2trace.models.projects import Project
 from d2trace.models.script_text import check_script

@@ -2,6 +2,8 @@
 
 import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -12,6 +14,29 @@ _ZOO_SCHEME = "detectron2://"
 _ZOO_URL = "https://dl.fbaipublicfiles.com/detectron2/"
 
 
+@contextmanager
+def quiet_iopath() -> Iterator[None]:
+    """iopath 0.1.9 prints a traceback from its unfinished telemetry."""
+    from detectron2.utils.file_io import PathManager
+    from iopath.common.file_io import g_pathmgr
+
+    was_on = {one: getattr(one, "_enable_logging", False) for one in (PathManager, g_pathmgr)}
+    try:
+        for manager in was_on:
+            manager._enable_logging = False
+        yield
+    finally:
+        for manager, value in was_on.items():
+            manager._enable_logging = value
+
+
+def cache_folder() -> Path:
+    from iopath.common.file_io import get_cache_dir
+
+    with quiet_iopath():
+        return Path(get_cache_dir())
+
+
 def _as_url(location: str) -> str:
     if location.startswith(_ZOO_SCHEME):
         return _ZOO_URL + location.removeprefix(_ZOO_SCHEME)
@@ -20,12 +45,10 @@ def _as_url(location: str) -> str:
 
 def cached_file(location: str) -> Path | None:
     """Where a download of `location` is kept; None if it is not a web address."""
-    from iopath.common.file_io import get_cache_dir
-
     url = _as_url(location)
     if not url.startswith(("http://", "https://")):
         return None
-    cache, path = Path(get_cache_dir()), PurePosixPath(urlsplit(url).path)
+    cache, path = cache_folder(), PurePosixPath(urlsplit(url).path)
     if url.startswith(_ZOO_URL) and ".." not in path.parts:
         return cache / path.relative_to("/")  # shared with detectron2's own downloads
     # iopath's own key omits the host and query, so two servers' model_final.pth would collide.

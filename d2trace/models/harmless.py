@@ -20,8 +20,8 @@ from typing import Any
 import safetensors.torch  # noqa: F401 (it must be loaded to be watched)
 import torch
 from detectron2.engine import TrainerBase
-from iopath.common.file_io import get_cache_dir
 
+from d2trace.models.downloads import cache_folder
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -78,7 +78,11 @@ def harmless(may_add: bool = False) -> Iterator[set[Path]]:
     """
     _listen()
     tempfile.gettempdir()  # its first call tries the folder out
-    caches = [get_cache_dir(), torch.hub.get_dir(), os.environ.get("XDG_CACHE_HOME") or "~/.cache"]
+    caches = [
+        str(cache_folder()),
+        torch.hub.get_dir(),
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache",
+    ]
     free = [_real(os.path.expanduser(one)) for one in (*caches, os.devnull)]
     before, kept_bytecode = dict(vars(_watch)), sys.dont_write_bytecode
     with Patcher() as patcher:

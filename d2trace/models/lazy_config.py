@@ -4,13 +4,11 @@ import copy
 import difflib
 import inspect
 import pydoc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import LazyConfig, instantiate
-from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -23,16 +21,6 @@ from d2trace.models.mappers import MAPPER, rule_of_mapper
 from d2trace.models.user_code import describe_failure, next_step
 
 _ABSENT = object()
-
-
-@contextmanager
-def quiet_iopath() -> Iterator[None]:
-    """iopath 0.1.9 prints a traceback from its unfinished telemetry after a few reads."""
-    was_on, PathManager._enable_logging = getattr(PathManager, "_enable_logging", False), False
-    try:
-        yield
-    finally:
-        PathManager._enable_logging = was_on
 
 
 class PythonConfig:

@@ -9,7 +9,7 @@ import d2trace
 from d2trace.analysis import picture, samples
 from d2trace.analysis.flops import count_flops
 from d2trace.analysis.inspection import inspect_model
-from d2trace.analysis.layer_graph import follow, pass_on
+from d2trace.analysis.layer_graph import LayerGraph, follow, pass_on
 from d2trace.cli.main import main
 
 
@@ -79,6 +79,16 @@ def test_names_stay_text(tmp_path):
     picture.draw(follow(model, model, torch.ones(1)), tmp_path / "graph.svg")
     texts = [text.text for text in ElementTree.parse(tmp_path / "graph.svg").findall(".//{*}text")]
     assert name in texts and name + "\\" in texts
+
+
+def test_a_picture_replaces_only_an_earlier_one_that_is_unedited(tmp_path):
+    file, graph = tmp_path / "layers.dot", LayerGraph([], {})
+    for _ in range(2):
+        picture.draw(graph, file)
+    file.write_text(edited := file.read_text() + "// mine")
+    with pytest.raises(d2trace.InputError, match="did not write it"):
+        picture.draw(graph, file)
+    assert file.read_text() == edited
 
 
 def test_command(tmp_path, capsys):

@@ -134,9 +134,10 @@ def test_hook_exports_records_its_checkpoint_and_disturbs_nothing(background, tm
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert all(isinstance(model.get_submodule(path), torch.fx.GraphModule) for path in swapped)
-    assert len(d2trace.load(tmp_path / "model_final")(PICTURE).boxes) > 0
+    predictor = d2trace.load(tmp_path / "model_final", trust_code=True)
+    assert len(predictor(PICTURE).boxes) > 0
     assert d2trace.verify_artifact(tmp_path / "model_final")["detections"] > 0
-    source = recalled(d2trace.load(tmp_path / "model_final").manifest.source)
+    source = recalled(predictor.manifest.source)
     assert source["weights"] == str(tmp_path / "model_final.pth")
 
 
@@ -165,8 +166,9 @@ def test_hook_exports_the_averages_that_the_config_evaluates(monkeypatch):
     cfg, model, seen = demo_config(), nn.Linear(1, 1, bias=False), []
     cfg.MODEL_EMA = type(cfg)({"ENABLED": True, "USE_EMA_WEIGHTS_FOR_EVAL_ONLY": True})
     monkeypatch.setattr(d2trace, "export", lambda one, *_, **__: seen.append(one.weight.item()))
+    (hook := d2trace.ExportHook(cfg)).trainer = SimpleNamespace(model=model)
     with pytest.raises(d2trace.InputError, match="no `ema_state`"):
-        run_hook(d2trace.ExportHook(cfg), model, 1)
+        hook.before_train()
     model.ema_state = SimpleNamespace(state_dict=lambda: {"weight": torch.tensor([[7.0]])})
     run_hook(d2trace.ExportHook(cfg), model, 1)
     assert seen == [7] and model.weight.item() != 7

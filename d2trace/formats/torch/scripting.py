@@ -1,7 +1,10 @@
 """Compiles a captured graph to TorchScript."""
 
+import io
 import math
 import operator
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +57,15 @@ def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
                 f"TorchScript cannot express this graph: {str(error).strip().splitlines()[0]}\n"
                 "  Use --format graphmodule."
             ) from error
+
+
+def save_script(module: torch.jit.ScriptModule, file: Path) -> None:
+    """Without its debugging records, which name source files by their absolute paths."""
+    saved = io.BytesIO(module.save_to_buffer())
+    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(file, "w") as kept:
+        for name in whole.namelist():
+            if not name.endswith(".debug_pkl"):
+                kept.writestr(zipfile.ZipInfo(name), whole.read(name))
 
 
 def _scriptable(module: fx.GraphModule, as_list: bool) -> fx.GraphModule:

@@ -20,10 +20,10 @@ class TorchScript(Format):
     is_code = True
 
     def save(self, draft: Draft, folder: Path) -> None:
-        from d2trace.formats.torch.scripting import script_graph
+        from d2trace.formats.torch.scripting import save_script, script_graph
 
         draft.passes.run("file", draft.graph)
-        (folder / self.files[0]).write_bytes(script_graph(draft.graph).save_to_buffer())
+        save_script(script_graph(draft.graph), folder / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, *self.libraries)
