@@ -136,7 +136,7 @@ def test_hook_exports_records_its_checkpoint_and_disturbs_nothing(background, tm
     assert all(isinstance(model.get_submodule(path), torch.fx.GraphModule) for path in swapped)
     predictor = d2trace.load(tmp_path / "model_final", trust_code=True)
     assert len(predictor(PICTURE).boxes) > 0
-    assert d2trace.verify_artifact(tmp_path / "model_final")["detections"] > 0
+    assert d2trace.verify_artifact(tmp_path / "model_final", trust_code=True)["detections"] > 0
     source = recalled(predictor.manifest.source)
     assert source["weights"] == str(tmp_path / "model_final.pth")
 
