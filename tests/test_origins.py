@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from d2trace.errors import InputError
+from d2trace.formats.torch.blank_paths import blank_paths
 from d2trace.formats.torch.scripting import save_script
 from d2trace.manifest import Labels, Manifest
 from d2trace.models import zoo
@@ -46,6 +47,16 @@ def test_torchscript_names_no_source_file(tmp_path):
         content = b"".join(map(archive.read, archive.namelist()))
     assert bytes(Path(__file__).parent) not in content
     assert torch.jit.load(file)(torch.tensor(3)) == 6
+
+
+def test_a_compiled_package_keeps_its_layout_without_this_machines_folders(tmp_path):
+    library = b"\0%s/utils.h\0weights" % bytes(Path(torch.__file__).parent)
+    with zipfile.ZipFile(file := tmp_path / "model.aoti.pt2", "w") as archive:
+        archive.writestr("model.so", library)
+    blank_paths(file)
+    with zipfile.ZipFile(file) as archive:
+        blanked = archive.read("model.so")
+    assert len(blanked) == len(library) and blanked.replace(b"_", b"") == b"\0//torch/utils.h\0weights"
 
 
 def test_verify_finds_the_files_here_and_asks_for_them_elsewhere(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from typing import Any
 
 from d2trace.errors import InputError, TraceError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.torch.blank_paths import blank_paths
 from d2trace.formats.torch.session import session_for
 from d2trace.passes import CHANNELS_LAST, LOOP_OVER_IMAGES, TIES_BY_INDEX
 from d2trace.settings import ExportSettings
@@ -53,6 +54,7 @@ class Aoti(Format):
                 f"AOTInductor cannot compile this graph: {str(error).strip().splitlines()[0]}\n"
                 "  It needs a C++ compiler. --traceback shows torch's report; or use --format onnx."
             ) from error
+        blank_paths(folder / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
         require_extra(self.extra, *self.libraries)
