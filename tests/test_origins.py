@@ -56,7 +56,9 @@ def test_a_compiled_package_keeps_its_layout_without_this_machines_folders(tmp_p
     blank_paths(file)
     with zipfile.ZipFile(file) as archive:
         blanked = archive.read("model.so")
-    assert len(blanked) == len(library) and blanked.replace(b"_", b"") == b"\0//torch/utils.h\0weights"
+    assert (
+        len(blanked) == len(library) and blanked.replace(b"_", b"") == b"\0//torch/utils.h\0weights"
+    )
 
 
 def test_verify_finds_the_files_here_and_asks_for_them_elsewhere(tmp_path, monkeypatch):

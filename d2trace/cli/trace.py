@@ -136,6 +136,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     image = args.sample_image[0] if args.sample_image else "IMAGE"
     words = ["d2trace", "predict", args.output, image, "--draw", "pictures"]
+    if args.pixel_range:
+        words.append("--pixel-range={:g},{:g}".format(*args.pixel_range))
     print("next:", shlex.join(words + ["--trust-code"] * is_code))
     return 0
 

@@ -14,6 +14,7 @@ from d2trace.errors import InputError
 from d2trace.manifest import Labels
 
 _BUILT_IN = re.compile(r"(keypoints_)?coco_201|lvis_v|cityscapes_fine_|voc_20|ade20k_sem_seg_")
+_FILE_NAME = re.compile(r"\.(txt|names|csv|json|ya?ml)$", re.IGNORECASE)
 _SPLIT = re.compile(r"train(ing)?|(mini)?val(id(ation)?)?|test(ing)?|[\W_]", re.IGNORECASE)
 
 
@@ -84,6 +85,8 @@ def labels_of_file(file: Path, sizes: HeadSizes, must_fit: bool) -> Labels:
         for key, value in given.items():
             if not isinstance(value, kind := int if key == "label_divisor" else list):
                 raise ValueError(f"{key} must be of type {kind.__name__}")
+            if key.endswith("_names"):
+                given[key] = [str(name).strip() for name in value]
         labels = Labels(**given)
     except (ValueError, TypeError) as error:
         keys = ", ".join(field.name for field in fields(Labels))
@@ -122,7 +125,7 @@ def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:
                 "  Pass a UTF-8 text file with one name on each line."
             ) from error
         names = [line.strip() for line in lines]
-    elif isinstance(given, str) and not given.endswith((".txt", ".names")):
+    elif isinstance(given, str) and not _FILE_NAME.search(given):
         names = [name.strip() for name in given.split(",")]
     else:
         raise InputError(f"--class-names {file} is not a file\n  Correct the path, or write a,b,c.")

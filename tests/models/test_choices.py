@@ -107,6 +107,8 @@ def test_a_labels_file_of_the_wrong_length_and_no_names(tmp_path):
     (tmp_path / "my.labels.json").write_text(json.dumps({"class_names": ["a", "b"]}))
     with pytest.raises(InputError, match="has 2 class_names, and the model has 3"):
         describe(config)
+    (tmp_path / "my.labels.json").write_text(json.dumps({"class_names": [" a ", "b", 3]}))
+    assert describe(config).labels.class_names == ["a", "b", "3"]
 
 
 def test_inherited_coco_names_are_only_for_the_zoos_weights():
@@ -126,7 +128,7 @@ def test_class_names_from_a_list_a_string_or_a_file(tmp_path):
         info = describe("demo", class_names=given)
         assert info.labels.class_names == info.source["class_names"] == names
         assert info.labels.class_ids == [1, 3, 7]
-    for given, message in [("a,b", "2 names.* 3 classes"), ("a,,b", "empty"), ("x.txt", "not a f")]:
+    for given, message in [("a,b", "2 names.* 3 classes"), ("a,,b", "empty"), ("x.CSV", "not a f")]:
         with pytest.raises(InputError, match=message):
             describe("demo", class_names=given)
 

@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 import torch
 from detectron2.data import transforms as T
+from PIL import Image
 
+import d2trace
+from d2trace.analysis.samples import DEMO_PICTURE
 from d2trace.capture.capture import inputs_of
 from d2trace.capture.resize import Resize
 from d2trace.errors import InputError
 from d2trace.models.build import describe
+from d2trace.models.preprocess import eager_inputs
 from d2trace.settings import ExportSettings
+from d2trace.verify.samples import read_samples
 
 
 def described(mean, spread, *more):
@@ -51,3 +56,26 @@ def test_deep_values_are_resized_as_detectron2_resizes_floats(size):
     wanted = T.ResizeShortestEdge([192] * 2, 320).get_transform(bgr).apply_image(bgr)
     found = resize(torch.from_numpy(image), resize.new_size(*size))
     np.testing.assert_allclose(found.permute(1, 2, 0), wanted, atol=0.3)
+
+
+def test_samples_of_another_depth_take_a_stated_range(tmp_path):
+    Image.fromarray(np.full((4, 4), 2048, np.uint16)).save(file := tmp_path / "a.png")
+    with pytest.raises(InputError, match="--pixel-range"):
+        read_samples([np.full((4, 4, 3), 255, np.uint8)], 3, "float32")
+    assert (read_samples([file], 3, "uint8", (0, 4095))["a.png"] == 128).all()
+    assert (read_samples([file], 3, "float32")["a.png"] == 2048).all()
+
+
+@pytest.mark.slow
+def test_a_16_bit_model_finds_in_raw_values_what_its_twin_finds_in_bytes(tmp_path):
+    twin = d2trace.build_model("demo")
+    mean, spread = ((one.flatten() * 257).tolist() for one in (twin.pixel_mean, twin.pixel_std))
+    overrides = ["MODEL.PIXEL_MEAN", mean, "MODEL.PIXEL_STD", spread]
+    d2trace.export("demo", tmp_path, overrides=overrides, format="onnx")
+    small = Image.open(DEMO_PICTURE).convert("RGB").resize((256, 192))  # the model's own size
+    with torch.no_grad():
+        (wanted,) = twin([eager_inputs(twin.d2trace_info, np.array(small))])
+    found = d2trace.load(tmp_path)(np.array(small, np.uint16) * 257)
+    assert len(found) == 6
+    np.testing.assert_allclose(found.boxes, wanted["instances"].pred_boxes.tensor, atol=0.01)
+    assert d2trace.verify_artifact(tmp_path, recorded=True)["detections"] > 0
