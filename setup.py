@@ -11,7 +11,7 @@ ONNX = ["onnx", "onnx-ir", "onnxscript", "onnxruntime"]
 OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from the ONNX one
 RAY = ["ray[data]"]
 QAT = ["torchao"]
-SERVE = ["fastapi", "uvicorn"]
+SERVE = ["fastapi", "uvicorn", "python-multipart"]
 VIDEO = ["av"]
 
 setup(

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=usual.megapixels,
         metavar="MP",
-        help="of an image (default: %(default)s)",
+        help="of an image, and of all that run at one time (default: %(default)s)",
     )
     add(
         "--max-queue",
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from d2trace.serving.run import serve
 
     names = "host port name tile overlap device threads workers score_threshold"
+    names += " pixel_range trust_code"
     limits = Limits(args.max_megabytes, args.max_megapixels, args.max_queue)
     serve(args.artifact, limits=limits, **{name: getattr(args, name) for name in names.split()})
     return 0

@@ -19,6 +19,7 @@ from d2trace.signature import Signature
 
 Arrays = dict[str, np.ndarray]
 # A loaded model file: named arrays in, named arrays out. Safe to call from several threads.
+# One that keeps memory between calls may have `release_memory()`.
 Session = Callable[[Arrays], Arrays]
 
 

@@ -2,16 +2,26 @@
 of their own never wait for each other, as threads that share one image do."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from d2trace.errors import InputError
+from d2trace.formats.free_memory import release_free_memory
 from d2trace.runtime.predictor import Predictor
 
 Answer = TypeVar("Answer")
 _MOST_BY_DEFAULT = 4  # each holds the weights and the layers' results once more
+
+
+def release_memory(*predictors: Predictor) -> None:
+    """Runtimes keep the memory of their largest call, which makes the next one quicker."""
+    for predictor in predictors:
+        if release := getattr(predictor._session, "release_memory", None):
+            release()
+    release_free_memory()
 
 
 class Team:
@@ -39,17 +49,22 @@ class Team:
         for _ in range(workers):
             self._idle.put(predictor := Predictor(artifact, threads=each, **options))
         self.manifest, self.signature = predictor.manifest, predictor.signature
-        self._pool = ThreadPoolExecutor(workers)
+        self._pool, self._turn = ThreadPoolExecutor(workers), threading.Lock()
 
-    def submit(self, work: Callable[[Predictor], Answer]) -> "Future[Answer]":
-        return self._pool.submit(self._lend, work)
+    def submit(self, work: Callable[[Predictor], Answer], alone: bool = False) -> "Future[Answer]":
+        """No other work runs beside one that is `alone`, and no other's memory is kept."""
+        return self._pool.submit(self._lend, work, self.workers if alone else 1)
 
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    def close(self, wait: bool = True) -> None:
+        self._pool.shutdown(wait, cancel_futures=True)
 
-    def _lend(self, work: Callable[[Predictor], Answer]) -> Answer:
-        predictor = self._idle.get()
+    def _lend(self, work: Callable[[Predictor], Answer], count: int) -> Answer:
+        with self._turn:  # or two could each hold some, and wait for the rest
+            taken = [self._idle.get() for _ in range(count)]
         try:
-            return work(predictor)
+            if count > 1:
+                release_memory(*taken)
+            return work(taken[0])
         finally:
-            self._idle.put(predictor)
+            for predictor in taken:
+                self._idle.put(predictor)

@@ -1,15 +1,15 @@
 """Tensors in the Open Inference Protocol, as JSON or with Triton's binary extension."""
 
-import json
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.manifest import TensorSpec
 from d2trace.runtime.records import to_json
+from d2trace.serving import json_tensors
 from d2trace.signature import Signature
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -46,12 +46,12 @@ def read_request(body: bytes, json_length: str | None, signature: Signature) -> 
         end = len(body) if json_length is None else int(json_length)
         if not 0 <= end <= len(body):
             raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
-        content, inputs = json.loads(body[:end]), {}
+        content, inputs = json_tensors.load(body, end), {}
         for entry in content["inputs"]:
             size = (entry.get("parameters") or {}).get("binary_data_size")
             start, end = end, end + (size or 0)
             inputs[entry["name"]] = _tensor(
-                entry, None if size is None else body[start:end], signature
+                entry, None if size is None else memoryview(body)[start:end], signature
             )
         parameters = content.get("parameters") or {}
         all_binary, threshold = (
@@ -86,7 +86,7 @@ def read_request(body: bytes, json_length: str | None, signature: Signature) -> 
         ) from error
 
 
-def _tensor(entry: dict[str, Any], raw: bytes | None, signature: Signature) -> Any:
+def _tensor(entry: dict[str, Any], raw: memoryview | None, signature: Signature) -> Any:
     name, kind, shape = entry["name"], entry["datatype"], entry["shape"]
     spec = next((one for one in signature.inputs if one.name == name), None)
     if spec is None:
@@ -97,38 +97,46 @@ def _tensor(entry: dict[str, Any], raw: bytes | None, signature: Signature) -> A
         return raw[4:]
     if kind != datatype(spec.dtype):
         raise ValueError(f"{name} is {datatype(spec.dtype)}, not {kind}")
-    values = np.array(entry["data"]) if raw is None else np.frombuffer(raw, spec.dtype)
-    if (
-        not np.can_cast(values.dtype, float)
-        or spec.dtype == "uint8"
-        and (values != values.astype(spec.dtype)).any()
-    ):
+    values = (
+        json_tensors.numbers(entry["data"], spec.dtype)
+        if raw is None
+        else np.frombuffer(raw, spec.dtype).copy()
+    )
+    if values is None:
         raise ValueError(f"{name} holds values that are not {kind}")
     if values.size != math.prod(map(int, shape)):
         raise ValueError(f"{name} has {values.size} values, and the shape {shape}")
-    return values.astype(spec.dtype).reshape(shape)
+    return values.reshape(shape)
 
 
 def write_answer(
-    model: str, request: Request, arrays: dict[str, np.ndarray]
-) -> tuple[bytes, dict[str, str]]:
-    """The body, and its further headers."""
-    entries, blobs = [], []
-    for name, is_binary in (request.outputs or dict.fromkeys(arrays, request.all_binary)).items():
+    model: str, request: Request, arrays: dict[str, np.ndarray], file: IO[bytes]
+) -> dict[str, str]:
+    """Writes the body, and gives its headers."""
+    wanted = request.outputs or dict.fromkeys(arrays, request.all_binary)
+    identity = {} if request.id is None else {"id": request.id}
+    file.write(_left_open({"model_name": model, **identity}) + b'"outputs": [')
+    for number, (name, is_binary) in enumerate(wanted.items()):
         if name not in arrays:
             raise InputError(f"the model has no output named {name}\n  It has: {', '.join(arrays)}")
         values = arrays[name]
-        entry: dict[str, Any] = {
-            "name": name,
-            "datatype": datatype(values.dtype),
-            "shape": values.shape,
-        }
+        entry = {"name": name, "datatype": datatype(values.dtype), "shape": values.shape}
+        file.write(b", " * (number > 0) + _left_open(entry))
         if is_binary:
-            blobs.append(values.tobytes())
-            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
+            file.write(b'"parameters": {"binary_data_size": %d}' % values.nbytes)
         else:
-            entry["data"] = values.ravel().tolist()
-        entries.append(entry)
-    identity = {} if request.id is None else {"id": request.id}
-    header = to_json({"model_name": model, **identity, "outputs": entries}).encode()
-    return b"".join([header, *blobs]), {JSON_LENGTH: str(len(header))} if blobs else {}
+            file.write(b'"data": ')
+            json_tensors.write_numbers(values, file)
+        file.write(b"}")
+    file.write(b"]}")
+    if not any(wanted.values()):
+        return {"Content-Type": "application/json"}
+    length = file.tell()
+    for name in filter(wanted.get, wanted):
+        file.write(arrays[name].tobytes())
+    return {"Content-Type": "application/octet-stream", JSON_LENGTH: str(length)}
+
+
+def _left_open(entry: dict[str, Any]) -> bytes:
+    """A JSON object, ready for one more key."""
+    return to_json(entry).encode()[:-1] + b", "

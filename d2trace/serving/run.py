@@ -3,26 +3,29 @@
 import os
 import socket
 import sys
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
 from d2trace.errors import InputError, tell
 from d2trace.formats.base import require_extra
+from d2trace.serving.limits import Limits
 
 
 def serve(
     artifact: str | os.PathLike[str], *, host: str = "127.0.0.1", port: int = 8000, **options: Any
 ) -> None:
-    """Answer requests until SIGTERM or Ctrl-C, and then finish those that have come in.
+    """Answer requests until SIGTERM or Ctrl-C, and then give those that have come in 20 s.
 
     `options` are those of `d2trace.serving.app.create_app`. Port 0 takes any free one.
     """
-    require_extra("serve", "fastapi", "uvicorn")
+    require_extra("serve", "fastapi", "uvicorn", "python_multipart")
     import uvicorn
 
     from d2trace.serving.app import create_app
+    from d2trace.serving.connection import Connection
 
-    app = create_app(artifact, **options)
+    app, limits = create_app(artifact, **options), options.get("limits") or Limits()
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
             0
@@ -47,4 +50,13 @@ def serve(
             file=sys.stderr,
             flush=True,
         )
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        # A stalled upload gets its 408 first.
+        http: Any = partial(Connection, patience=limits.upload_seconds + 1)
+        config = uvicorn.Config(
+            app,
+            http=http,
+            ws="none",
+            log_level="warning",
+            timeout_graceful_shutdown=limits.stop_seconds,  # type: ignore[arg-type]
+        )
+        uvicorn.Server(config).run([listener])

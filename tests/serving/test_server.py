@@ -4,14 +4,16 @@ import http.client
 import io
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import tritonclient.http as triton
 from PIL import Image
 
@@ -28,8 +30,8 @@ from d2trace.cli.main import main; sys.exit(main())"""
 
 
 @contextmanager
-def running(*words):
-    command = [sys.executable, "-c", WITHOUT_TORCH, "serve", V1 / "onnx", "--port", "0", *words]
+def running(*words, program=WITHOUT_TORCH):
+    command = [sys.executable, "-c", program, "serve", V1 / "onnx", "--port", "0", *words]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if line.startswith("serving on"))
@@ -40,7 +42,8 @@ def running(*words):
 
 @pytest.fixture(scope="module")
 def address():
-    with running("--max-megabytes", "3", "--max-megapixels", "1") as (_, address):
+    limits = ["--max-megabytes", "3", "--max-megapixels", "1", "--workers", "2", "--max-queue", "0"]
+    with running(*limits, "--pixel-range", "0,4096") as (_, address):
         assert address.startswith("127.0.0.1:")
         yield address
 
@@ -52,7 +55,9 @@ def found():
 
 def post(address, path, body, headers=None):
     with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-        connection.request("POST", path, body, headers or {})
+        connection.request(
+            "POST" if body or headers or body == b"" else "GET", path, body, headers or {}
+        )
         answer = connection.getresponse()
         return answer.status, json.loads(answer.read())
 
@@ -63,6 +68,41 @@ def test_predict_gives_the_record(address, found):
     np.testing.assert_allclose([one["box"] for one in record["detections"]], found.boxes, atol=0.01)
     cut = found.scores[1:3].mean()
     assert len(post(address, f"/predict?score_threshold={cut}", PICTURE)[1]["detections"]) == 2
+
+
+FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
+
+
+def form(*files, **fields):
+    parts = [(b'"photo"; filename="a.png"', file) for file in files]
+    parts += [(b'"%b"' % name.encode(), str(text).encode()) for name, text in fields.items()]
+    part = b"--edge\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n"
+    return b"".join(part % one for one in parts) + b"--edge--\r\n"
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def test_what_people_try_first(address, found):
+    assert "POST /predict" in post(address, "/", None)[1]["routes"]
+    assert post(address, "/health", None)[0] == 200
+    assert post(address, "/predict", form(PICTURE), FORM) == post(address, "/predict", PICTURE)
+    fewer = form(PICTURE, score_threshold=found.scores[1:3].mean())
+    assert len(post(address, "/predict", fewer, FORM)[1]["detections"]) == 2
+
+
+def test_deep_pixels_are_scaled_by_the_servers_range(address):
+    tifffile.imwrite(deep := io.BytesIO(), read_image(DEMO_IMAGE).astype(np.uint16) * 16)
+    assert post(address, "/predict", deep.getvalue()) == post(address, "/predict", PICTURE)
+
+
+def test_an_image_over_a_workers_share_is_answered(address, found):
+    status, record = post(
+        address, "/predict", png(read_image(DEMO_IMAGE).repeat(2, 0).repeat(2, 1))
+    )
+    assert (status, record["width"], len(record["detections"])) == (200, 960, len(found))
 
 
 @pytest.mark.parametrize("how", ["binary", "json", "file"])
@@ -105,13 +145,21 @@ INFER = "/v2/models/model/infer"
         ("/predict", bytes(DEMO_IMAGE), {}, 400, "not an image"),
         ("/predict", large(), {}, 413, "1 megapixels"),
         ("/predict", None, {"Content-Length": "4000000"}, 413, "3 MB"),
-        ("/predict", PICTURE, {"Content-Type": "multipart/form-data"}, 415, "--data-binary"),
+        ("/predict", PICTURE, {"Content-Type": "multipart/form-data"}, 400, "boundary"),
+        ("/predict", PICTURE, FORM, 400, "cannot read the form"),
+        ("/predict", form(file="a.png"), FORM, 400, "-F file=@IMAGE"),
+        ("/predict", form(PICTURE, PICTURE), FORM, 400, "one image"),
+        ("/predict", form(PICTURE, score_threshold="0,7"), FORM, 400, "'0,7'"),
+        ("/predict", None, {}, 405, "GET / lists"),
         ("/predict?score_threshold=high", PICTURE, {}, 400, "score_threshold"),
         ("/predict?score_threshold=nan", PICTURE, {}, 400, "from 0.5 to 1"),
         ("/v2/models/other/infer", tensor(), {}, 404, "'model'"),
         (INFER, b"[1]", {}, 400, "not an inference request"),
         (INFER, tensor(), {"Inference-Header-Content-Length": "9999"}, 400, "9999"),
         (INFER, tensor(data=[1, 2, 300]), {}, 400, "not UINT8"),
+        (INFER, tensor(data=[1, 2, 2.5]), {}, 400, "not UINT8"),
+        (INFER, tensor(data=[1, 2, "3"]), {}, 400, "not UINT8"),
+        (INFER, tensor(data=[{}] * 300_000), {}, 413, "besides its numbers"),
         (INFER, tensor(shape=[3]), {}, 400, "HxWx3"),
         (INFER, tensor(shape=[10**6, 10**6, 3]), {}, 400, "3 values"),
         (INFER, tensor(datatype="BYTES", data=[str(DEMO_IMAGE)]), {}, 400, "binary data"),
@@ -123,16 +171,50 @@ def test_a_bad_request_is_told_why(address, path, body, headers, status, words):
     assert got == status and words in answer["error"]
 
 
-def test_overload_gets_503_and_sigterm_lets_a_request_finish(found):
-    with running("--workers", "1", "--max-queue", "0") as (process, address):
+def stalled(address, sent):
+    host, port = address.split(":")
+    (client := socket.create_connection((host, int(port)), timeout=60)).sendall(sent)
+    return client
+
+
+HEAD = b"POST /predict HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % len(PICTURE)
+
+
+def test_stalled_uploads_hold_up_no_other(address):
+    with ExitStack() as clients:
+        for _ in range(10):
+            clients.enter_context(stalled(address, HEAD + PICTURE[:100]))
+        assert [post(address, "/predict", PICTURE)[0] for _ in range(3)] == [200] * 3
+
+
+def test_sigterm_lets_a_request_finish_and_does_not_wait_for_a_stalled_one(found):
+    with running("--workers", "1") as (process, address), stalled(address, HEAD):
         slow = http.client.HTTPConnection(address, timeout=60)
         slow.request("POST", "/predict", PICTURE[:100], {"Content-Length": str(len(PICTURE))})
-        assert any(post(address, "/predict", b"")[0] == 503 for _ in range(100))
+        assert post(address, "/predict", PICTURE)[0] == 200  # so the others have come in
         process.send_signal(signal.SIGTERM)
         time.sleep(0.5)  # so that the signal comes first; the test does not depend on it
         slow.send(PICTURE[100:])
         assert len(json.loads(slow.getresponse().read())["detections"]) == len(found)
-        assert process.wait(60) in (0, -signal.SIGTERM)
+        assert process.wait(50) in (0, -signal.SIGTERM)
+
+
+IMPATIENT = """import sys, d2trace; from d2trace.serving.limits import Limits
+d2trace.serve(sys.argv[2], port=0, workers=1, limits=Limits(upload_seconds=0.5))"""
+
+
+def test_a_silent_client_is_dropped():
+    with running(program=IMPATIENT) as (_, address), ExitStack() as clients:
+        silent, in_head, in_body = (
+            clients.enter_context(stalled(address, sent)) for sent in (b"", HEAD[:20], HEAD)
+        )
+        assert in_body.recv(12) == b"HTTP/1.1 408"
+        assert silent.recv(1) == in_head.recv(1) == b""
+
+
+@pytest.mark.slow
+def test_the_largest_requests_stay_under_a_gigabyte():
+    subprocess.run([sys.executable, ROOT / "tools/serve_memory.py"], check=True)
 
 
 def test_the_triton_repository_follows_tritons_schema(tmp_path, capsys):

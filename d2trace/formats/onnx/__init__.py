@@ -1,5 +1,6 @@
 """`model.onnx`, run by ONNX Runtime."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.onnx.arena import release_arena
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, providers_for
 from d2trace.passes.runner import Pass, for_cpu, lazily
@@ -132,4 +134,5 @@ class Onnx(Format):
             with naming_failed_checks():
                 return dict(zip(names, session.run(names, inputs, quietly)))
 
+        run.release_memory = partial(release_arena, session)  # type: ignore[attr-defined]
         return run

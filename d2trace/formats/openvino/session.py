@@ -55,6 +55,13 @@ class OpenVinoSession:
                 release_free_memory()
             return dict(zip(self._names, request.results.to_tuple()))
 
+    def release_memory(self) -> None:
+        with self._in_use:
+            if self._request is not None:
+                compiled = self._request.get_compiled_model()
+                compiled.release_memory()
+                self._request = compiled.create_infer_request()  # the old one holds its input
+
     def leave_to_parent(self) -> None:
         """A fork copies no threads. To use or to free the request would wait for them for ever."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._request))
