@@ -94,7 +94,7 @@ def prepare(
             options |= {"static": SIZE} if FORMATS[format].is_compiled else {}
             d2trace.export(reference.model, folder, format=format, precision=precision, **options)
             print(f"exported {label} in {time.monotonic() - started:.0f} s", file=sys.stderr)
-        entries[label] = partial(contenders.artifact, str(folder))
+        entries[label] = partial(contenders.artifact, str(folder), trust_code=True)
         if format == "graphmodule" and wanted.search(label := f"{label}, stock torch"):
             entries[label] = partial(contenders.artifact, str(folder), stock=True)
     return entries

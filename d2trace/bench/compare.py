@@ -12,9 +12,10 @@ from d2trace.errors import InputError
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import Folders, listed_folders
+from d2trace.runtime.depth import PixelRange, checked_range
 from d2trace.runtime.images import ImageSource, read_image
 from d2trace.runtime.predictor import Predictor
-from d2trace.signature import Signature
+from d2trace.signature import Signature, at_depth
 from d2trace.verify.original import reference_for
 
 
@@ -23,6 +24,7 @@ def benchmark(
     config: Any = None,
     *,
     image: ImageSource | None = None,
+    pixel_range: PixelRange | None = None,
     threads: int | None = None,
     rounds: int = 7,
     device: str = "cpu",
@@ -38,12 +40,18 @@ def benchmark(
     if threads < 1 or rounds < 1:
         raise InputError("--threads and --rounds must be 1 or more")
     folders = listed_folders(artifact)
-    manifests = [Predictor(folder, device=device).manifest for folder in folders]
-    manifest, channels = manifests[0], Signature.of(manifests[0]).channels
-    height, width = next((one.static for one in manifests if one.static), (480, 640))
-    pixels = (
-        drawn_scene(height, width, 0, channels) if image is None else read_image(image, channels)
-    )
+    how: dict[str, Any] = {"device": device, "trust_code": model_options.get("trust_code", False)}
+    manifests = [Predictor(folder, **how).manifest for folder in folders]
+    manifest, signature = manifests[0], Signature.of(manifests[0])
+    if image is None:
+        height, width = next((one.static for one in manifests if one.static), (480, 640))
+        scene = drawn_scene(height, width, 0, signature.channels)
+        pixels = at_depth(scene, manifest.preprocessing.get("ranges"))
+    else:
+        given = checked_range(pixel_range)
+        pixels = read_image(
+            image, signature.channels, dtype=signature.image.dtype, pixel_range=given
+        )
     say = progress or (lambda _message: None)
     say(f"{pixels.shape[0]}x{pixels.shape[1]}, {threads} threads, image to boxes and masks")
     entries: dict[str, Contender] = {}
@@ -57,5 +65,5 @@ def benchmark(
     for folder, manifest in zip(folders, manifests):
         name = f"{folder}: " * (len(folders) > 1) + f"{manifest.format}, {manifest.precision}"
         name += f", a batch of {manifest.batch}" if manifest.batch else ""
-        entries[name] = partial(contenders.artifact, folder, device=device)
+        entries[name] = partial(contenders.artifact, folder, **how)
     return race(entries, pixels, threads, rounds, say)

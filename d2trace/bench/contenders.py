@@ -7,13 +7,15 @@ import numpy as np
 
 
 def artifact(
-    path: str, threads: int, device: str = "cpu", stock: bool = False
+    path: str, threads: int, device: str = "cpu", stock: bool = False, trust_code: bool = False
 ) -> Callable[[np.ndarray], int]:
     """With `stock`, as its runtime alone would open it."""
     from d2trace.runtime.predictor import Predictor
     from d2trace.verify.candidates import for_trials
 
-    predictor = for_trials(Predictor, stock)(path, threads=threads, device=device)
+    predictor = for_trials(Predictor, stock)(
+        path, threads=threads, device=device, trust_code=trust_code
+    )
 
     def detect(image: np.ndarray) -> int:
         found = predictor(image, **predictor.signature.side_examples(image))

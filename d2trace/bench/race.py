@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from d2trace.bench.children import end_with_parent
+
 # Picklable. Given a thread count it loads a model, and returns a function that goes from a decoded
 # image to final boxes and masks, and gives the number of detections.
 Contender = Callable[[int], Callable[[np.ndarray], int]]
@@ -128,6 +130,7 @@ def _thread_limit(threads: int) -> Iterator[None]:
 
 
 def _serve(contender: Contender, threads: int, pipe: Any) -> None:
+    end_with_parent()
     try:
         detect = contender(threads)
         while True:

@@ -3,7 +3,12 @@
 import argparse
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments, artifacts_named, model_keywords
+from d2trace.cli.model_options import (
+    add_model_arguments,
+    add_pixel_range,
+    artifacts_named,
+    model_keywords,
+)
 from d2trace.errors import D2TraceError
 
 
@@ -11,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("artifact", metavar="DIR", help="an artifact, or several; eager is the first one's model")
     add("--image", metavar="IMAGE", help="a typical image (default: a drawn one, 480x640)")
+    add_pixel_range(parser)
     add("--threads", type=int, help="for both sides (default: all cores)")
     add("--rounds", type=int, default=7, help="timed runs of each side (default: 7)")
     add("--device", default="cpu", help="for both sides")
@@ -26,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         artifacts_named(args),
         args.config,
         image=args.image,
+        pixel_range=args.pixel_range,
         threads=args.threads,
         rounds=args.rounds,
         device=args.device,

@@ -6,9 +6,9 @@ import shlex
 from pathlib import Path
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
 from d2trace.cli.values import integers
-from d2trace.formats import FORMATS
+from d2trace.formats import FORMATS, get_format
 from d2trace.models.zoo import require_detectron2
 from d2trace.settings import PRECISIONS
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", required=True, metavar="FOLDER", help="images that training did not see")
     add("--annotations", metavar="JSON", help="in COCO format (default: the model's own results)")
     add("--category-ids", type=integers, metavar="1,2,3", help="as for `d2trace eval`")
+    add_pixel_range(parser)
     add("--output", default="out", metavar="DIR", help="where to publish it (default: out)")
     add("--max-ap-loss", type=float, default=0.5, metavar="AP", help="in points (default: 0.5)")
     add("--max-images", type=int, default=150, metavar="N", help="to use (default: 150)")
@@ -47,13 +48,15 @@ def run(args: argparse.Namespace) -> int:
         formats=args.format,
         precisions=args.precision,
         category_ids=args.category_ids,
+        pixel_range=args.pixel_range,
         threads=args.threads,
         progress=Progress(),
         **model_keywords(args),
     )
     print(summary(manifest.tuning or {}))
     print(f"\nall candidates: {Path(args.output, REPORT_FOLDER, 'report.md')}")
-    print(
-        "next:", shlex.join(["d2trace", "predict", args.output, args.images, "--draw", "pictures"])
-    )
+    words = ["d2trace", "predict", args.output, args.images, "--draw", "pictures"]
+    words += ["--trust-code"] * get_format(manifest.format).is_code
+    words += ["--pixel-range={:g},{:g}".format(*args.pixel_range)] if args.pixel_range else []
+    print("next:", shlex.join(words))
     return 0

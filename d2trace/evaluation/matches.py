@@ -72,9 +72,11 @@ class Matches:
         return metrics | self._by_class(overall) | self._best_f1() if details else metrics
 
     def ap(self, without: Collection[int] = ()) -> dict[str, float | None]:
-        """Over all classes and for each, with some images left out."""
-        overall = self._precision(without)[..., 0]
-        return {"AP": _percent(overall), **self._by_class(overall)}
+        """Over all, for each size and for each class, with some images left out."""
+        precision, sizes = self._precision(without), self._run.params.areaRngLbl
+        names = ["AP", *(f"AP{size[0]}" for size in sizes[1:])]
+        figures = {name: _percent(precision[..., index]) for index, name in enumerate(names)}
+        return figures | self._by_class(precision[..., 0])
 
     def _precision(self, without: Collection[int] = ()) -> np.ndarray:
         """By IoU, recall, class and size."""

@@ -2,23 +2,31 @@
 
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from d2trace.bulk.files import find_images
+from d2trace.bulk.stream import Reader
 from d2trace.errors import InputError
 from d2trace.evaluation.truth import TASKS, Truth, read_truth
 from d2trace.manifest import Labels
-from d2trace.runtime import coco
-from d2trace.runtime.detections import Detections
+from d2trace.runtime import coco, densepose
 from d2trace.tuning.losses import Results
 
 CONFIDENT = 0.5
 _LEAST_IMAGES = 9
 _HELD_OUT_EVERY = 3
+# By output: its name for a user, and the task that would measure it.
+_MEASURED_BY = {
+    "masks": ("masks", "segm"),
+    "mask_probs": ("masks", "segm"),
+    "small_masks": ("masks", "segm"),
+    "keypoints": ("keypoints", "keypoints"),
+    "semantic": ("semantic map", None),
+    "panoptic": ("panoptic map", None),
+    **dict.fromkeys(densepose.OUTPUTS, ("DensePose maps", None)),
+}
 
 
 @dataclass(frozen=True)
@@ -27,16 +35,9 @@ class Data:
 
     truth: Truth
     categories: Sequence[int | None] | None
-    channels: int
+    read: Reader
     searched: list[int]
     held_out: list[int]
-
-    def results(self, detect: Callable[[np.ndarray], Detections], ids: list[int]) -> Results:
-        return [
-            entry
-            for id_, _, pixels in self.truth.pictures(self.channels, ids)
-            for entry in coco.to_results(detect(pixels), id_, self.categories)
-        ]
 
 
 def read_data(
@@ -44,7 +45,7 @@ def read_data(
     images: str | os.PathLike[str],
     most: int,
     labels: Labels,
-    channels: int,
+    read: Reader,
     kinds: set[str],
     category_ids: Sequence[int] | None,
 ) -> Data:
@@ -64,7 +65,13 @@ def read_data(
         )
     ids = random.Random(0).sample(sorted(truth.files), min(most, len(truth.files)))
     held_out = ids[::_HELD_OUT_EVERY]
-    return Data(truth, categories, channels, [n for n in ids if n not in held_out], held_out)
+    return Data(truth, categories, read, [n for n in ids if n not in held_out], held_out)
+
+
+def unmeasured(outputs: Collection[str], tasks: list[str]) -> list[str]:
+    """What the model predicts, and could lose without any of the `tasks` showing it."""
+    known = [_MEASURED_BY[output] for output in _MEASURED_BY if output in outputs]
+    return list(dict.fromkeys(name for name, task in known if task not in tasks))
 
 
 def with_own_truth(data: Data, baseline: Results, labels: Labels) -> Data:

@@ -44,6 +44,11 @@ def finalists(shortcuts: Shortcuts, formats: list[str], precisions: list[str]) -
     return [Candidate(shortcuts, *route) for route in routes if is_offered(*route)]
 
 
+def exact_ones(formats: list[str]) -> list[Candidate]:
+    """The model as trained, in the formats to fall back on."""
+    return [Candidate(Shortcuts(), name) for name in formats or ("onnx", "graphmodule")]
+
+
 def _has_bf16() -> bool:
     description = Path("/proc/cpuinfo")
     return description.exists() and "bf16" in description.read_text()
@@ -51,13 +56,15 @@ def _has_bf16() -> bool:
 
 def time_in_turns(rows: list[Row], shop: Workshop, say: Callable[[str], None]) -> None:
     """Sets the speed of each row, on the searched image that has the median number of results."""
-    baseline, _ = shop.results(Candidate(Shortcuts()))
+    baseline = shop.run(Candidate(Shortcuts())).results
     ids = sorted(
         shop.data.searched, key=lambda id_: sum(one["image_id"] == id_ for one in baseline)
     )
-    ((_, _, image),) = shop.data.truth.pictures(shop.data.channels, [ids[len(ids) // 2]])
+    ((_, _, image),) = shop.data.truth.pictures(shop.data.read, [ids[len(ids) // 2]])
     entries: dict[str, Contender] = {
-        str(row.candidate): partial(contenders.artifact, os.fspath(shop.exported(row.candidate)))
+        str(row.candidate): partial(
+            contenders.artifact, os.fspath(shop.exported(row.candidate)), trust_code=True
+        )
         for row in rows
     }
     # Eager takes its turns in this process: not every model can be sent to another.
@@ -65,5 +72,5 @@ def time_in_turns(rows: list[Row], shop: Workshop, say: Callable[[str], None]) -
     results = race(entries, image, shop.threads, _ROUNDS, say, here={"eager": eager})
     for row in rows:
         result = results[str(row.candidate)]
-        row.refusal = result.error or ""
+        row.refusal = row.refusal or result.error or ""
         row.speed = 0.0 if result.error else results["eager"].median / result.median

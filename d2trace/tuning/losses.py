@@ -10,6 +10,7 @@ from d2trace.evaluation.truth import Truth
 
 Results = list[dict[str, Any]]
 _MOST_GROUPS = 20
+_SUBJECTS = {"AP": "all", "APs": "small objects", "APm": "medium objects", "APl": "large objects"}
 # Student's t at 97.5%, for 1 to 19 degrees of freedom.
 _STUDENT = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23]
 _STUDENT += [2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09]
@@ -25,6 +26,19 @@ class Loss(NamedTuple):
     high: float
 
 
+# By task, and then "AP", a size such as "APs", or "AP-" and a class.
+Losses = dict[str, dict[str, Loss]]
+
+
+def subject_of(metric: str) -> str:
+    return _SUBJECTS.get(metric) or metric.removeprefix("AP-")
+
+
+def worst_of(losses: Losses) -> Loss:
+    """The overall loss of the task that may have lost the most."""
+    return max((by["AP"] for by in losses.values()), key=lambda loss: loss.lost + loss.error)
+
+
 class Yardstick:
     """Compares on the images `ids`. Errors come from a jackknife over groups of images."""
 
@@ -33,9 +47,13 @@ class Yardstick:
         self._groups = [set(ids[n::_MOST_GROUPS]) for n in range(min(len(ids), _MOST_GROUPS))]
         self._baseline = self._figures(baseline)
 
-    def losses(self, results: Results) -> dict[str, dict[str, Loss]]:
-        """By task, and then "AP" or "AP-" and a class. A class with no objects is left out."""
-        losses: dict[str, dict[str, Loss]] = {task: {} for task in self.truth.tasks}
+    @property
+    def has_objects(self) -> bool:
+        return not any(np.isnan(self._baseline[task, "AP"][0]) for task in self.truth.tasks)
+
+    def losses(self, results: Results) -> Losses:
+        """A class or a size with no objects is left out."""
+        losses: Losses = {task: {} for task in self.truth.tasks}
         for (task, metric), figures in self._figures(results).items():
             before = self._baseline[task, metric]
             whole, *partial = before - figures
@@ -50,15 +68,13 @@ class Yardstick:
         return losses
 
     def worst(self, results: Results) -> Loss:
-        """Of the task that may have lost the most."""
-        overall = [by_metric["AP"] for by_metric in self.losses(results).values()]
-        return max(overall, key=lambda loss: loss.lost + loss.error)
+        return worst_of(self.losses(results))
 
     def _figures(self, results: Results) -> dict[tuple[str, str], np.ndarray]:
         """Each on all the images, and then without each group."""
         figures: dict[tuple[str, str], np.ndarray] = {}
         for task in self.truth.tasks:
-            matches = Matches(self.truth, results, task, ids=self.ids, by_size=False)
+            matches = Matches(self.truth, results, task, ids=self.ids)
             runs = [matches.ap(without) for without in (set(), *self._groups)]
             figures |= {(task, m): np.array([run[m] for run in runs], float) for m in runs[0]}
         return figures

@@ -1,31 +1,58 @@
 """What a search found, as Markdown tables and as a chart."""
 
+import json
+import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from d2trace.tuning.losses import Loss
+from d2trace.errors import InputError
+from d2trace.publish import sha256
+from d2trace.tuning.losses import Loss, subject_of
 from d2trace.tuning.workshop import Candidate
+
+_REPORT, _CHART, _RECORD = "report.md", "chart.png", ".d2trace-written.json"
 
 
 @dataclass
 class Row:
-    """`speed` is against eager as trained: from the race if `raced`, else from the screening."""
+    """`speed` is against eager as trained: an export's is from the race. `loss` is None for one
+    that did not run. `refusal` says why it cannot win."""
 
     candidate: Candidate
-    loss: Loss
-    fits: bool
+    loss: Loss | None = None
     speed: float = 0.0
-    raced: bool = False
     refusal: str = ""
 
     @property
     def outcome(self) -> str:
+        if self.loss is None:
+            return self.refusal
         verb = "gains" if self.loss.lost < 0 else "loses"
         change = f"{verb} {abs(self.loss.lost):.2f} +- {self.loss.error:.2f} AP"
-        return change + ", over budget" * (not self.fits)
+        return change + f", {self.refusal}" * bool(self.refusal)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raises unless the report in `folder`, if there is one, is just as d2trace wrote it."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InputError(
+            f"{folder} is where the report goes, and is no folder\n"
+            "  Move it away, or choose another output folder."
+        )
+    try:
+        written = list(json.loads((folder / _RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        written = []
+    for file in (folder / _REPORT, folder / _CHART):
+        if os.path.lexists(file) and not (file.is_file() and sha256(file) in written):
+            raise InputError(
+                f"{file} would be overwritten, and d2trace has no record of writing it as it is\n"
+                "  Move it away, or choose another output folder."
+            )
 
 
 def summary(tuning: dict[str, Any]) -> str:
@@ -33,7 +60,7 @@ def summary(tuning: dict[str, Any]) -> str:
     rows = [
         [
             task,
-            _text(metric.removeprefix("AP").removeprefix("-") or "all"),
+            _text(subject_of(metric)),
             loss["before"],
             loss["lost"],
         ]
@@ -41,24 +68,27 @@ def summary(tuning: dict[str, Any]) -> str:
         for task, losses in tuning["held_out_loss"].items()
         for metric, loss in losses.items()
     ]
-    headers = ["task", "class", "AP as trained", "AP lost", "95% interval"]
+    headers = ["task", "objects", "AP as trained", "AP lost", "95% interval"]
     return (
         f"{tuning['choice']}: {tuning['speed']:.2f}x eager, on {tuning['threads']} threads\n\n"
-        f"On {tuning['held_out_images']} images that the search did not use, against "
+        + "This is the exact model: no faster candidate passed within the budget.\n\n"
+        * tuning.get("exact", False)
+        + f"On {tuning['held_out_images']} images that the search did not use, against "
         f"{tuning['truth']}:\n\n"
         + tabulate(rows, headers, "github", floatfmt=".1f", disable_numparse=[1])
     )
 
 
 def write_report(folder: Path, tuning: dict[str, Any], rows: list[Row], winner: Row) -> None:
-    def verdict(row: Row) -> str:
-        return "chosen" if row is winner else _text(row.refusal) or "over budget" * (not row.fits)
-
-    def table(raced: bool) -> str:
+    def table(exported: bool) -> str:
         lines = [
-            [str(row.candidate), row.speed, row.loss.lost, row.loss.error, verdict(row)]
+            [
+                str(row.candidate),
+                *((row.speed, row.loss.lost, row.loss.error) if row.loss else [None] * 3),
+                "chosen" if row is winner else _text(row.refusal),
+            ]
             for row in rows
-            if row.raced == raced
+            if bool(row.candidate.format) == exported
         ]
         headers = ["candidate", "speed", "AP lost", "standard error", ""]
         return tabulate(lines, headers, "github", floatfmt=".2f")
@@ -69,8 +99,15 @@ def write_report(folder: Path, tuning: dict[str, Any], rows: list[Row], winner: 
         f"## Finalists\n\nTimed in turns. AP is on {searched}.\n\n{table(True)}",
         f"## Screening\n\nIn eager detectron2, timed one after another.\n\n{table(False)}",
     ]
-    (folder / "report.md").write_text("\n\n".join(sections) + "\n", "utf-8")
-    _chart(folder / "chart.png", rows, winner, tuning["max_ap_loss"])
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        report, chart, record = (Path(scratch, name) for name in (_REPORT, _CHART, _RECORD))
+        report.write_text("\n\n".join(sections) + "\n", "utf-8")
+        _chart(chart, rows, winner, tuning["max_ap_loss"])
+        # The record goes first and knows the earlier files too, in case this is cut short.
+        known = [report, chart, *filter(Path.exists, (folder / _REPORT, folder / _CHART))]
+        record.write_text(json.dumps(list(map(sha256, known))), "ascii")
+        for file in (record, report, chart):
+            file.replace(folder / file.name)
 
 
 def _text(words: str) -> str:
@@ -82,17 +119,19 @@ def _chart(file: Path, rows: list[Row], winner: Row, budget: float) -> None:
     from matplotlib.figure import Figure  # detectron2 depends on it
 
     axes = Figure(figsize=(8, 5), layout="tight").subplots()
-    for raced, label, colour in ((False, "screened in eager", "0.6"), (True, "exported", "C0")):
-        if chosen := [row for row in rows if row.raced == raced and row.speed]:
-            speeds, aps, errors = zip(
-                *((r.speed, r.loss.before - r.loss.lost, r.loss.error) for r in chosen)
-            )
-            axes.errorbar(speeds, aps, errors, fmt="o", color=colour, label=label)
-    best = winner.loss.before - winner.loss.lost
-    axes.plot(
-        winner.speed, best, "*", color="C3", markersize=18, zorder=3, label=str(winner.candidate)
-    )
-    axes.axhline(winner.loss.before - budget, linestyle="--", color="0.3", label="budget")
+    measured = [(row, row.loss) for row in rows if row.loss and row.speed]
+    for exported, label, colour in ((False, "screened in eager", "0.6"), (True, "exported", "C0")):
+        points = [
+            (row.speed, loss.before - loss.lost, loss.error)
+            for row, loss in measured
+            if bool(row.candidate.format) == exported
+        ]
+        if points:
+            axes.errorbar(*zip(*points), fmt="o", color=colour, label=label)
+    (loss,) = (loss for row, loss in measured if row is winner)
+    star = {"color": "C3", "markersize": 18, "zorder": 3, "label": str(winner.candidate)}
+    axes.plot(winner.speed, loss.before - loss.lost, "*", **star)  # type: ignore[arg-type]
+    axes.axhline(loss.before - budget, linestyle="--", color="0.3", label="budget")
     axes.set(xlabel="speed, against eager as trained", ylabel="AP on the images of the search")
     axes.legend()
     axes.figure.savefig(file, dpi=100)

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,15 @@ from d2trace.models.scenes import drawn_scene
 from d2trace.models.shortcuts import Shortcuts
 from d2trace.publish import staged
 from d2trace.quantized.simulate import is_quantized
+from d2trace.runtime.depth import PixelRange, checked_range
+from d2trace.runtime.images import read_image
 from d2trace.settings import ExportSettings
 from d2trace.tracing.state import random_state_kept
 from d2trace.tuning.contest import Contest
-from d2trace.tuning.data import read_data
-from d2trace.tuning.finals import PLAIN, finalists
+from d2trace.tuning.data import read_data, unmeasured
+from d2trace.tuning.finals import PLAIN, exact_ones, finalists
+from d2trace.tuning.outcome import publish
+from d2trace.tuning.report import check_replaceable
 from d2trace.tuning.search import descend, steps_for
 from d2trace.tuning.workshop import Workshop
 from d2trace.verify.reference import Reference
@@ -45,6 +50,7 @@ def tune(
     formats: Sequence[str] = (),
     precisions: Sequence[str] = (),
     category_ids: Sequence[int] | None = None,
+    pixel_range: PixelRange | None = None,
     threads: int | None = None,
     progress: Callable[[str], None] | None = None,
     config: Any = None,
@@ -53,8 +59,9 @@ def tune(
     """Publish in `output` the fastest artifact that loses at most `max_ap_loss` points of AP.
 
     `model` is as for `export`, and `model_options` are those of `build_model`. `time_limit` is in
-    minutes. The manifest's `tuning` says what was chosen, and what it lost on images that the
-    search did not use. Without `annotations`, the model's confident detections count as true.
+    minutes. The budget also holds on images that the search did not use, and no class or object
+    size may collapse; if nothing else fits, the exact model is published. The manifest's `tuning`
+    says what was chosen. Without `annotations`, the model's confident detections count as true.
     """
     started, say = time.monotonic(), progress or (lambda _message: None)
     threads = (os.cpu_count() or 1) if threads is None else threads
@@ -75,37 +82,41 @@ def tune(
         )
     with staged(output, [name for one in ("onnx", *formats) for name in get_format(one).files]):
         pass  # a folder that cannot take the winner is refused before the search
+    check_replaceable(home := Path(output).expanduser() / REPORT_FOLDER)
+    given_range = checked_range(pixel_range)
     say("building the model")
     before = torch.get_num_threads()
     try:
         with random_state_kept():
             torch.set_num_threads(threads)
             model, info = resolve(model, config, model_options)
-            kinds = _kinds(model, info)
+            rule, kinds = info.rule, _kinds(model, info)
+            read = partial(
+                read_image, channels=rule.channels, dtype=rule.pixel_type, pixel_range=given_range
+            )
             data = read_data(
-                annotations,
-                images,
-                max_images,
-                info.labels,
-                info.rule.channels,
-                kinds,
-                category_ids,
+                annotations, images, max_images, info.labels, read, kinds, category_ids
             )
-            shop = Workshop(model, info, data, Path(output).expanduser() / REPORT_FOLDER, threads)
+            shop = Workshop(model, info, data, home, threads, given_range)
             contest = Contest(shop, max_ap_loss, annotations is not None, say)
-            steps = steps_for(model, info.rule)
-            best = descend(steps, contest.screen, lambda: is_before(_SCREENING_ENDS))
-            wanted = finalists(
-                best, list(formats), ["fp32"] if is_quantized(model) else list(precisions)
-            )
+            steps = steps_for(model, rule)
+            if at_risk := unmeasured(contest.outputs, data.truth.tasks):
+                tell(
+                    f"there is no AP for the model's {' and '.join(at_risk)} here, so its size, "
+                    "levels and precision stay as they are"
+                )
+                steps = {**steps, "size": [], "dropped_levels": []}
+            descend(steps, contest.screen, lambda: is_before(_SCREENING_ENDS))
+            allowed = ["fp32"] if at_risk or is_quantized(model) else list(precisions)
+            wanted = finalists(contest.boldest_confirmed(), list(formats), allowed)
             plain = [PLAIN] if "onnx" in (formats or ["onnx"]) else []
             in_time = contest.try_exports(
                 list(dict.fromkeys([*wanted[:1], *plain, *wanted[1:]])),
                 lambda number: number <= len(plain) or is_before(_EXPORTS_END),
             )
             if any(late) or not in_time:
-                contest.notes.append("the time limit cut the search short; repeat it to go on")
-            return contest.publish(output)
+                tell("the time limit cut the search short; repeat it to go on")
+            return publish(contest, *contest.winner(exact_ones(list(formats))), output)
     finally:
         torch.set_num_threads(before)
 
@@ -114,14 +125,12 @@ def _kinds(model: Any, info: ModelInfo) -> set[str]:
     found = None
     if info.proposal_limit is None:
         found = Reference(working_copy(model, None, False), info)(
-            drawn_scene(96, 400, 0, info.rule.channels)
+            info.rule.at_depth(drawn_scene(96, 400, 0, info.rule.channels))
         )
     if found is None or "scores" not in found.outputs or found.boxes.shape[1] != 4:
         raise InputError(
             "tuning goes by COCO AP, which needs a model that finds upright boxes in an image\n"
             "  Export with other sizes yourself, and compare the artifacts with `d2trace bench`."
         )
-    if found.semantic is not None or found.panoptic is not None:
-        tell("only the detections are measured, and not what the semantic and panoptic maps lose")
     present = {"box": True, "mask": found.has_masks, "keypoints": found.keypoints is not None}
     return {kind for kind in present if present[kind]}

@@ -1,6 +1,10 @@
 import json
+import os
+import shutil
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +17,14 @@ from d2trace.evaluation.truth import Truth
 from d2trace.models.shortcuts import Shortcuts, spare_levels
 from d2trace.models.zoo import DEMO_IMAGE, DEMO_WEIGHTS
 from d2trace.runtime.images import read_image
+from d2trace.tuning import run
+from d2trace.tuning.budget import objection
+from d2trace.tuning.data import unmeasured
 from d2trace.tuning.losses import Yardstick
+from d2trace.tuning.processes import in_processes
+from d2trace.tuning.report import check_replaceable
 from d2trace.tuning.search import descend
-from d2trace.tuning.workshop import Workshop
+from d2trace.tuning.workshop import Run, Workshop
 from d2trace.verify.reference import Reference
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +81,34 @@ def test_the_interval_of_a_loss_holds_the_true_one():
     assert np.mean([loss.error for loss in losses]) == pytest.approx(7.2, rel=0.2)  # the binomial's
 
 
+@pytest.mark.parametrize(
+    ("missed", "words"),
+    [((), ""), ((40,), ""), ((1, 2), "small objects falls from 100 to 0"), ((3, 4), "of rare")],
+)
+def test_a_class_or_a_size_may_not_collapse_within_the_budget(missed, words):
+    ids, names = list(range(1, 41)), ["rare", *"abcdefgh"]
+    sides, classes = {1: 10, 2: 10}, {n: 0 if n in (3, 4) else 1 + n % 8 for n in ids}
+    classes |= dict.fromkeys(range(20, 41), 1)
+    found = [
+        {"image_id": n, "category_id": classes[n], "bbox": [0, 0, *[sides.get(n, 50)] * 2]}
+        for n in ids
+    ]
+    objects = [{**e, "id": e["image_id"], "area": e["bbox"][2] ** 2, "iscrowd": 0} for e in found]
+    data = {"images": [{"id": n} for n in ids], "annotations": objects}
+    data["categories"] = [{"id": n, "name": name} for n, name in enumerate(names)]
+    found = [{**entry, "score": 0.9} for entry in found]
+    yardstick = Yardstick(Truth(data, dict.fromkeys(ids, ""), ["bbox"]), ids, found)
+    losses = yardstick.losses([entry for entry in found if entry["image_id"] not in missed])
+    why = objection(losses, 15, with_margin=False)
+    assert words in why and bool(why) == bool(words)
+
+
+def test_outputs_that_no_ap_measures_are_known():
+    outputs = ["boxes", "masks", "keypoints", "semantic"]
+    assert unmeasured(outputs, ["bbox", "segm"]) == ["keypoints", "semantic map"]
+    assert not unmeasured(outputs[:3], ["bbox", "segm", "keypoints"])
+
+
 @pytest.mark.parametrize("labelled", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_tune_publishes_a_verified_winner_and_resumes(
     labelled, shapes, tmp_path, capsys, monkeypatch
@@ -88,7 +125,7 @@ def test_tune_publishes_a_verified_winner_and_resumes(
     assert main(words) == 0 and torch.get_num_threads() == threads
     assert len(screened) > 4 and all(file.stat().st_mtime_ns == screened[file] for file in screened)
 
-    manifest, printed = d2trace.load(tmp_path).manifest, capsys.readouterr()
+    manifest, printed = d2trace.load(tmp_path, trust_code=True).manifest, capsys.readouterr()
     assert manifest.verification["detections"] > 10
     assert manifest.preprocessing["min_size"] == (manifest.source["shortcuts"]["size"] or 192)
     assert any(manifest.source["shortcuts"].values()) and manifest.tuning["choice"] in printed.out
@@ -99,28 +136,74 @@ def test_tune_publishes_a_verified_winner_and_resumes(
         assert losses["AP"]["low"] <= losses["AP"]["lost"] <= losses["AP"]["high"]
     assert "chosen" in (tmp_path / "tuning/report.md").read_text()
     assert read_image(tmp_path / "tuning/chart.png").std() > 5
-    assert d2trace.verify_artifact(tmp_path)["detections"] > 10
+    assert d2trace.verify_artifact(tmp_path, trust_code=True)["detections"] > 10
+    assert str(tmp_path) not in (tmp_path / "manifest.json").read_text()
+
+    check_replaceable(tmp_path / "tuning")
+    (tmp_path / "tuning/report.md").write_text("my notes")
+    assert main(words) == 2 and "report.md would be overwritten" in capsys.readouterr().err
 
 
-FORKED = """
-import os, torch, d2trace
-from d2trace.tuning.processes import in_processes
-layer = torch.nn.Conv2d(8, 8, 3)
-def work(n):
-    return os.getpid(), float(layer(torch.full((1, 8, 64, 64), n)).sum().detach())
-here, there = (list(zip(*in_processes(work, [1.0, 2.0, 3.0], cores))) for cores in (1, 2))
-assert set(here[0]) == {os.getpid()} and os.getpid() not in there[0]
-torch.testing.assert_close(there[1], here[1], rtol=1e-4, atol=0)
-try:
-    in_processes(os._exit, [9, 9], 2)
-except d2trace.D2TraceError as error:
-    print(error)
+def test_with_nothing_that_fits_the_exact_model_is_published(shapes, tmp_path, monkeypatch, caplog):
+    """One shortcut crashes, and the others find nothing in the held-out images alone."""
+    each_image = Workshop._each_image
+
+    def troubled(shop, candidate, ids):
+        if candidate.shortcuts.proposals:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if candidate.shortcuts.size and ids[0] in shop.data.held_out:
+            return [Run([], 1, [])]
+        return each_image(shop, replace(candidate, shortcuts=Shortcuts()), ids)
+
+    def export(_model, folder, format, precision, **_):
+        if precision != "fp32":
+            os._exit(3)
+        shutil.copytree(ROOT / "tests/data/v1" / format, folder)
+
+    monkeypatch.setattr(Workshop, "_each_image", troubled)
+    monkeypatch.setattr("d2trace.tuning.workshop.export", export)
+    monkeypatch.setattr(run, "steps_for", lambda *_: {"size": [160], "proposals": [50]})
+    options = {"formats": ["onnx"], "precisions": ["int8"], "max_ap_loss": 30, "threads": 1}
+    tuning = d2trace.tune("demo", tmp_path, images=shapes / "images", **options).tuning
+    assert tuning["exact"] and tuning["choice"] == "as trained; onnx fp32"
+    assert tuning["held_out_loss"]["bbox"]["AP"]["lost"] < 0.5 and "exact model" in caplog.text
+    report = (tmp_path / "tuning/report.md").read_text()
+    for words in ("on the held-out images, over budget", "(Killed)", "(exit status 3)"):
+        assert words in report
+
+
+def test_forked_work_gives_the_same_results_and_a_failure_stops_no_other():
+    layer = torch.nn.Conv2d(8, 8, 3)
+
+    def work(n):
+        if n == 2:
+            os._exit(9)
+        return float(layer(torch.full((1, 8, 64, 64), 1 / n)).sum().detach())
+
+    here = work(1)
+    first, died, failed, last = in_processes(work, [1, 2, 0, 1], 2)
+    assert first == last == pytest.approx(here, rel=1e-4)
+    assert "exit status 9" in str(died) and "ZeroDivisionError" in str(failed)
+
+
+ORPHANS = """
+import multiprocessing, time
+from d2trace.bench.children import end_with_parent
+def work():
+    end_with_parent()
+    print("started", flush=True)
+    time.sleep(100)
+for _ in range(2):
+    multiprocessing.get_context("fork").Process(target=work).start()
 """
 
 
-def test_forked_work_gives_the_same_results_and_a_death_is_explained():
-    done = subprocess.run([sys.executable, "-c", FORKED], cwd=ROOT, capture_output=True, text=True)
-    assert "fewer --threads" in done.stdout, done.stderr
+def test_workers_end_with_a_parent_that_is_killed():
+    command = [sys.executable, "-c", ORPHANS]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() and parent.stdout.readline()
+        parent.kill()
+        parent.communicate(timeout=50)  # the pipe is open for as long as any of them lives
 
 
 def test_bad_input_is_refused_before_the_search(shapes, tmp_path):
@@ -133,7 +216,7 @@ def test_bad_input_is_refused_before_the_search(shapes, tmp_path):
         tune(max_ap_loss=float("nan"))
     data = json.loads((shapes / "annotations.json").read_text())
     for entry in data["annotations"]:
-        entry.update(bbox=[0, 0, 1, 1], segmentation=None)
+        entry.update(bbox=[0, 0, 2, 2], segmentation=None)
     (tmp_path / "wrong.json").write_text(json.dumps(data))
     with pytest.raises(d2trace.InputError, match="nothing to lose"):
         tune(annotations=tmp_path / "wrong.json")
