@@ -36,6 +36,8 @@ class ExportSettings:
     skip_passes: frozenset[str] = frozenset()
     quantized: bool = False  # the model brings its own int8 scales
     examples: Callable[[], Iterable[dict[str, Any]]] = tuple  # graph inputs, to measure ranges on
+    # For verification's copies of a file: tests in the model's code, each with the outcome it gets.
+    forced: tuple[tuple[tuple[str | int, ...], bool], ...] = ()
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

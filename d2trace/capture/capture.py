@@ -9,7 +9,7 @@ from torch import fx, nn
 from d2trace.capture.accelerators import accelerator_notes
 from d2trace.capture.adapter import Adapter
 from d2trace.capture.memory import check_forgetful
-from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
+from d2trace.capture.own_code import Activity, own_functions
 from d2trace.capture.scope import Traced, trace_graph
 from d2trace.capture.threshold import AdjustableThreshold, limits_of, second_copies
 from d2trace.capture.transformed import make_traceable
@@ -25,7 +25,7 @@ from d2trace.settings import MAX_SIDE, ExportSettings
 from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS, THRESHOLD_NAME, Signature
 
 _TRACED_SIZE = (34, 46)  # any will do: the model only ever sees symbols
-_PROBE_SIZES = ((96, 400), (400, 112))  # narrow images are quick
+_PROBE_SIZES = ((96, 400), (400, 112), (96, 400))  # narrow images are quick
 _AXIS_LIMITS = {"height": (1, MAX_SIDE), "width": (1, MAX_SIDE), PROPOSALS: (0, 2**24)}
 
 
@@ -64,8 +64,7 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
         make_traceable(copy)
         thresholds.update({kind: limits_of(copy, kind) for kind in (True, False)})
         adapter = Adapter(copy, info, settings, bool(own_code), adjustable)
-        with nothing_swallowed(own_code, eager):
-            return adapter, trace_graph(copy, adapter, *_examples(signature), settings.skip_passes)
+        return adapter, trace_graph(copy, adapter, *_examples(signature), settings, eager)
 
     try:
         adapter, traced = attempt(adjustable=True)

@@ -46,6 +46,22 @@ _KINDS = {
         "it draws random numbers whose amount or order differs from image to image",
         "Draw a fixed amount with torch.rand or torch.randn, before any branch, and slice it.",
     ),
+    "symbol": (
+        f"no graph has {{}} a number {_VARIES}",
+        "Compare it with `==`, or keep it in a tensor and use torch's function.",
+    ),
+    "text": (
+        f"it makes text of a value {_VARIES}, and goes on to use that text",
+        "Compare the numbers themselves, as in `if (width, height) == (640, 480)`.",
+    ),
+    "rank": (
+        "`squeeze` drops one more axis where there is exactly one row",
+        "Name an axis that is always 1, as in `squeeze(1)`, or use `flatten()`.",
+    ),
+    "caught": (
+        "{} may raise on some images, and the model catches that, which a graph cannot",
+        "Test for the case with an `if`, and return the fallback from there.",
+    ),
     "unknown": ("{}", ""),
 }
 _COMPILED = ("data pointer", "data_ptr", "no fake impl", "is not allocated")

@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from d2trace.capture.own_code import Activity, is_own_class, watching
+from d2trace.capture.own_code import Activity, watching
+from d2trace.capture.ownership import is_own_class
 from d2trace.capture.uses import deciding_use, first_mention
 from d2trace.errors import TraceError
 from d2trace.tracing.source import shown
@@ -33,7 +34,10 @@ State = dict[tuple[str, str], Any]  # by owner and name
 def check_forgetful(
     model: nn.Module, functions: list[FunctionType], call: Callable[[int], Any]
 ) -> Activity:
-    """`call(seed)` runs `model`, a private copy. Gives what its own code did."""
+    """`call(seed)` runs `model`, a private copy. Gives what its own code did.
+
+    Seed 1 is for an input of another size than seed 0, and seed 2 for another of the same size.
+    """
     spaces = dict(_namespaces(model, functions))
     start = _snapshot(spaces)
 
@@ -53,7 +57,8 @@ def check_forgetful(
                 return activity
             second, twice = run(0)
             other = run(1)[1]
-            third = run(0)[0]
+            third, again = run(0)
+            activity.varying = {name for _, name in _changed(again, run(2)[1])}
         except Exception:  # verification reports a model that fails to run
             return activity
 
@@ -61,18 +66,19 @@ def check_forgetful(
     names = {name for _, name in growing}
     for owner, name in growing:
         if use := deciding_use(name, names, activity.functions):
-            _refuse(owner, name, use)
+            refuse_state(f"{owner}.{name}", use)
     if first != second or first != third:
         suspects = [*_changed(start, once), *_changed(twice, other)]
         uses = {key: deciding_use(key[1], set(), activity.functions) for key in suspects}
         owner, name = next((key for key in suspects if uses[key]), suspects[0])
-        _refuse(owner, name, uses[owner, name] or first_mention(name, activity.functions))
+        where = uses[owner, name] or first_mention(name, activity.functions)
+        refuse_state(f"{owner}.{name}", where)
     return activity
 
 
-def _refuse(owner: str, name: str, where: tuple[str, int] | None) -> NoReturn:
+def refuse_state(name: str, where: tuple[str, int] | None) -> NoReturn:
     lines = [
-        f"cannot trace the model: its forward changes `{owner}.{name}` and later reads it, and a "
+        f"cannot trace the model: its forward changes `{name}` and later reads it, and a "
         "graph would keep today's value for good",
         *([shown(*where)] if where else []),
         "  Make inference independent of earlier calls, or keep that state in the calling code.",

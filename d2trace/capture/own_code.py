@@ -3,53 +3,31 @@
 import functools
 import inspect
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
+from d2trace.capture.ownership import is_own
+from d2trace.capture.patches import patches_near_stand_ins
 from d2trace.capture.uses import has_handler
 from d2trace.errors import TraceError
-from d2trace.tracing.source import shown
-
-_LIBRARIES = {"d2trace", "detectron2", "fvcore", "iopath", "numpy", "PIL", "torch", "torchao"}
-_LIBRARIES |= {"torchvision", "sympy", "mpmath", "omegaconf", "yacs", "typing_extensions", "optree"}
-
-
-def is_own(namespace: dict[str, Any]) -> bool:
-    """Whether the module with these globals is neither a library that we know, nor generated."""
-    name, file = namespace.get("__name__"), namespace.get("__file__")
-    return isinstance(name, str) and _is_own_module(name, file if isinstance(file, str) else None)
-
-
-def is_own_class(cls: type) -> bool:
-    return is_own(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
-
-
-@functools.cache
-def _is_own_module(name: str, file: str | None) -> bool:
-    package = name.partition(".")[0]
-    standard = package in sys.stdlib_module_names and (
-        file is None or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
-    )
-    generated = file is None and name != "__main__"
-    return not (standard or generated or package in _LIBRARIES)
+from d2trace.tracing.source import is_installed, shown
 
 
 def own_functions(model: nn.Module) -> list[FunctionType]:
     """The user's methods and hooks in `model`, and what they have patched into detectron2."""
     modules = list(model.modules())
     classes = {cls for module in modules for cls in type(module).__mro__}
-    spaces = [vars(owner) for owner in (*modules, *classes)]
+    spaces: list[Any] = [vars(owner) for owner in (*modules, *classes)]
     spaces += [
         _patches(m) for name, m in list(sys.modules.items()) if name.startswith("detectron2.")
     ]
+    spaces.append(dict(enumerate(patches_near_stand_ins(model))))
     for module in modules:
         spaces += [module._forward_hooks, module._forward_pre_hooks]
         if graph := vars(module).get("_graph"):
@@ -77,10 +55,7 @@ def _patches(module: ModuleType) -> dict[str, Any]:
 
 
 def _is_installed(owner: Any) -> bool:
-    code = getattr(owner, "__code__", owner)
-    return bool(
-        {"site-packages", "dist-packages"} & set(Path(getattr(code, "co_filename", "")).parts)
-    )
+    return is_installed(getattr(getattr(owner, "__code__", owner), "co_filename", ""))
 
 
 def _is_own_function(function: Any) -> bool:
@@ -89,10 +64,12 @@ def _is_own_function(function: Any) -> bool:
 
 @dataclass
 class Activity:
-    """`functions` has the globals of each own function that ran."""
+    """`functions` has the globals of each own function that ran. `varying` names the state that
+    it left otherwise after another image of the same size."""
 
     functions: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     errors: list[BaseException] = field(default_factory=list)
+    varying: set[str] = field(default_factory=set)
 
     def swallowed(self) -> dict[tuple[str, int, str], BaseException]:
         """By file, line and kind: the errors that a handler in the user's code has ended."""

@@ -1,22 +1,31 @@
 """The one way in to tracing a model's own code: stand-ins, branches, and what went wrong."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from d2trace.capture.carried import State
 from d2trace.capture.explain import refusal
-from d2trace.capture.own_code import own_functions
-from d2trace.errors import D2TraceError
+from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
+from d2trace.capture.ownership import is_own
+from d2trace.capture.patches import hidden_by_patches
+from d2trace.capture.uses import text_matters
+from d2trace.errors import D2TraceError, TraceError
 from d2trace.rewrites.registry import registered_stand_ins, rewrites_applied
+from d2trace.settings import ExportSettings
 from d2trace.torch_export.branches.convert import converted, modules_near
 from d2trace.torch_export.branches.writes import isolate_writes
 from d2trace.torch_export.exporting import export_graph
-from d2trace.torch_export.findings import Findings, TraceAgain
+from d2trace.torch_export.findings import Findings, Plan, TraceAgain
 from d2trace.torch_export.user_code import running_user_code
 from d2trace.tracing.overrides import overrides_applied
+from d2trace.tracing.source import is_installed
 
 
 @dataclass(frozen=True)
@@ -35,50 +44,120 @@ def trace_graph(
     adapter: nn.Module,
     examples: dict[str, Tensor],
     free_axes: dict[str, dict[int, tuple[str, int, int]]],
-    skip: Collection[str] = (),
+    settings: ExportSettings,
+    eager: Activity,
 ) -> Traced:
     """Trace `adapter`, which calls `model`. Its `forward` may run more than once.
 
-    A stock model needs only the stand-ins. Any other is helped along, and is traced again for as
-    long as an attempt shows how to help it more.
+    `eager` is what the model's own code did on real inputs.
     """
-    modules = modules_near([*own_functions(model), *registered_stand_ins()])
-    helped, one_sided = bool(modules), set[Any]()
-    while True:
-        findings, known = Findings(one_sided), len(one_sided)
-        failure = None
-        try:
-            with (
-                converted(modules),
-                rewrites_applied(model, skip) as used,
-                overrides_applied() as overridden,
-                _inside_export(adapter, running_user_code(model, findings))
-                if helped
-                else nullcontext(),
-            ):
-                graph = export_graph(adapter, examples, free_axes)
-            for place in findings.noise.left_in(graph):
-                findings.add("random", place=place)
-        except TraceAgain:
-            continue
-        except Exception as error:
-            if isinstance(error, D2TraceError) and not findings.obstacles:
-                raise
-            failure = findings.unexplained(error)
-            if failure is None and not findings.obstacles:
+    own = own_functions(model)
+    export = partial(export_graph, adapter, examples, free_axes)
+    tracer = _Tracer(model, adapter, export, settings, State([model, *own], eager.varying))
+    tracer.modules = modules_near([*own, *registered_stand_ins()])
+    tracer.modules |= {space["__name__"] for space in eager.functions.values()}
+    with nothing_swallowed(own, eager):
+        traced = tracer.trace()
+
+    def again() -> fx.GraphModule | None:
+        with suppress(TraceError):
+            return tracer.trace().graph
+        return None
+
+    tracer.state.check(traced.graph, again)
+    isolate_writes(traced.graph)
+    return traced
+
+
+class _Tracer:
+    """A stock model needs only the stand-ins. Any other is helped along, and is traced again for
+    as long as an attempt shows how to help it more."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        adapter: nn.Module,
+        export: Callable[[], fx.GraphModule],
+        settings: ExportSettings,
+        state: State,
+    ) -> None:
+        self.model, self.adapter, self.export, self.state = model, adapter, export, state
+        self.skip, self.plan = settings.skip_passes, Plan(dict(settings.forced))
+        self.modules: set[str] = set()  # those whose code is converted
+
+    def trace(self) -> Traced:
+        helped = bool(self.modules)
+        while True:
+            findings, known, failure = Findings(self.plan), self.plan.size(), None
+            try:
+                traced = self._attempt(findings, helped)
+                if not findings.obstacles:
+                    return traced
+            except TraceAgain:
                 continue
-        if failure is None and not findings.obstacles:
-            break
-        unconverted = findings.modules_to_convert() - modules
-        if helped and not unconverted and len(one_sided) == known:
-            raise refusal(model, findings.obstacles, failure) from failure
-        helped, modules = True, modules | unconverted
-    isolate_writes(graph)
-    graph.meta["helped"] = helped
-    rewrites = {one.name for one in overridden} | {one.name for one in used if not one.tuning}
-    tunings = {entry.tuning for entry in used if entry.tuning}
-    branches = sorted(findings.branches.values(), key=lambda one: (one["file"], one["test"]))
-    return Traced(graph, sorted(rewrites), tunings, branches, findings.noise.notes())
+            except Exception as error:
+                if isinstance(error, D2TraceError) and not findings.obstacles:
+                    raise
+                failure = findings.unexplained(error)
+            unconverted = findings.modules_to_convert() - self.modules
+            if helped and not unconverted and self.plan.size() == known:
+                self.plan.drop_what_may_go()
+                if self.plan.size() == known:
+                    raise refusal(self.model, findings.obstacles, failure) from failure
+            helped = True
+            self.modules |= unconverted
+
+    def _attempt(self, findings: Findings, helped: bool) -> Traced:
+        @contextmanager
+        def around_the_call() -> Iterator[None]:
+            with running_user_code(self.model, findings), self.state.taken_back(findings):
+                yield
+
+        with (
+            ExitStack() as stack,
+            converted(self.modules),
+            rewrites_applied(self.model, self.skip, hidden_by_patches(self.model)) as used,
+            overrides_applied() as overridden,
+            _inside_export(self.adapter, around_the_call()) if helped else nullcontext(),
+        ):
+            findings.on_call = partial(self._convert_when_called, stack)
+            graph = self.export()
+        for place in findings.noise.left_in(graph):
+            findings.add("random", place=place)
+        _refuse_texts(findings)
+        graph.meta.update(helped=helped, roundings=[str(at) for at in findings.roundings if at])
+        rewrites = {one.name for one in overridden} | {one.name for one in used if not one.tuning}
+        tunings = {entry.tuning for entry in used if entry.tuning}
+        branches = sorted(findings.branches.values(), key=lambda one: (one["file"], one["test"]))
+        return Traced(graph, sorted(rewrites), tunings, branches, findings.noise.notes())
+
+    def _convert_when_called(self, stack: ExitStack, function: Any) -> None:
+        """Code that runs only on a side of a branch has not been seen before."""
+        function = function.func if type(function) is partial else function
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            space = getattr(inspect.unwrap(function), "__globals__", {})
+        else:
+            kind = function if isinstance(function, type) else type(function)
+            space = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        name = space.get("__name__")
+        if (
+            name not in self.modules
+            and is_own(space)
+            and not is_installed(str(space.get("__file__")))
+        ):
+            self.modules.add(name)
+            stack.enter_context(converted([name]))
+
+
+def _refuse_texts(findings: Findings) -> None:
+    for stack in findings.texts:
+        # detectron2's own texts are messages, or what the `str` of one of its objects gives.
+        while stack and stack[0].frame.f_code.co_name in ("__str__", "__repr__"):
+            stack = stack[1:]
+        if stack and is_own(stack[0].frame.f_globals):
+            places = {(at.file, at.line): at for at in stack}
+            if (line := text_matters(places)) is not None:
+                findings.add("text", place=places[line])
 
 
 @contextmanager

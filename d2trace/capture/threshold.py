@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from d2trace.capture.own_code import is_own_class
+from d2trace.capture.ownership import is_own_class
 
 # The torch functions that give the same for a number as for a tensor that holds it.
 _TAKE_TENSORS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}

@@ -5,11 +5,12 @@ import dis
 import functools
 import linecache
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 
 Place = tuple[str, int]
 _LOGGING = re.compile(r"print|(^|[._])(log|logg\w+|warn\w*|write|writer|storage)([._(]|$)")
+_CHECKING = re.compile(r"assert|_check")
 _UPDATES = ("append", "appendleft", "extend", "add", "add_", "copy_", "update", "pop", "clear")
 
 
@@ -32,6 +33,38 @@ def deciding_use(name: str, state: set[str], functions: Iterable[CodeType]) -> P
         if line is not None:
             return code.co_filename, line
     return None
+
+
+def text_matters(stack: Iterable[Place]) -> Place | None:
+    """A value became text, with these lines on the stack, innermost first. Gives the line from
+    which that text may reach the results, and not only a log or an error's message."""
+    for file, line in stack:
+        try:
+            tree = _parsed("".join(linecache.getlines(file)))
+        except SyntaxError:
+            return file, line
+        around = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        ]
+        functions = [node for node in around if isinstance(node, ast.FunctionDef)]
+        if not functions:
+            return file, line
+        if isinstance(step := around[-1], ast.Return):  # then it is up to the caller
+            continue
+        tainted: set[str] = set()
+        if not _is_message(step) and not _is_harmless(step, tainted, set()):
+            return file, line
+        lines = _deciding_lines(functions[-1].body, tainted, set(), _is_message)
+        return (file, line) if any(lines) else None
+    return None
+
+
+def _is_message(step: ast.stmt) -> bool:
+    called = getattr(step.value, "func", None) if isinstance(step, ast.Expr) else None
+    is_check = called is not None and bool(_CHECKING.search(ast.unparse(called)))
+    return is_check or isinstance(step, (ast.Raise, ast.Assert))
 
 
 def first_mention(name: str, functions: Iterable[CodeType]) -> Place | None:
@@ -66,14 +99,20 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
     return None
 
 
-def _deciding_lines(steps: list[ast.stmt], tainted: set[str], state: set[str]) -> Iterator[int]:
+def _deciding_lines(
+    steps: list[ast.stmt],
+    tainted: set[str],
+    state: set[str],
+    is_excused: Callable[[ast.stmt], bool] = lambda _step: False,
+) -> Iterator[int]:
     """`tainted` grows by the local variables that take a value from it."""
     for step in steps:
         inner = [child for child in _children(step) if isinstance(child, ast.stmt)]
         own = [child for child in _children(step) if not isinstance(child, ast.stmt)]
-        if any(_reads(part, tainted) for part in own) and not _is_harmless(step, tainted, state):
+        reads = any(_reads(part, tainted) for part in own) and not is_excused(step)
+        if reads and not _is_harmless(step, tainted, state):
             yield step.lineno
-        yield from _deciding_lines(inner, tainted, state)
+        yield from _deciding_lines(inner, tainted, state, is_excused)
 
 
 def _children(node: ast.AST) -> Iterator[ast.AST]:

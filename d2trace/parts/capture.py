@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from d2trace.capture.capture import Captured
 from d2trace.capture.memory import check_forgetful
-from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
+from d2trace.capture.own_code import Activity, own_functions
 from d2trace.capture.scope import trace_graph
 from d2trace.capture.threshold import limits_of
 from d2trace.capture.transformed import make_traceable
@@ -40,7 +40,7 @@ def capture_part(part: nn.Module, calls: Sequence[Call], passes: PassRunner) -> 
     inputs, own_code, eager = input_specs(calls), own_functions(part), Activity()
     if own_code:
         probe = cpu_copy(part)
-        eager = check_forgetful(probe, own_code, lambda n: copy.deepcopy(calls[-n]).run(probe))
+        eager = check_forgetful(probe, own_code, lambda seed: _probing(calls, seed).run(probe))
     holder = nn.ModuleList([cpu_copy(part)])
     make_traceable(holder)
     multiples = _multiples(part, calls, inputs)
@@ -58,8 +58,7 @@ def capture_part(part: nn.Module, calls: Sequence[Call], passes: PassRunner) -> 
             for axis, label in enumerate(spec.shape)
             if isinstance(label, str)
         }
-    with nothing_swallowed(own_code, eager):
-        traced = trace_graph(holder[0], adapter, examples, free_axes, passes.settings.skip_passes)
+    traced = trace_graph(holder[0], adapter, examples, free_axes, passes.settings, eager)
     graph = traced.graph
     kept = _read_inputs(graph, adapter.inputs)
     if loop and kept[0].shape[:1] != [BATCH]:
@@ -86,6 +85,14 @@ def capture_part(part: nn.Module, calls: Sequence[Call], passes: PassRunner) -> 
     return CapturedPart(
         graph, signature, limits, traced.rewrites, traced.branches, notes, multiples
     )
+
+
+def _probing(calls: Sequence[Call], seed: int) -> Call:
+    call = copy.deepcopy(calls[-(seed % 2)])
+    for tensor in tensors_of(call).values() if seed == 2 else ():
+        if tensor.is_floating_point():
+            tensor *= 0.75
+    return call
 
 
 def _multiples(part: nn.Module, calls: Sequence[Call], inputs: list[TensorSpec]) -> dict[str, int]:

@@ -114,17 +114,25 @@ def built_in_rewrites() -> list[Rewrite]:
 
 
 @contextmanager
-def rewrites_applied(model: nn.Module, skip: Collection[str] = ()) -> Iterator[list[Rewrite]]:
+def rewrites_applied(
+    model: nn.Module,
+    skip: Collection[str] = (),
+    target_for: Callable[[Rewrite, Any], Any] = lambda _entry, found: found,
+) -> Iterator[list[Rewrite]]:
     """Install every rewrite for this thread. On exit, the list holds those that were called.
 
     A method is replaced on the class that defines it, so a subclass's override stays as written.
+    `target_for` chooses the function that a built-in stand-in replaces, or None.
     """
     entries = {}
     built_in = [*built_in_rewrites(), *(entry for find in _finders for entry in find(model))]
     for entry in [*built_in, *_registered]:
         if entry.tuning not in skip and (place := entry.locate()) is not None:
-            home = place if isinstance(place[0], type) else None
-            entries[StandIn(entry.name, original(*place), entry.stand_in, home)] = entry
+            found = original(*place)
+            target = found if entry in _registered else target_for(entry, found)
+            home = place if isinstance(place[0], type) and target is found else None
+            if target is not None:
+                entries[StandIn(entry.name, target, entry.stand_in, home)] = entry
     used: list[Rewrite] = []
     with Patcher() as patcher:
         compiled = {}

@@ -2,13 +2,15 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from d2trace.torch_export.noise import Noise
 from d2trace.tracing.source import Place, model_places, own_place
+from d2trace.tracing.watch import Test
 
 _CONVERTIBLE = ("truth", "number", "count")
 
@@ -26,14 +28,62 @@ class Obstacle:
     module_name: str = ""  # where converting the code may help
 
 
+@dataclass(frozen=True)
+class Visit:
+    """One time that the trace came to a branch. `empty_side` is the outcome that means no rows."""
+
+    site: Any
+    place: Place
+    empty_side: bool | None
+
+
+@dataclass
+class Plan:
+    """What earlier traces have shown about the branches whose sides cannot be joined at once.
+
+    First both sides take in the rest of their function or loop. If that fails too, a side that is
+    only for no rows is left out.
+    """
+
+    forced: Mapping[Test, bool] = field(default_factory=dict)  # by verification
+    to_end: dict[Any, bool] = field(default_factory=dict)  # by `Blocks`: whether a side may go
+    dropped: set[Any] = field(default_factory=set)
+    fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up
+
+    def size(self) -> int:
+        return len(self.to_end) + len(self.dropped) + len(self.fields_asked_for)
+
+    def go_to_end(self, visit: Visit) -> bool:
+        blocks = visit.site.blocks
+        if blocks is None or blocks.to_end is None or blocks in self.to_end:
+            return False
+        self.to_end[blocks] = visit.empty_side is not None
+        while (blocks := blocks.outer) is not None and blocks.to_end is not None:
+            self.to_end.setdefault(blocks, False)
+        return True
+
+    def drop_what_may_go(self) -> None:
+        """The code after a side for no rows may be more than can be traced."""
+        self.dropped.update(blocks for blocks, may_go in self.to_end.items() if may_go)
+
+
 @dataclass
 class Findings:
-    one_sided: set[Any] = field(default_factory=set)  # branches whose empty side is left out
+    plan: Plan = field(default_factory=Plan)
+    on_call: Callable[[Any], None] = lambda _function: None  # sees what converted code calls
     branches: dict[Any, dict[str, Any]] = field(default_factory=dict)
     obstacles: list[Obstacle] = field(default_factory=list)
-    unset: dict[str, tuple[Any, Place, bool | None, str]] = field(default_factory=dict)
+    unset: list[tuple[str, Visit, str]] = field(default_factory=list)  # variables, and why
     several_cases: set[tuple[Any, bool]] = field(default_factory=set)  # sides that branch again
     noise: Noise = field(default_factory=Noise)
+    handlers: list[Callable[[], Any]] = field(default_factory=list)  # each gives what it catches
+    forking: dict[FrameType, Any] = field(default_factory=dict)  # the `Blocks` of each
+    forks_to_end: int = 0
+    made_up: set[str] = field(default_factory=set)  # fields that a side without rows lacked
+    written_on_a_side: set[tuple[int, Any]] = field(default_factory=set)  # holder's id, and key
+    texts: list[list[Place]] = field(default_factory=list)  # where symbols became text: the stack
+    roundings: list[Place | None] = field(default_factory=list)  # those that need float64
+    aliases: Any = None  # `Aliases`, while the model runs
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:
         """Note an obstacle at the model's current line. The caller goes on with a guess."""
@@ -42,20 +92,36 @@ class Findings:
         module_name = stack[-1].frame.f_globals["__name__"] if stack else ""
         self.obstacles.append(Obstacle(kind, place, detail, owners, module_name))
 
-    def cannot_join(self, site: Any, place: Place, empty_side: bool | None, reason: str) -> None:
-        if empty_side is None:
-            self.add("branch", reason, place)
+    def cannot_join(self, visit: Visit, reason: str) -> None:
+        if self.plan.go_to_end(visit):
+            return
+        if visit.empty_side is None or visit.site.key in self.plan.dropped:
+            self.add("branch", reason, visit.place)
         else:
-            self.one_sided.add(site)
+            self.plan.dropped.add(visit.site.key)
+
+    def start_over(self, visit: Visit, reason: str) -> None:
+        """As `cannot_join`. Returns only where there is no other way, to look for more."""
+        self.cannot_join(visit, reason)
+        if not self.obstacles:
+            raise TraceAgain
+
+    def may_raise(self, what: str, *kinds: type[BaseException]) -> None:
+        """The model may raise one of `kinds` here, on some images. A graph cannot catch it."""
+        if self.catches(*kinds):
+            self.add("caught", what)
+
+    def catches(self, *kinds: type[BaseException]) -> bool:
+        return any(issubclass(kind, caught()) for caught in self.handlers for kind in kinds)
 
     def unexplained(self, error: Exception) -> Exception | None:
         """None if the model read a variable to which the sides of a branch gave no joint value."""
         quoted = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
-        if quoted is None or quoted[1] not in self.unset:
-            return error
-        site, place, empty_side, reason = self.unset[quoted[1]]
-        self.cannot_join(site, place, empty_side, f"`{quoted[1]}` is {reason}")
-        return None
+        for name, visit, reason in self.unset[::-1]:
+            if quoted is not None and quoted[1] == name:
+                self.cannot_join(visit, f"`{name}` is {reason}")
+                return None
+        return error
 
     def modules_to_convert(self) -> set[str]:
         return {one.module_name for one in self.obstacles if one.kind in _CONVERTIBLE} - {""}

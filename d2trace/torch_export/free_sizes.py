@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.nn.modules.utils import _pair
 from torch.utils import _pytree as pytree
 
-from d2trace.torch_export.numbers import SYMBOLS
 from d2trace.torch_export.shapes import fresh_size, size_tensor
+from d2trace.torch_export.symbols import SYMBOLS
 
 _BOUNDS = ("start", "end", "step")
 

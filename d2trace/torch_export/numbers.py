@@ -1,4 +1,4 @@
-"""`int`, `float`, `ceil` and truth tests, for numbers that have no value yet."""
+"""`int`, `ceil`, `type`, truth tests and the like, for numbers that have no value yet."""
 
 import builtins
 import functools
@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from d2trace.torch_export.counts import as_count
+from d2trace.torch_export.findings import findings_now
 from d2trace.torch_export.known_values import known_number
-from d2trace.tracing.patcher import Patcher, unpatched
+from d2trace.torch_export.symbols import SYMBOLS, as_int, holds_symbols
+from d2trace.tracing.patcher import unpatched
 
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ROUNDINGS = {
     math.ceil: math.ceil,
@@ -36,10 +37,11 @@ _CONSTRUCTORS = {
     torch.LongTensor: torch.int64,
     torch.IntTensor: torch.int32,
 }
-# Converted code sends calls by these names to `call`: most cannot be patched.
-CALLS = {"int", "float", "bool", "isinstance", "ceil", "floor", "sqrt", "len", "min", "max"}
-CALLS |= {"any", "all", *(function.__name__ for function in _ON_TENSORS)}
-CALLS |= {constructor.__name__ for constructor in _CONSTRUCTORS}
+# These ask what kind of thing their first argument is.
+_ABOUT_TYPES = (isinstance, hasattr, callable, np.isscalar, np.ndim)
+_OF_NUMBERS = (int, float, math.sqrt, math.ceil, math.floor, np.sqrt, *_ROUNDINGS, *_ON_TENSORS)
+_OF_TRUTHS = (any, all, bool, operator.truth)
+_KNOWN = {id(one) for one in (type, id, *_ABOUT_TYPES, *_OF_NUMBERS, *_OF_TRUTHS, *_CONSTRUCTORS)}
 
 
 def _length(value: Any) -> Any:
@@ -93,12 +95,30 @@ def truth(value: Any) -> Any:
     return False if statically_known_true(torch.sym_not(test)) else test
 
 
+def as_bool(test: Any) -> Any:
+    """What `truth` gave, as the model may hold it: a tensor would not add or compare as a bool."""
+    if not isinstance(test, Tensor):
+        return test
+    return torch.ops.aten.item.default(test.long()) != 0
+
+
 def equal(one: Any, other: Any) -> Any:
     """`one == other`, where these may be shapes."""
     kinds = next((k for k in ((tuple, torch.Size), (list,)) if type(one) in k), ())
     if type(other) not in kinds or not any(isinstance(v, SYMBOLS) for v in (*one, *other)):
         return NotImplemented
     return len(one) == len(other) and _any_is(False, map(operator.eq, one, other))
+
+
+def among(item: Any, items: Any) -> Any:
+    """`item in items`, where either may hold symbols."""
+    if isinstance(item, torch.SymInt) and isinstance(items, range) and items.step == 1:
+        return _any_is(False, [item >= items.start, item < items.stop])
+    is_listed = type(items) in (tuple, torch.Size, list, set, frozenset, dict, range)
+    if not is_listed or not (holds_symbols(item) or holds_symbols(list(items))):
+        return NotImplemented
+    tests = ((equal(item, one), one) for one in items)
+    return _any_is(True, (item == one if same is NotImplemented else same for same, one in tests))
 
 
 def _any_is(wanted: bool, values: Iterable[Any]) -> Any:
@@ -115,69 +135,62 @@ def _any_is(wanted: bool, values: Iterable[Any]) -> Any:
     return functools.reduce(join, open_tests) if open_tests else not wanted
 
 
-def call(function: Callable[..., Any], *args: Any) -> Any:
-    value = args[0]
-    if function is isinstance:
-        plain = _PLAIN.get(type(value))
-        return isinstance(*args) or (plain is not None and isinstance(plain(), args[1]))
+def is_traced(value: Any) -> bool:
+    return isinstance(value, (FakeTensor, *SYMBOLS))
+
+
+def plain_type(value: Any) -> type:
+    """The type that `value` has when the model runs on a real image."""
+    if isinstance(value, FakeTensor):
+        return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else Tensor
+    if type(value) in _PLAIN and hasattr(value, "d2trace_type_varies"):
+        _refuse("asking for the type of")
+    return _PLAIN.get(type(value), type(value))
+
+
+def _refuse(what: str) -> None:
+    if (findings := findings_now()) is not None:
+        findings.add("symbol", what)
+
+
+def stand_in_for(function: Any) -> Callable[..., Any] | None:
+    """For a function that cannot be patched, and would not take a symbol for a number."""
     for plain, stand_in in BUILTINS.items():
-        if function is plain or function is getattr(
-            builtins, plain.__name__
-        ):  # as torch has it now
-            return stand_in(*args)
-    if len(args) > 1:
+        # The second is as torch has it during a trace.
+        if unpatched(function) is plain or function is getattr(builtins, plain.__name__):
+            return stand_in
+    return functools.partial(_call, function) if id(function) in _KNOWN else None
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not args:
+        return function(*args, **kwargs)
+    value = args[0]
+    if function in _ABOUT_TYPES and isinstance(value, SYMBOLS):
+        asks_for_symbols = function is isinstance and isinstance(*args)
+        return asks_for_symbols or function(plain_type(value)(), *args[1:])
+    if len(args) > 1 or function in _ABOUT_TYPES:
         return function(*args)
-    if function is any or function is all:
-        return _any_is(function is any, value)
-    if function is bool:
-        return truth(value)
+    if function is type:
+        return plain_type(value)
+    if function is id and isinstance(value, SYMBOLS):
+        _refuse("`id` of")
+    if function in _OF_TRUTHS:
+        return as_bool(_any_is(function is any, value) if function in (any, all) else truth(value))
     if type(value) in (list, tuple) and function in _CONSTRUCTORS:
         return torch.tensor(value, dtype=_CONSTRUCTORS[function])
     takes_number = function in (int, float, math.sqrt, math.ceil, math.floor)
     if takes_number and isinstance(value, Tensor):
         value = (value.long() if value.dtype == torch.bool else value).item()
-    if not isinstance(value, SYMBOLS):
+    if not isinstance(value, SYMBOLS) or function not in _OF_NUMBERS:
         return function(value)
-    if isinstance(value, torch.SymBool):
-        value = torch.full((), value, dtype=torch.int64).item()
+    value = as_int(value)
     if function is int:
-        return value if isinstance(value, torch.SymInt) else math.trunc(value)
+        return math.trunc(value)
     if function is float:
         return torch.sym_float(value)
     if function in (math.sqrt, np.sqrt):
         return torch.sym_float(value) ** 0.5
     if function in _ON_TENSORS:
         return _ON_TENSORS[function](torch.full((), value, dtype=torch.float64)).item()
-    if function in _ROUNDINGS:
-        return value if isinstance(value, torch.SymInt) else _ROUNDINGS[function](value)
-    return function(value)
-
-
-def keep_ratios_exact(patcher: Patcher) -> None:
-    """`ceil(height / 32)` in integers: no runtime rounds it, and the tracer can simplify it."""
-    divide = unpatched(torch.SymInt.__truediv__)
-
-    def ratio(top: Any, bottom: Any) -> Any:
-        result = divide(top, bottom)
-        bottom = int(bottom) if isinstance(bottom, float) and bottom.is_integer() else bottom
-        is_whole = isinstance(bottom, (int, torch.SymInt)) and isinstance(result, torch.SymFloat)
-        if is_whole and statically_known_true(top >= 0) and statically_known_true(bottom >= 0):
-            result.d2trace_ratio = top, bottom
-        return result
-
-    def rounding(name: str) -> Callable[[Any], Any]:
-        stock = unpatched(getattr(torch.SymFloat, name))
-
-        def rounded(value: Any) -> Any:
-            if not hasattr(value, "d2trace_ratio"):
-                return stock(value)
-            top, bottom = value.d2trace_ratio
-            return (top + bottom - 1 if name == "__ceil__" else top) // bottom
-
-        return rounded
-
-    patcher.patch(torch.SymInt, "__truediv__", ratio)
-    for name in ("__ceil__", "__floor__", "__trunc__"):
-        patcher.patch(torch.SymFloat, name, rounding(name))
-    for kind in SYMBOLS:
-        patcher.patch(kind, "__deepcopy__", lambda value, _memo: value, default=lambda v, _: v)
+    return _ROUNDINGS[function](value)

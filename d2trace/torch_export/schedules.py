@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from d2trace.torch_export.numbers import SYMBOLS
 from d2trace.torch_export.shapes import version_of
+from d2trace.torch_export.symbols import SYMBOLS
 
 _MOST = 256
 _PURE = {"linspace", "arange", "to", "int", "long", "float", "double", "cpu", "flip", "getitem"}

@@ -19,7 +19,35 @@ def fresh_size(value: Any, low: int = 0, high: int | None = None) -> Any:
     torch._check(size >= low)
     if high is not None:
         torch._check(size <= high)
+    if low >= 1 and isinstance(size, torch.SymInt):
+        _noted(size.node.shape_env, "sides").update(size.node.expr.free_symbols)
     return size
+
+
+def _noted(sizes: Any, kind: str) -> set[Any]:
+    return vars(sizes).setdefault(f"d2trace_{kind}", set())
+
+
+def content_symbols(value: Any) -> set[Any]:
+    """The symbols in a number that depend on what an image shows, and not only on its size."""
+    if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return set()
+    symbols = value.node.expr.free_symbols - _noted(value.node.shape_env, "sides")
+    return set(filter(value.node.shape_env.is_unbacked_symint, symbols)) | {
+        symbol for symbol in symbols if not symbol.is_integer
+    }
+
+
+def note_rows(result: Any) -> None:
+    """Remember which symbols count the rows of a tensor that a torch function has given."""
+    for tensor in result if isinstance(result, (tuple, list)) else (result,):
+        rows = tensor.shape[0] if isinstance(tensor, torch.Tensor) and tensor.ndim else 0
+        if found := content_symbols(rows):
+            row_symbols(tensor.fake_mode.shape_env).update(found)
+
+
+def row_symbols(sizes: Any) -> set[Any]:
+    return _noted(sizes, "rows")
 
 
 def round_up(size: Any, multiple: int) -> Any:

@@ -10,10 +10,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from d2trace.torch_export import counts, guesses, known_values, noise, numbers, schedules
+from d2trace.torch_export import counts, guesses, known_values, noise, schedules, symbols, unsure
+from d2trace.torch_export.branches.aliases import Aliases
 from d2trace.torch_export.branches.facts import forget_sizes_of_ended_sides
 from d2trace.torch_export.findings import Findings, collecting
 from d2trace.torch_export.free_sizes import FORMS
+from d2trace.torch_export.shapes import note_rows
 from d2trace.tracing.patcher import Patcher
 
 # Functions that read an integer tensor among their arguments as a size.
@@ -23,6 +25,27 @@ _METHODS = {
     *("topk", "kthvalue", "interpolate", "pad", "adaptive_avg_pool2d", "adaptive_max_pool2d"),
     *("new_zeros", "new_ones", "new_empty", "new_full"),
 }
+_TAKE_NUMBERS = {
+    prefix + name
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    ]
+    for prefix in ("", "r", "i")
+}
 _MOST_GUESSES = 8
 
 
@@ -30,7 +53,8 @@ _MOST_GUESSES = 8
 def running_user_code(model: nn.Module, findings: Findings) -> Iterator[None]:
     """Enter this inside torch.export, so that it sees each call first."""
     with Patcher() as patcher, collecting(findings), _Mode(findings):
-        numbers.keep_ratios_exact(patcher)
+        findings.aliases = Aliases(findings, patcher)
+        symbols.follow_python(patcher, findings)
         guesses.guess_at_conversions(patcher, findings)
         forget_sizes_of_ended_sides(patcher)
         patcher.enter_context(model.register_forward_pre_hook(lambda *_: findings.noise.restart()))
@@ -44,9 +68,13 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        unsure.check_squeezed(self.findings, func, args, kwargs)
         if name == "__get__":
             return func(*args, **kwargs)
+        self.findings.aliases.poll()
         is_fake = args and isinstance(args[0], FakeTensor)
+        if is_fake and name in ("squeeze", "squeeze_") and unsure.may_squeeze(*args, **kwargs):
+            return unsure.squeezed(self.findings, name, *args, **kwargs)
         if is_fake and (value := self._to_python(name, args[0])) is not None:
             return value
         if (
@@ -60,7 +88,11 @@ class _Mode(TorchFunctionMode):
             kwargs = {key: v if key == "input" else _as_sizes(v) for key, v in kwargs.items()}
         elif name in ("__getitem__", "__setitem__"):
             args = (args[0], _with_sizes_in_slices(args[1]), *args[2:])
-        result = self._call(func, name, args, kwargs)
+        if name.strip("_") in _TAKE_NUMBERS:
+            args = tuple(map(_truth_as_tensor, args))
+        with unsure.failures_noticed(self.findings, name, args, kwargs):
+            result = self._call(func, name, args, kwargs)
+        note_rows(result)
         known_values.follow(name, args, kwargs, result)
         counts.follow(name, args, kwargs, result)
         schedules.follow(func, name, args, kwargs, result)
@@ -82,6 +114,8 @@ class _Mode(TorchFunctionMode):
 
     def _to_python(self, name: str, tensor: Tensor) -> Any:
         """None for a call that does not leave torch."""
+        if name in ("__repr__", "__format__"):
+            return "?" if symbols.note_text(self.findings, unsure.caller()) else None
         if name in ("item", "tolist"):
             values = known_values.known(tensor)
             return counts.as_count(tensor) if values is None else getattr(values, name)()
@@ -96,6 +130,10 @@ class _Mode(TorchFunctionMode):
                 return float(value) if name == "__float__" else getattr(value, name)()
             return guesses.guess(self.findings, name, tensor if value is None else value)
         return None
+
+
+def _truth_as_tensor(value: Any) -> Any:
+    return torch.full((), value, dtype=torch.bool) if isinstance(value, torch.SymBool) else value
 
 
 def _as_sizes(value: Any) -> Any:

@@ -51,6 +51,10 @@ def is_library(module_name: str) -> bool:
     return module_name.partition(".")[0] in _NOT_THE_MODEL
 
 
+def is_installed(file: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
 def model_places(error: BaseException | None = None) -> list[Place]:
     """The model's frames in `error`'s traceback, or else on the live stack; innermost last."""
     if error is None:

@@ -54,6 +54,15 @@ def switch_for(stand_in: StandIn) -> Function:
     return switch
 
 
+def switched(function: Any) -> Any:
+    """For an original that is held where no name could be patched, such as in a closure."""
+    for scope in _thread.scopes[::-1] if inspect.isfunction(function) else ():
+        for stand_in in list(scope)[::-1]:
+            if stand_in.original is function:
+                return switch_for(stand_in)
+    return function
+
+
 @contextmanager
 def stand_ins_applied(stand_ins: Iterable[StandIn]) -> Iterator[list[StandIn]]:
     """Put these in place on this thread; the last for a function wins. Yields those called."""

@@ -5,16 +5,53 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from torch import Tensor, nn
+
 Side = tuple[int, bool]  # a branch's place in the list, and the outcome of its test
+Test = tuple[Any, ...]  # a branch's `file`, and the four numbers of its `test`
 _Offsets = dict[int, tuple[frozenset[int], frozenset[int]]]
+
+
+def short_path(file: str, module_name: str) -> str:
+    """As the manifest names a source file: from its top package on."""
+    path = PurePath(file)
+    depth = module_name.count(".") + 1 + (path.stem == "__init__")
+    return "/".join(path.relative_to(path.anchor).parts[-depth:])
+
+
+def span_of(first: Any, last: Any = None) -> list[int]:
+    """Where a node of a syntax tree starts, and where it or `last` ends."""
+    return [
+        first.lineno,
+        first.col_offset,
+        (last or first).end_lineno,
+        (last or first).end_col_offset,
+    ]
+
+
+def variable_name(frame: FrameType, name: str) -> str:
+    return f"{frame.f_code.co_name}:{name}"
+
+
+def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    """Those in lists, dicts, `Instances` and the like."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, (nn.Module, type, ModuleType)):
+        items = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
+        for item in items.values() if isinstance(items, dict) else items:
+            yield from tensors_in(item, depth - 1)
 
 
 @contextmanager
 def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
-    """`branches` are the manifest's. Watches this thread."""
+    """`branches` are the manifest's. Watches this thread.
+
+    A side that must be taken counts only while the variables of its `rows_in` have rows.
+    """
     taken: set[Side] = set()
     if not branches:
         yield taken
@@ -36,7 +73,10 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
                     testing.add(number)
                 elif number in testing:
                     testing.remove(number)
-                    taken.add((number, event != "return" and frame.f_lasti in body))
+                    outcome, branch = event != "return" and frame.f_lasti in body, branches[number]
+                    is_required = branch.get("must_take") == str(outcome).lower()
+                    if not is_required or _have_rows(frame, branch.get("rows_in", ())):
+                        taken.add((number, outcome))
             return on_step
 
         return on_step
@@ -47,6 +87,16 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
         yield taken
     finally:
         sys.settrace(outer)
+
+
+def _have_rows(frame: FrameType | None, names: Sequence[str]) -> bool:
+    while frame is not None and names:
+        for name, value in frame.f_locals.items():
+            tensors = tensors_in(value) if variable_name(frame, name) in names else ()
+            if any(tensor.shape[:1] == (0,) for tensor in tensors):
+                return False
+        frame = frame.f_back
+    return True
 
 
 def _offsets(code: CodeType, branches: Sequence[dict[str, Any]]) -> _Offsets:

@@ -1,6 +1,7 @@
 """Which statements make up each side of an `if`, and how to run them as a function."""
 
 import ast
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
@@ -11,9 +12,12 @@ _SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 
 
-@dataclass
+@dataclass(eq=False)
 class Blocks:
-    """If a side returns or continues, both take in the rest of the function or loop."""
+    """If a side returns or continues, both take in the rest of the function or loop.
+
+    `to_end` is the same `if` with that rest taken in, for sides that cannot be joined at once.
+    """
 
     sides: dict[bool, list[ast.stmt]]
     class_name: str | None
@@ -22,7 +26,10 @@ class Blocks:
     returns: bool = False
     continues: bool = False
     raises: bool | None = None  # the side that does nothing else
+    raised: ast.expr | None = None  # the class that it raises
     problem: str | None = None  # why the sides cannot be run one after the other
+    to_end: "Blocks | None" = None
+    outer: "Blocks | None" = None  # the `if` around this one, within the same function or loop
 
 
 def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
@@ -35,21 +42,31 @@ def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Ite
 
 def blocks_of(function: ast.FunctionDef, class_name: str | None) -> dict[ast.If, Blocks]:
     found: dict[ast.If, Blocks] = {}
+    for node in [function, *own_nodes(function.body)]:
+        for name in ("body", "orelse", "finalbody"):
+            is_own = node is function or not isinstance(node, _SCOPES)
+            if is_own and isinstance(block := getattr(node, name, None), list):
+                block[:] = map(_as_statement, block)
     facts = _Function(function)
 
-    def visit(block: list[ast.stmt], after: list[ast.stmt] | None, loop: Any) -> None:
+    def visit(block: list[ast.stmt], after: Any, loop: Any, outer: Blocks | None = None) -> None:
         """`after` follows `block` in its loop or function; None if a `with` or `try` ends first."""
         for position, node in enumerate(block):
             rest = None if after is None else [*block[position + 1 :], *after]
             if isinstance(node, ast.If):
-                found[node] = facts.blocks(node, rest, loop, class_name)
-                visit(node.body, rest, loop)
-                visit(node.orelse, rest, loop)
+                blocks = found[node] = facts.blocks(node, rest, loop, class_name)
+                blocks.outer = outer
+                if rest is not None and not (blocks.returns or blocks.continues):
+                    whole = facts.blocks(node, rest, loop, class_name, to_end=True)
+                    is_free = outer is None or outer.to_end or outer.returns or outer.continues
+                    blocks.to_end = whole if is_free and not whole.problem else None
+                visit(node.body, rest, loop, blocks)
+                visit(node.orelse, rest, loop, blocks)
             elif isinstance(node, _LOOPS):
                 visit(node.body, [], loop or node)
                 visit(node.orelse, None, loop)
             elif isinstance(node, ast.With):
-                visit(node.body, None if rest else rest, loop)
+                visit(node.body, None if rest else rest, loop, outer)
             elif not isinstance(node, _SCOPES):
                 for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
                     for name in ("body", "orelse", "finalbody"):
@@ -57,6 +74,18 @@ def blocks_of(function: ast.FunctionDef, class_name: str | None) -> dict[ast.If,
 
     visit(function.body, [], None)
     return found
+
+
+def _as_statement(node: ast.stmt) -> Any:
+    """`x = a if test else b` as an `if`, whose sides can take in what follows."""
+    if not isinstance(node, (ast.Assign, ast.Return)) or not isinstance(node.value, ast.IfExp):
+        return node
+    sides = []
+    for value in (node.value.body, node.value.orelse):
+        side = ast.copy_location(copy.deepcopy(node), value)
+        side.value = value
+        sides.append([_as_statement(side)])
+    return ast.copy_location(ast.If(node.value.test, *sides), node)
 
 
 class _Function:
@@ -70,20 +99,24 @@ class _Function:
         self.shared = {
             name for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names
         }
+        self.locals = _assigned(function.body) - self.shared
 
-    def blocks(self, node: ast.If, rest: Any, loop: Any, class_name: str | None) -> Blocks:
+    def blocks(
+        self, node: ast.If, rest: Any, loop: Any, class_name: str | None, to_end: bool = False
+    ) -> Blocks:
         sides = {True: list(node.body), False: list(node.orelse)}
         blocks = Blocks(sides, class_name, {key: bool(side) for key, side in sides.items()})
         for outcome, side in blocks.sides.items():
             if side and isinstance(side[-1], ast.Raise) and not _jumps(side):
                 blocks.raises = outcome
+                blocks.raised = copy.deepcopy(getattr(side[-1].exc, "func", side[-1].exc))
         statements = [*node.body, *node.orelse]
-        if _jumps(statements):
+        if to_end or _jumps(statements):
             statements += rest or []
             blocks.sides = {key: [*side, *(rest or [])] for key, side in blocks.sides.items()}
             if rest is None:
                 blocks.problem = "it jumps out of a `try` or `with`"
-            elif loop and _jumps(statements) != {ast.Continue}:
+            elif loop and _jumps(statements) - {ast.Continue}:
                 blocks.problem = "it decides when a loop ends"
             else:
                 blocks.returns, blocks.continues = not loop, bool(loop)
@@ -96,6 +129,9 @@ class _Function:
         if not blocks.returns and not blocks.problem:
             since = loop.lineno if loop else (node.end_lineno or node.lineno) + 1
             read = {getattr(name, "id", "") for name in self.reads if name.lineno >= since}
+            if to_end:  # a variable is let go if the sides have left its list unlike
+                names = (n.id for n in own_nodes(statements) if isinstance(n, ast.Name))
+                assigned |= self.locals.intersection(names) - _free_names(self.closures)
             blocks.results = sorted(assigned & (read | _free_names(self.closures)))
         return blocks
 

@@ -9,21 +9,23 @@ With plain values the new code does just what the old did, so other threads may 
 """
 
 import ast
+import copy
 import functools
-import gc
-import linecache
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
 
+from d2trace.torch_export import hooks
 from d2trace.torch_export.branches.blocks import FUNCTIONS, Blocks, Compiler, blocks_of, own_nodes
 from d2trace.torch_export.branches.site import Site
-from d2trace.torch_export.numbers import CALLS
+from d2trace.tracing.recompiling import changed_codes, recompiled
 
 _OUTCOME = "_d2trace_outcome"
 _READS_ITS_FRAME = {"locals", "eval", "exec"}
+_COMPARISONS = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
+_WITHOUT_EFFECT = (ast.Name, ast.Attribute, ast.Constant)
 
 
 def modules_near(functions: Iterable[FunctionType]) -> set[str]:
@@ -36,47 +38,19 @@ def modules_near(functions: Iterable[FunctionType]) -> set[str]:
     return names
 
 
-@contextmanager
-def converted(module_names: Collection[str]) -> Iterator[None]:
+def converted(module_names: Collection[str]) -> AbstractContextManager[None]:
     namespaces = [vars(sys.modules[name]) for name in module_names if name in sys.modules]
-    # Decorators keep functions where no name leads, but each refers to its module's globals.
-    found = gc.get_referrers(*namespaces) if namespaces else []
-    before = {f: f.__code__ for f in found if type(f) is FunctionType}
-    try:
-        for function, code in before.items():
-            source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-            codes = _convert(source, code.co_filename, function.__globals__.get("__name__", ""))
-            function.__code__ = codes.get(code, code)
-        yield
-    finally:
-        for function, code in before.items():
-            function.__code__ = code
+    return recompiled(namespaces, _convert)
 
 
 @functools.lru_cache(maxsize=512)
 def _convert(source: str, file: str, module_name: str) -> dict[CodeType, CodeType]:
-    """By the code that `source` gives: a function whose file has since changed matches none."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:
-        return {}
-    before = _functions(compile(tree, file, "exec", dont_inherit=True))
-    compiler = Compiler(file)
-    _Converter(compiler, module_name).visit(tree)
-    after = _functions(compiler.compile(tree))
-    return {
-        code: after[key]
-        for key, code in before.items()
-        if key in after and code.co_freevars == after[key].co_freevars
-    }
+    def change(tree: ast.Module) -> CodeType:
+        compiler = Compiler(file)
+        _Converter(compiler, module_name).visit(tree)
+        return compiler.compile(tree)
 
-
-def _functions(code: CodeType) -> dict[tuple[str, int], CodeType]:
-    found = {} if code.co_name.startswith("<") else {(code.co_name, code.co_firstlineno): code}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            found.update(_functions(constant))
-    return found
+    return changed_codes(source, file, change)
 
 
 class _Converter(ast.NodeTransformer):
@@ -84,6 +58,7 @@ class _Converter(ast.NodeTransformer):
 
     def __init__(self, compiler: Compiler, module_name: str) -> None:
         self.compiler, self.module_name = compiler, module_name
+        self.hooks = compiler.constant(hooks)
         self.class_name: str | None = None
         self.function: Any = None
         self.blocks: dict[ast.If, Blocks] = {}
@@ -91,7 +66,7 @@ class _Converter(ast.NodeTransformer):
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
         outer, self.class_name = self.class_name, node.name
         for statement in node.body:
-            if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            if self.function is None or isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
                 self.visit(statement)
         self.class_name = outer
         return node
@@ -109,10 +84,14 @@ class _Converter(ast.NodeTransformer):
         return node
 
     def visit(self, node: ast.AST) -> Any:
+        if self.function is None and isinstance(node, ast.Lambda):
+            self.function = node
+            node.body = self.visit(node.body)
+            self.function = None
+            return node
         if self.function is None and not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             for child in ast.iter_child_nodes(node):
-                if not isinstance(child, ast.expr):
-                    self.visit(child)
+                self.visit(child)
             return node
         return super().visit(node)
 
@@ -122,14 +101,10 @@ class _Converter(ast.NodeTransformer):
         test = self._truth(node.test, site)
         for statement in (*node.body, *node.orelse):
             self.visit(statement)
-        fork = f"{site}.fork({_OUTCOME})"
-        lines = [f"return {fork}['']"] if blocks.returns else [f"{_OUTCOME} = {fork}"]
-        for name in blocks.results:
-            lines += [
-                f"{name} = {_OUTCOME}.get({name!r})",
-                f"if {name!r} not in {_OUTCOME}: del {name}",
-            ]
-        lines += ["continue"] if blocks.continues else []
+        lines = _forking(site, blocks)
+        if blocks.to_end is not None:
+            whole = [f" {line}" for line in _forking(site, blocks.to_end)]
+            lines = [f"if {site}.goes_to_end():", *whole, *lines]
         second: Any = _parsed(f"if {_OUTCOME} is False: pass", node.test)[0]
         second.body, second.orelse = (
             node.orelse or second.body,
@@ -156,36 +131,65 @@ class _Converter(ast.NodeTransformer):
         return self._truth(node, self._site(node, []), is_test=False)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        is_not = isinstance(node.op, ast.Not)
-        return self._truth(node, self._site(node, [])) if is_not else self.generic_visit(node)
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return _call(self.hooks, "as_bool", node, self._truth(node, self._site(node, [])))
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        terms, first = [node.left, *node.comparators], type(node.ops[0])
+        if len(terms) == 2 and first in _COMPARISONS:
+            operands = (*map(self.visit, terms), ast.Constant(first.__name__))
+            return _call(self.hooks, "compare", node, *operands)
+        if len(terms) > 2 and all(isinstance(term, _WITHOUT_EFFECT) for term in terms[1:-1]):
+            pairs = zip(terms, node.ops, copy.deepcopy(terms[1:]))
+            parts: Any = [ast.copy_location(ast.Compare(a, [o], [b]), node) for a, o, b in pairs]
+            return self.visit(ast.copy_location(ast.BoolOp(ast.And(), parts), node))
+        self.generic_visit(node)
+        if any(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
+            node.left, *node.comparators = map(self._plain, (node.left, *node.comparators))
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        self.generic_visit(node)
+        if node.attr == "__class__" and isinstance(node.ctx, ast.Load):
+            return _call(self.hooks, "class_of", node, node.value)
+        return node
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        name = getattr(node.func, "id", getattr(node.func, "attr", None))
         first = [*self.function.args.posonlyargs, *self.function.args.args][:1]
-        if name == "super" and not node.args and first and self.class_name:
+        if getattr(node.func, "id", None) != "super":
+            node.func = _call(self.hooks, "callee", node.func, node.func)
+        elif not node.args and first and self.class_name:
             # A side runs as a function of its own, where the short form would not work.
             node.args = [ast.Name(name, ast.Load()) for name in ("__class__", first[0].arg)]
-        elif name in CALLS and node.args and not node.keywords:
-            return _call(self._site(node, []), "call", node, node.func, *node.args)
         return node
 
+    def visit_Match(self, node: ast.Match) -> Any:
+        node.subject = self._plain(self.visit(node.subject))
+        for case in node.cases:  # patterns hold no expressions that could be converted
+            case.guard = case.guard and self.visit(case.guard)
+            for statement in case.body:
+                self.visit(statement)
+        return node
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        # A handler that ends in `raise` leaves the error an error.
+        ending = [one for one in node.handlers if not isinstance(one.body[-1], ast.Raise)]
+        kinds = copy.deepcopy([one.type or ast.Name("BaseException", ast.Load()) for one in ending])
+        self.generic_visit(node)
+        if kinds:
+            scope = _call(self.hooks, "catching", node, _lambda(ast.Tuple(kinds, ast.Load())))
+            node.body = [ast.copy_location(ast.With([ast.withitem(scope)], node.body), node)]
+        return node
+
+    def _plain(self, node: Any) -> Any:
+        return _call(self.hooks, "plain", node, node)
+
     def _truth(self, node: Any, site: str, is_test: bool = True) -> Any:
-        """`and`, `or`, `not` and `a < b < c` ask for truth values too."""
+        """`and`, `or` and `not` ask for truth values too."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return _call(site, "negate", node, self._truth(node.operand, site))
-        if isinstance(node, ast.Compare) and len(node.ops) > 1:
-            terms = [node.left, *node.comparators]
-            if all(isinstance(t, (ast.Name, ast.Attribute, ast.Constant)) for t in terms[1:-1]):
-                pairs = zip(terms, node.ops, terms[1:])
-                parts: Any = [
-                    ast.copy_location(ast.Compare(a, [o], [b]), node) for a, o, b in pairs
-                ]
-                node = ast.copy_location(ast.BoolOp(ast.And(), parts), node)
-        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
-            is_equal = ast.Constant(isinstance(node.ops[0], ast.Eq))
-            terms = [self.visit(term) for term in (node.left, *node.comparators)]
-            return _call(site, "compare", node, *terms, is_equal)
+            return _call(self.hooks, "negate", node, self._truth(node.operand, site))
         if not isinstance(node, ast.BoolOp):
             return self.visit(node)
         if not _fits_in_lambda(node):
@@ -198,6 +202,17 @@ class _Converter(ast.NodeTransformer):
 
     def _site(self, test: Any, body: list[Any], blocks: Blocks | None = None) -> str:
         return self.compiler.constant(Site(self.compiler, self.module_name, test, body, blocks))
+
+
+def _forking(site: str, blocks: Blocks) -> list[str]:
+    fork = f"{site}.fork({_OUTCOME})"
+    lines = [f"return {fork}['']"] if blocks.returns else [f"{_OUTCOME} = {fork}"]
+    for name in blocks.results:
+        lines += [
+            f"{name} = {_OUTCOME}.get({name!r})",
+            f"if {name!r} not in {_OUTCOME}: del {name}",
+        ]
+    return lines + ["continue"] * blocks.continues
 
 
 def _parsed(source: str, place: ast.AST) -> list[ast.stmt]:

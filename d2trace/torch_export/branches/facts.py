@@ -5,6 +5,7 @@ from typing import Any
 import sympy
 from torch._subclasses.fake_tensor import SymNumberMemoDescriptor
 
+from d2trace.torch_export.shapes import row_symbols
 from d2trace.tracing.patcher import Patcher, unpatched
 
 
@@ -85,6 +86,8 @@ def side_without_rows(sizes: Any, fact: Any) -> bool | None:
         return None
     least = {symbol: sizes.var_to_range[symbol].lower for symbol in fact.free_symbols}
     counts, gap = [symbol for symbol in least if least[symbol] == 0], fact.lhs - fact.rhs
+    if not row_symbols(sizes).issuperset(counts):  # a flag or a grade of 0 is no lack of rows
+        return None
     if not counts or min(least.values()) < 0 or not gap.is_polynomial(*least):
         return None
     # If the gap moves one way as the sizes grow, what holds for one row holds for more.

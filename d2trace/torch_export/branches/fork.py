@@ -1,25 +1,29 @@
 """Traces both sides of a branch, and gives back what either may have left."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CellType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from d2trace.torch_export.branches.heap import Heap, refill
+from d2trace.torch_export.branches.heap import Heap, changed_keys, refill
 from d2trace.torch_export.branches.joining import UNSET, Joiner, Unjoinable
 from d2trace.torch_export.branches.markers import SIDE, Branch, branches_of
+from d2trace.torch_export.branches.reach import live_roots
+from d2trace.torch_export.findings import Findings, Visit
 
 Side = Callable[[], dict[str, Any]]
+LOST = object()  # in place of a variable to which a branch within the side gave no joint value
+STATE = "the state"  # among the names in `unjoined`, for changed objects
 
 
 @dataclass
 class Joined:
     values: dict[str, Any]
-    unjoined: dict[str, str]  # names that have no value now, and why; "" is for changed objects
-    filled_in: bool | None
+    unjoined: dict[str, str]  # names that have no value now, and why
+    joiner: Joiner
     first: dict[str, Any]  # the values of the side where the test holds, to go on with regardless
 
 
@@ -31,42 +35,55 @@ def fact_of(test: Any) -> Any:
     return None if isinstance(test, Tensor) else test.node.expr
 
 
-def fork(test: Any, then: Side, otherwise: Side, reachable: Iterable[Any], where: str) -> Joined:
+def fork(
+    test: Any, sides: tuple[Side, Side], reachable: Iterable[Any], findings: Findings, visit: Visit
+) -> Joined:
     """`test` is a symbolic bool or a 0-D bool tensor. Each side returns values by name."""
     sizes, heap = sizes_of(test), Heap(reachable)
-    number, branch = len(branches_of(sizes)), Branch(where, fact_of(test))
+    number, branch = len(branches_of(sizes)), Branch(str(visit.place), fact_of(test))
     branches_of(sizes).append(branch)
     marker = test if isinstance(test, Tensor) else torch.full((), test, dtype=torch.bool)
     outer, left, changes, unjoined = set(sizes.var_to_range), [], [], {}
+    live = functools.cache(lambda: Heap(live_roots(findings)).reached)
     try:
-        for outcome, side in ((True, then), (False, otherwise)):
+        for outcome, side in zip((True, False), sides):
             marker = SIDE(marker, [], number, outcome)
             left.append(side())
             changes.append(heap.undo())
             if (changed := heap.changed_for_good()) is not None:
-                kind = (
-                    "variable of another function"
-                    if type(changed) is CellType
-                    else type(changed).__name__
-                )
-                unjoined[""] = f"a changed {kind}"
+                unjoined[STATE] = f"a changed {type(changed).__name__}"
         joiner = Joiner(sizes, number, outer, changes)
-        values, contents = {}, []
-        for key in {**changes[0], **changes[1]}:
-            container = heap.saved[key][0]
+        values, contents, spoilt = {}, [], {}
+        for key, after in {**changes[1], **changes[0]}.items():
+            holder, before = heap.saved[key]
+            for one in changes:
+                keys = changed_keys(before, one.get(key, before))
+                findings.written_on_a_side.update((key, name) for name in keys)
             try:
-                contents.append((container, joiner.merge_contents(container, container)))
+                contents.append((holder, joiner.merge_contents(holder, holder)))
             except Unjoinable as reason:
-                unjoined[""] = str(reason)
-                refill(container, changes[0].get(key, changes[1].get(key)))
+                spoilt[key] = str(reason)
+                refill(holder, after)
+        for key, why in spoilt.items():  # that does no harm where only the sides' variables lead
+            others = [held for one in changes for other, held in one.items() if other != key]
+            if key in live() or key in Heap(others).reached:
+                unjoined[STATE] = why
         for name in {**left[0], **left[1]}:
+            pair = [one.get(name, UNSET) for one in left]
             try:
-                values[name] = joiner.merge(left[0].get(name, UNSET), left[1].get(name, UNSET))
+                for key in spoilt.keys() & Heap(pair if spoilt else ()).reached:
+                    raise Unjoinable(spoilt[key])
+                if any(value is LOST for value in pair):
+                    raise Unjoinable("")
+                values[name] = joiner.merge(*pair)
             except Unjoinable as reason:
                 unjoined[name] = str(reason)
         joiner.finish(marker)
     finally:
         branch.leave()
-    for container, later in contents:
-        refill(container, later())
-    return Joined({n: later() for n, later in values.items()}, unjoined, joiner.filled_in, left[0])
+    for holder, later in contents:
+        refill(holder, later())
+    joined = Joined({name: later() for name, later in values.items()}, unjoined, joiner, left[0])
+    copies = [(one, other, later()) for one, other, later in joiner.copies]
+    findings.aliases.link(copies, lambda old: id(old) in heap.reached and id(old) in live(), visit)
+    return joined

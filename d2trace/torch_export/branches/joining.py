@@ -1,7 +1,10 @@
 """Merges the Python values that the two sides of a branch leave into values that stand for both."""
 
-import functools
+from collections import defaultdict
 from collections.abc import Callable
+from enum import Enum
+from functools import cache, partial
+from types import CellType, SimpleNamespace
 from typing import Any
 
 import sympy
@@ -9,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from d2trace.torch_export.branches.facts import expression, is_known, side_without_rows
-from d2trace.torch_export.branches.heap import Changes, has_own_attributes
+from d2trace.torch_export.branches.heap import Changes, contents_of, has_own_attributes, refill
 from d2trace.torch_export.branches.markers import JOIN, SIDE, EitherSize, branches_of
+from d2trace.torch_export.numbers import as_bool
 
 Later = Callable[[], Any]  # gives the merged value, once `Joiner.finish` has run
 UNSET = object()  # a variable that one side does not assign: eager could not read it there
@@ -34,6 +38,10 @@ class Joiner:
         self.pairs: list[tuple[Any, Any]] = []
         self.results: list[Tensor] = []
         self.filled_in: bool | None = None  # the side without rows that lacked a field
+        self.made_up: set[Any] = set()  # the fields that it lacked
+        self.stood_in = False  # whether an empty list or dict stood for tensors with no rows
+        self.copies: list[tuple[Any, Any, Later]] = []  # two objects, and the one made for both
+        self._inside = 0  # how many objects the value that is being merged belongs to
         self._merged: dict[tuple[int, int], tuple[Later, Any]] = {}
 
     def merge(self, one: Any, other: Any) -> Later:
@@ -42,15 +50,17 @@ class Joiner:
             return lambda: one
         key = id(one), id(other)
         if key not in self._merged:  # what is one object on both sides stays one object
-            self._merged[key] = functools.cache(self._merge(one, other)), (one, other)
+            later = cache(self._merge(one, other))
+            self._merged[key] = later, (one, other)
+            if not (self._inside and isinstance(one, (list, dict))):  # or its owner answers for it
+                self.copies.append((one, other, later))
         return self._merged[key][0]
 
     def merge_contents(self, one: Any, other: Any) -> Later:
-        """For two lists or two dicts, or for one that the sides have changed."""
-        one, other = (
-            held if _is_missing(held) else changes.get(id(held), held)
-            for held, changes in zip((one, other), self.changes)
-        )
+        """For two lists, dicts or objects, or for one that the sides have changed."""
+        if type(one) is CellType:
+            raise Unjoinable("a changed variable of another function")
+        one, other = map(_left_in, (one, other), self.changes)
         if isinstance(one, set):
             raise Unjoinable("a set with other members")
         if isinstance(one, dict) or isinstance(other, dict):
@@ -69,6 +79,7 @@ class Joiner:
         given = [value for value in (one, other) if not _is_missing(value)]
         sample = given[0]
         if any(isinstance(value, Tensor) for value in given):
+            self.stood_in |= any(isinstance(value, list) for value in given)
             pair = [_NO_ROWS if isinstance(v, list) and not v else v for v in (one, other)]
             return self._tensors(*pair)
         if all(map(_dtype_of_number, given)):
@@ -78,8 +89,12 @@ class Joiner:
         if isinstance(sample, (list, tuple, dict)):
             contents = self.merge_contents(one, other)
             return lambda: getattr(type(sample), "_make", _maker(sample))(contents())
-        if has_own_attributes(sample) and not isinstance(sample, nn.Module):
-            fields = self.merge_contents(*(v if _is_missing(v) else vars(v) for v in (one, other)))
+        if has_own_attributes(sample) and not isinstance(sample, (nn.Module, Enum, partial)):
+            self._inside += 1
+            try:
+                fields = self.merge_contents(one, other)
+            finally:
+                self._inside -= 1
             return lambda: _object(type(sample), fields())
         if len(given) == 1 or (isinstance(one, (str, torch.dtype, torch.device)) and one == other):
             return lambda: sample
@@ -100,6 +115,8 @@ class Joiner:
                     if not self._is_empty_result(fields, outcome):
                         raise Unjoinable(f"`{key}` on one side only")
                     self.filled_in = outcome
+                    self.made_up.add(key)
+                    self.stood_in |= not fields and not self._inside
             entries[key] = pair
         return entries
 
@@ -117,18 +134,23 @@ class Joiner:
 
     def _numbers(self, one: Any, other: Any, given: list[Any]) -> Later:
         values = [expression(value) for value in given]
-        if values[0] == values[-1] and values[0].free_symbols <= self.outer:
+        dtypes = set(map(_dtype_of_number, given))
+        if len(dtypes) == 1 and values[0] == values[-1] and values[0].free_symbols <= self.outer:
             return lambda: given[0]
-        dtype = max(map(_dtype_of_number, given), key=list(_NUMBERS).index)
+        dtype = max(dtypes, key=list(_NUMBERS).index)
+        type_varies = len(dtypes) > 1 or any(hasattr(v, "d2trace_type_varies") for v in given)
         later = self._result(*((0 if _is_missing(v) else v, dtype) for v in (one, other)))
         if dtype == torch.bool:
-            return later
-        is_count = dtype == torch.int64 and all(is_known(self.sizes, v >= 0) for v in values)
+            return lambda: as_bool(later())
+        whole = [v for v, own in zip(values, given) if _dtype_of_number(own) == torch.int64]
+        is_count = dtype == torch.int64 and all(is_known(self.sizes, v >= 0) for v in whole)
 
         def number() -> Any:
             value = later().item()
             if is_count:
                 torch._check(value >= 0)
+            if type_varies:
+                value.d2trace_type_varies = True
             return value
 
         return number
@@ -169,7 +191,7 @@ class Joiner:
 
     def _tensor_for(self, value: Any, other: Any) -> Tensor:
         if isinstance(value, tuple):
-            return torch.full((), value[0], dtype=value[1])
+            return _holding(*value)
         if isinstance(value, Tensor):
             return value
         shape = [
@@ -197,6 +219,18 @@ class Joiner:
         return planned
 
 
+def _left_in(held: Any, changes: Changes) -> Any:
+    if _is_missing(held) or isinstance(held, tuple):
+        return held
+    return changes[id(held)] if id(held) in changes else contents_of(held)
+
+
+def _holding(number: Any, dtype: torch.dtype) -> Tensor:
+    if type(number) is float:  # ONNX's exporter would round the argument of `full` to float32
+        return torch.tensor(number, dtype=torch.float64).to(dtype)
+    return torch.full((), number, dtype=_dtype_of_number(number)).to(dtype)
+
+
 def _is_missing(value: Any) -> bool:
     return value is UNSET or value is _NO_ROWS
 
@@ -218,10 +252,12 @@ def _kind(value: Any) -> str:
 
 
 def _maker(sample: Any) -> Any:
+    if isinstance(sample, defaultdict):
+        return partial(defaultdict, sample.default_factory)
     return tuple if isinstance(sample, torch.Size) else type(sample)
 
 
 def _object(kind: type, attributes: dict[str, Any]) -> Any:
-    made: Any = object.__new__(kind)
-    vars(made).update(attributes)
+    made: Any = kind() if kind is SimpleNamespace else object.__new__(kind)
+    refill(made, attributes)
     return made

@@ -22,6 +22,12 @@ def isolate_writes(module: fx.GraphModule) -> None:
         span = Span(join)
         written = {owner_of(node): None for node in span.side_of if writes_in_place(node)}
         for owner in [node for node in written if node not in span.side_of]:
+            if owner.op == "get_attr":
+                raise TraceError(
+                    f"cannot trace the model: one side of this branch changes the buffer "
+                    f"`{owner.target}`, and a graph remembers nothing between images\n"
+                    f"{branches[join.args[2]].where}\n  Keep that state in the calling code."
+                )
             _work_on_copies(graph, Span(join), owner)
             branches[join.args[2]].shapes.append(list(map(expression, owner.meta["val"].shape)))
     _refuse_lost_aliases(graph, branches)

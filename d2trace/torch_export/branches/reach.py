@@ -1,0 +1,44 @@
+"""What the model's code can still get at, from the frames that are running."""
+
+import sys
+from collections.abc import Iterator
+from types import CellType, FrameType, FunctionType
+from typing import Any
+
+from d2trace.torch_export.findings import Findings
+
+_BETWEEN = ("torch.", "d2trace.torch_export.", "d2trace.tracing.", "contextlib")
+_ABOVE_THE_MODEL = ("torch.export.", "torch._export.")
+
+
+def model_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From the innermost up to whoever called the model for torch.export."""
+    frame = frame or sys._getframe()
+    while frame and not (name := str(frame.f_globals.get("__name__"))).startswith(_ABOVE_THE_MODEL):
+        if not name.startswith(_BETWEEN):
+            yield frame
+        frame = frame.f_back
+
+
+def roots_of(frame: FrameType) -> list[Any]:
+    """Its variables, and a function that leads to the globals that it names."""
+    return [*frame.f_locals.values(), _globals_of(frame)]
+
+
+def live_roots(findings: Findings) -> list[Any]:
+    """Of every frame, but for the variables that a branch is about to give new values."""
+    roots: list[Any] = []
+    for frame in model_frames():
+        blocks, code = findings.forking.get(frame), frame.f_code
+        for name, value in frame.f_locals.items():
+            is_replaced = blocks is not None and (blocks.returns or name in blocks.results)
+            if not name.startswith("_d2trace_") and (not is_replaced or name in code.co_freevars):
+                roots.append(value)
+        roots.append(_globals_of(frame))
+    return roots
+
+
+def _globals_of(frame: FrameType) -> FunctionType:
+    code = frame.f_code
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, frame.f_globals, closure=cells)
