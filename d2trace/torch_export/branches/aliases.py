@@ -5,7 +5,8 @@ and then reads the other, or asks whether they are one. Those are found here.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,15 +18,30 @@ from d2trace.torch_export.findings import Findings, Visit
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _REASON = "two names share an object on one side only, and the model goes on to {}"
-_Link = tuple[Any, list[Any], Visit]  # the other object, what it held, and the branch
+
+
+class _Link:
+    """To the other object, with what that held when the branch of `visit` ended."""
+
+    def __init__(self, other: Any, visit: Visit) -> None:
+        self.other, self.visit = other, visit
+        self.renew()
+
+    def renew(self) -> None:
+        self.state = _state(self.other)
+
+    def has_changed(self) -> bool:
+        return not is_same(_state(self.other), self.state)
 
 
 class Aliases:
     def __init__(self, findings: Findings, patcher: Patcher) -> None:
         self.findings, self.patcher = findings, patcher
         self.links: dict[int, list[_Link]] = defaultdict(list)
+        self.made: list[_Link] = []
         self.watched: set[type] = set()
         self.polled: list[tuple[Any, _Link]] = []  # of types whose reads cannot be seen
+        self.is_paused = False
 
     def link(self, copies: Iterable[tuple[Any, Any, Any]], is_live: Any, visit: Visit) -> None:
         """For each two values of the sides, and the one made for both."""
@@ -35,22 +51,37 @@ class Aliases:
             is_seen = isinstance(old, Tensor) or self._watch(type(old))
             if not (is_seen or uses[id(old)] > 1 or is_live(old)):
                 continue
-            for link in [(old, _state(old), visit), *self.links[id(old)]]:
-                for one, other in ((made, link), (link[0], (made, _state(made), visit))):
+            self.made += (to_old := _Link(old, visit)), (to_made := _Link(made, visit))
+            for link in [to_old, *self.links[id(old)]]:
+                for one, other in ((made, link), (link.other, to_made)):
                     self.links[id(one)].append(other)
                     self.polled += [] if is_seen else [(one, other)]
 
+    def intact_since(self, start: int) -> list[_Link]:
+        return [link for link in self.made[start:] if not link.has_changed()]
+
+    @contextmanager
+    def joining(self, intact: list[_Link]) -> Iterator[None]:
+        """Taking back a side, and joining it, is no change to the links that it left `intact`."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+        for link in intact:
+            link.renew()
+
     def check_identity(self, one: Any, other: Any) -> None:
-        for partner, _, visit in self.links.get(id(one), ()):
-            if partner is other and one is not other:
-                self.findings.start_over(visit, _REASON.format("ask whether they do"))
+        for link in self.links.get(id(one), ()):
+            if link.other is other and one is not other:
+                self.findings.start_over(link.visit, _REASON.format("ask whether they do"))
 
     def poll(self) -> None:
         """Call before each operator: a list or a dict can only matter through one."""
-        for entry in [one for one in self.polled if _has_changed(one[1])]:
-            self.polled = [one for one in self.polled if one is not entry]
+        for entry in [one for one in self.polled if not self.is_paused and one[1].has_changed()]:
             if id(entry[0]) in Heap(live_roots(self.findings)).reached:
-                self.findings.start_over(entry[1][2], _REASON.format("change it"))
+                self.findings.start_over(entry[1].visit, _REASON.format("change it"))
+            self.polled = [one for one in self.polled if one is not entry]
 
     def _watch(self, kind: type) -> bool:
         """Whether reads of its attributes are seen. Python's own classes cannot be patched."""
@@ -63,10 +94,11 @@ class Aliases:
         stock = unpatched(kind.__getattribute__)
 
         def read(value: Any, name: str) -> Any:
-            links = self.links.get(id(value), ()) if not name.startswith("__") else ()
-            for link in filter(_has_changed, links):
-                self.links[id(value)] = []
-                self.findings.start_over(link[2], _REASON.format("change it"))
+            is_read = not self.is_paused and not name.startswith("__")
+            for link in self.links.get(id(value), ()) if is_read else ():
+                if link.has_changed():
+                    self.links[id(value)] = []
+                    self.findings.start_over(link.visit, _REASON.format("change it"))
             return stock(value, name)
 
         return read
@@ -83,7 +115,3 @@ def _state(value: Any, is_top: bool = True) -> list[Any]:
     contents = contents_of(value)
     items = [*contents, *contents.values()] if isinstance(contents, dict) else contents
     return [value, *(leaf for item in items for leaf in _state(item, False))]
-
-
-def _has_changed(link: _Link) -> bool:
-    return not is_same(_state(link[0]), link[1])
