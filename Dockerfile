@@ -1,4 +1,4 @@
-# Serves an ONNX artifact, with neither torch nor detectron2. See docs/serve.md.
+# Serves an ONNX artifact, with neither torch nor detectron2. See docs/guides/serve.md.
 FROM python:3.12-slim
 COPY . /source
 RUN pip install --no-cache-dir "/source[onnxruntime,serve]" && rm -r /source

@@ -2,8 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,18 @@ _FINAL = "model_final.pth"
 _NEXT_STEP = "Pass --weights FILE_OR_URL, or --random-weights to try the export without any."
 
 
+@contextmanager
+def _working_folder_kept() -> Iterator[None]:
+    """The user's code may call `os.chdir`. That holds while its model is built, and no longer."""
+    start = os.getcwd()
+    try:
+        yield
+    finally:
+        if os.getcwd() != start:
+            os.chdir(start)
+
+
+@_working_folder_kept()
 def describe(
     config: Any,
     overrides: Sequence[Any] = (),
@@ -40,6 +52,7 @@ def describe(
     return loaded.info_for_own_weights if own_weights else loaded.info
 
 
+@_working_folder_kept()
 def build_model(
     config: Any,
     weights: str | os.PathLike | None = None,
@@ -65,6 +78,7 @@ def build_model(
         raise InputError("both --weights and --random-weights were given\n  Choose one.")
     if random_weights and ema:
         raise InputError("--ema chooses among a checkpoint's weights\n  Pass --weights with it.")
+    start = os.getcwd()
     loaded = _load(config, overrides, imports, trust_code, class_names, without)
 
     import torch
@@ -80,8 +94,11 @@ def build_model(
     checkpoint = None
     if not random_weights:
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
+        is_given = weights is not None or loaded.weights_overridden
+        if is_given and os.getcwd() != start and "://" not in location:
+            location = os.path.join(start, os.path.expanduser(location))
         checkpoint = read_checkpoint(location, trust_code)
-        if weights is None and not (loaded.weights_overridden or loaded.name):
+        if not (is_given or loaded.name):
             _refuse_starting_point(loaded, checkpoint)
         if "://" not in location:
             location = os.path.abspath(os.path.expanduser(location))

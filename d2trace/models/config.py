@@ -62,6 +62,7 @@ def load_config(
     overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
     overrides = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
     imports, without = listed(imports), listed(without)
+    given_names = None if class_names is None else read_class_names(class_names)
     for missing in without:
         do_without(missing)
     project = Project([import_user_code(name) for name in imports])
@@ -87,7 +88,6 @@ def load_config(
     settings.override(overrides)
     keys = {str(word).partition("=")[0] for word in overrides}
 
-    given_names = None if class_names is None else read_class_names(class_names)
     if file and file.suffix.lower() == ".py" and isinstance(settings, YacsConfig):
         check_script(file, keys, has_predictor=bool(settings.project.predictors()))
     source = {
@@ -114,19 +114,25 @@ def load_config(
     if keys & _TEST_SETS and not keys & _TRAINING_SETS:
         training_set = test_set  # the user has named the classes
     info = own = info_with(training_set, test_set)
-    if not (keys & (_TEST_SETS | _TRAINING_SETS) or _names_own_data(settings, file, name)):
-        own = info_with(*(None if is_built_in(one) else one for one in (training_set, test_set)))
+    if not keys & (_TEST_SETS | _TRAINING_SETS):
+        named = _own_data_keys(settings, file, name)
+        if "TRAIN" not in named:
+            keeps_test_set = "TEST" in named or not is_built_in(test_set)
+            own = info_with(
+                None if is_built_in(training_set) else training_set,
+                test_set if keeps_test_set else None,
+            )
     overridden = bool(keys & {"MODEL.WEIGHTS", "train.init_checkpoint"})
     return LoadedConfig(settings, info, file, name, overridden, own)
 
 
-def _names_own_data(settings: YacsConfig | PythonConfig, file: Path | None, name: Any) -> bool:
-    """False if its data sets may be those of a zoo config that it was only started from."""
+def _own_data_keys(settings: YacsConfig | PythonConfig, file: Path | None, name: Any) -> set[str]:
+    """The keys of DATASETS that cannot be left over from a zoo config that it was started from."""
     if name or isinstance(settings, PythonConfig):
-        return not name
+        return set() if name else {"TRAIN", "TEST"}
     if file is None or file.suffix.lower() == ".py" or _is_pickle(file):
-        return False
-    return "DATASETS" in read_yaml(file, without_zoo=True)
+        return set()
+    return set(read_yaml(file, without_zoo=True).get("DATASETS") or ())
 
 
 def _labels(

@@ -7,6 +7,7 @@ import __future__
 
 import ast
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _GUARD = 'if __name__ == "__main__"'
 # The scripts that have run, by their modules' names, with the state of each file that they read.
 _SOURCES: dict[str, dict[Path, Any]] = {}
+_MOVES: dict[str, str] = {}  # the working folder of each that has changed it
 
 
 def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
@@ -43,7 +45,10 @@ def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
     name = f"config_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
     is_current = name in sys.modules and _SOURCES.get(name) == _states(_SOURCES.get(name, ()))
     if is_current and isinstance(known := _config_in(sys.modules[name]), CfgNode):
+        if name in _MOVES:
+            os.chdir(_MOVES[name])
         return known, sys.modules[name]
+    start = os.getcwd()
     module = sys.modules[name] = ModuleType(name)
     # With these, a relative import finds its file as in any LazyConfig.
     module.__file__, module.__package__ = str(file), lazy._random_package_name(str(file))
@@ -67,6 +72,8 @@ def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
             f"cannot load config {file}\n  {describe_failure(error)}\n  "
             + next_step(error, "Correct that line. Keep only the lines that build the config.")
         ) from error
+    if os.getcwd() != start:
+        _MOVES[name] = os.getcwd()
     _SOURCES[name] = _states(
         one for one in read if one.suffix.lower() in (".yaml", ".yml", ".json")
     )

@@ -28,6 +28,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Python's audit events, with the positions of the paths that each one changes.
 _CHANGES = {
     **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"], (0,)),
+    **dict.fromkeys(["os.chmod", "os.chown", "os.utime"], (0,)),
     **dict.fromkeys(["os.link", "os.symlink", "shutil.copyfile"], (1,)),
     "os.rename": (0, 1),
 }

@@ -117,6 +117,11 @@ def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:
     if not isinstance(given, str | os.PathLike):
         names = [str(name) for name in given]
     elif os.path.isfile(file := os.path.expanduser(given)):
+        if Path(file).suffix.lower() in (".json", ".yaml", ".yml"):
+            raise InputError(
+                f"--class-names takes a text file with one name on each line, not {file}\n"
+                "  Write such a file, or a,b,c."
+            )
         try:
             lines = Path(file).read_text("utf-8-sig").strip().splitlines()
         except (OSError, UnicodeError) as error:

@@ -10,6 +10,7 @@ from typing import Any
 from tabulate import tabulate
 
 from d2trace.errors import InputError
+from d2trace.origins import without_paths
 from d2trace.publish import sha256
 from d2trace.tuning.losses import Loss, subject_of
 from d2trace.tuning.workshop import Candidate
@@ -85,7 +86,7 @@ def write_report(folder: Path, tuning: dict[str, Any], rows: list[Row], winner: 
             [
                 str(row.candidate),
                 *((row.speed, row.loss.lost, row.loss.error) if row.loss else [None] * 3),
-                "chosen" if row is winner else _text(row.refusal),
+                "chosen" if row is winner else _text(without_paths(row.refusal)),
             ]
             for row in rows
             if bool(row.candidate.format) == exported

@@ -121,6 +121,22 @@ def test_inherited_coco_names_are_only_for_the_zoos_weights():
     assert (own.notes, own.labels.class_ids, own.labels.class_names[1]) == ((), [], "1")
 
 
+@pytest.mark.parametrize(
+    "data_sets, first",
+    [
+        ("{TEST: [parts_val]}", []),
+        ("{PRECOMPUTED_PROPOSAL_TOPK_TEST: 9}", []),
+        ("{TRAIN: [parts_train]}", []),
+        ("{TRAIN: [coco_2017_train]}", ["person"]),
+        ("{TEST: [coco_2017_val]}", ["person"]),
+    ],
+)
+def test_own_weights_get_coco_names_only_where_the_users_file_says_coco(tmp_path, data_sets, first):
+    base = "zoo://COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml"
+    (file := tmp_path / "mine.yaml").write_text(f"_BASE_: {base}\nDATASETS: {data_sets}")
+    assert describe(file, own_weights=True).labels.class_names[:1] == first
+
+
 def test_class_names_from_a_list_a_string_or_a_file(tmp_path):
     names = ["red cell", "Größe", "007"]
     (tmp_path / "names.txt").write_text("\r\n".join(names) + "\n\n", "utf-8-sig")
@@ -131,6 +147,9 @@ def test_class_names_from_a_list_a_string_or_a_file(tmp_path):
     for given, message in [("a,b", "2 names.* 3 classes"), ("a,,b", "empty"), ("x.CSV", "not a f")]:
         with pytest.raises(InputError, match=message):
             describe("demo", class_names=given)
+    (tmp_path / "names.json").write_text('["a",\n"b",\n"c"]')
+    with pytest.raises(InputError, match="one name on each line"):
+        describe("demo", class_names=tmp_path / "names.json")
 
 
 def test_the_state_digest_follows_values_and_not_their_layout():

@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +52,23 @@ def script(tmp_path, monkeypatch):
     left = sorted(path.name for path in tmp_path.rglob("*"))
     assert left == ["model_final.pth", "output", "train.py"]
     assert (tmp_path / "output/model_final.pth").read_text() == "a week of training"
+
+
+def test_a_script_that_changes_folder_does_not_move_the_users_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "run").mkdir()
+    state = build_model("demo").state_dict()
+    torch.save(state, "final.pth")
+    torch.save({key: value * 0 for key, value in state.items()}, "run/final.pth")
+    (tmp_path / "cfg.py").write_text(START + "os.chdir('run'); cfg.MODEL.WEIGHTS = 'final.pth'")
+    for options, wanted in [
+        ({"weights": "final.pth"}, "final.pth"),
+        ({"overrides": ["MODEL.WEIGHTS", "final.pth"]}, "final.pth"),
+        ({}, "run/final.pth"),
+    ]:
+        source = build_model("cfg.py", **options).d2trace_info.source
+        assert (source["weights"], Path.cwd()) == (str(tmp_path / wanted), tmp_path)
 
 
 def test_a_notebook_gives_its_last_config_and_does_nothing_else(script):
