@@ -12,6 +12,7 @@ from d2trace.errors import InputError
 from d2trace.evaluation.truth import TASKS, Truth, read_truth
 from d2trace.manifest import Labels
 from d2trace.runtime import coco, densepose
+from d2trace.signature import KNOWN_OUTPUTS
 from d2trace.tuning.losses import Results
 
 CONFIDENT = 0.5
@@ -71,7 +72,8 @@ def read_data(
 def unmeasured(outputs: Collection[str], tasks: list[str]) -> list[str]:
     """What the model predicts, and could lose without any of the `tasks` showing it."""
     known = [_MEASURED_BY[output] for output in _MEASURED_BY if output in outputs]
-    return list(dict.fromkeys(name for name, task in known if task not in tasks))
+    own = sorted(set(outputs) - {*KNOWN_OUTPUTS, *_MEASURED_BY})
+    return [*dict.fromkeys(name for name, task in known if task not in tasks), *own]
 
 
 def with_own_truth(data: Data, baseline: Results, labels: Labels) -> Data:

@@ -107,6 +107,7 @@ def test_outputs_that_no_ap_measures_are_known():
     outputs = ["boxes", "masks", "keypoints", "semantic"]
     assert unmeasured(outputs, ["bbox", "segm"]) == ["keypoints", "semantic map"]
     assert not unmeasured(outputs[:3], ["bbox", "segm", "keypoints"])
+    assert unmeasured(["boxes", "scores", "classes", "centres"], ["bbox"]) == ["centres"]
 
 
 @pytest.mark.parametrize("labelled", [True, pytest.param(False, marks=pytest.mark.slow)])
