@@ -15,7 +15,7 @@ from d2trace.cli.main import COMMANDS, parser_for
 
 ROOT = Path(__file__).parents[1]
 GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
-PAGES = [*GUIDES, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*GUIDES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run.*?-->\n)?```(sh|python)\n(.*?)```", re.DOTALL)
 
 
