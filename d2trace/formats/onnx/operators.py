@@ -19,6 +19,19 @@ def _constant(values: Any, dtype: Any = np.int64) -> Any:
     return op.Constant(value=numpy_helper.from_array(np.asarray(values, dtype)))
 
 
+def _scalar_tensor(
+    s: Any,
+    dtype: int = TensorProto.FLOAT,
+    layout: str = "",
+    device: str = "",
+    pin_memory: bool = False,
+) -> Any:
+    """The stock form passes a Python float through float32 on its way to float64."""
+    if isinstance(s, float) and dtype == TensorProto.DOUBLE:
+        return _constant(s, np.float64)
+    return op.Cast(s, to=TensorProto.FLOAT if dtype == -1 else dtype)
+
+
 def _nms(dets: Any, scores: Any, iou_threshold: float) -> Any:
     return _limited_nms(dets, scores, iou_threshold, _INT32_MAX)
 
@@ -141,4 +154,5 @@ def translations() -> dict[Any, Callable[..., Any]]:
         vision.deform_conv2d.default: _deform_conv,
         torch.ops.higher_order.while_loop: while_loop,
         torch.ops.aten.group_norm.default: _group_norm,
+        torch.ops.aten.scalar_tensor.default: _scalar_tensor,
     }

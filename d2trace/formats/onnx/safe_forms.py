@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 FORMS: dict[Any, tuple[Function, Function]] = {}
 
 
-def _form(*targets: Any, when: Function = lambda *_: True) -> Callable[[Function], Function]:
+def form_of(*targets: Any, when: Function = lambda *_: True) -> Callable[[Function], Function]:
     def declare(form: Function) -> Function:
         FORMS.update(dict.fromkeys(targets, (when, form)))
         return form
@@ -26,7 +26,7 @@ def _has_mask(_x: Tensor, indices: list[Any]) -> bool:
     return any(index is not None and index.dtype == torch.bool for index in indices)
 
 
-@_form(aten.index.Tensor, when=_has_mask)
+@form_of(aten.index.Tensor, when=_has_mask)
 def _index(x: Tensor, indices: list[Any]) -> Tensor:
     places: list[Any] = []
     for index in indices:
@@ -38,7 +38,7 @@ def _index(x: Tensor, indices: list[Any]) -> Tensor:
     return aten.index.Tensor(x, places)
 
 
-@_form(aten.masked_select.default)
+@form_of(aten.masked_select.default)
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return _index(x, [mask.expand(x.shape)])
 
@@ -48,13 +48,13 @@ def _count(flags: Tensor, dim: Any, keepdim: bool) -> Tensor:
     return numbers.sum(list(range(flags.ndim)) if dim is None else dim, keepdim)
 
 
-@_form(aten.any.default, aten.any.dim, aten.any.dims, when=lambda x, *_: x.ndim)
+@form_of(aten.any.default, aten.any.dim, aten.any.dims, when=lambda x, *_: x.ndim)
 def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The exporter's form is true for no elements."""
     return _count(x if x.dtype == torch.bool else x != 0, dim, keepdim) > 0
 
 
-@_form(aten.all.default, aten.all.dim, aten.all.dims, when=lambda x, *_: x.ndim)
+@form_of(aten.all.default, aten.all.dim, aten.all.dims, when=lambda x, *_: x.ndim)
 def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _count(x.logical_not(), dim, keepdim) == 0
 
@@ -63,40 +63,40 @@ def _has_no_axes(x: Tensor, axes: Any = (), *_rest: Any) -> bool:
     return bool(x.ndim) and not axes
 
 
-@_form(aten.amax.default, when=_has_no_axes)
+@form_of(aten.amax.default, when=_has_no_axes)
 def _largest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
     return x.amax(list(range(x.ndim)), keepdim)
 
 
-@_form(aten.amin.default, when=_has_no_axes)
+@form_of(aten.amin.default, when=_has_no_axes)
 def _smallest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
     return x.amin(list(range(x.ndim)), keepdim)
 
 
-@_form(aten.sym_numel.default)
+@form_of(aten.sym_numel.default)
 def _elements(x: Tensor) -> Any:
     return math.prod(x.shape)
 
 
-@_form(aten.remainder.Scalar, when=lambda _x, by: isinstance(by, torch.SymInt))
-def _remainder(x: Tensor, by: Any) -> Tensor:
-    return x.remainder(x.new_full((), by))
+@form_of(aten.chunk.default, when=lambda _x, count, *_: count == 1)
+def _one_chunk(x: Tensor, *_args: Any, **_options: Any) -> list[Tensor]:
+    return [aten.alias.default(x)]
 
 
-@_form(aten.isin.Tensor_Tensor)
+@form_of(aten.isin.Tensor_Tensor)
 def _among(x: Tensor, others: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
     found = _any(x.unsqueeze(-1) == others.reshape(math.prod(others.shape)), x.ndim)
     return found.logical_not() if invert else found
 
 
-@_form(aten.median.default)
+@form_of(aten.median.default)
 def _median(x: Tensor) -> Tensor:
     count = math.prod(x.shape)
     middle = torch.full((1,), (count - 1) // 2, dtype=torch.int64)
     return x.reshape(count).sort()[0].index_select(0, middle).reshape(())
 
 
-@_form(aten.repeat_interleave.self_Tensor, when=lambda _x, repeats, *_: repeats.ndim)
+@form_of(aten.repeat_interleave.self_Tensor, when=lambda _x, repeats, *_: repeats.ndim)
 def _repeated(x: Tensor, repeats: Tensor, dim: int | None = None, **_options: Any) -> Tensor:
     x = x.reshape(math.prod(x.shape)) if dim is None else x
     repeats = repeats.expand(x.shape[dim or 0])

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from d2trace.formats.onnx.arithmetic import floor_sizes
 from d2trace.formats.onnx.lowering import lower
 from d2trace.passes.editing import aten, calls, emit
 from d2trace.settings import ExportSettings
@@ -47,6 +48,8 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         _spell_out_sizes(module, node)
     if module.meta.get("helped"):
         lower(module)
+    for function in module.modules():
+        floor_sizes(function)
     return True
 
 

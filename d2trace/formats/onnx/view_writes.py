@@ -38,6 +38,7 @@ def remove_writes(module: fx.GraphModule) -> bool:
 def _plain(node: fx.Node) -> Any:
     packet, overload = node.target.__name__.split(".")
     name = packet.replace("__i", "__") if packet.startswith("__") else packet.removesuffix("_")
+    overload = "default" if node.target is aten.floor_divide_.Tensor else overload
     plain = getattr(getattr(aten, name, None), overload, None)
     return None if plain is None or plain._schema.is_mutable else plain
 
