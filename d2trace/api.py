@@ -38,8 +38,8 @@ from d2trace.verify.recording import record
 from d2trace.verify.reference import Reference
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
 from d2trace.verify.stages import failing_stage
-from d2trace.verify.starving import Starving
 from d2trace.verify.suite import Suite
+from d2trace.verify.twins import Twins
 
 _OF_THE_MODEL = inspect.signature(build_model).parameters
 _INT8_SIMULATED = (
@@ -257,11 +257,11 @@ def _verify(
 ) -> tuple[dict[str, Any], list[str]]:
     """The report, and notes on the record. That holds the samples in `recorded`."""
 
-    def write_twin(twin: nn.Module, elsewhere: Path) -> Manifest:
-        return _write(twin, reference, settings, elsewhere, {}, say)
+    def write_twin(twin: nn.Module, changed: ExportSettings, elsewhere: Path) -> Manifest:
+        return _write(twin, reference, changed, elsewhere, {}, lambda _message: None)
 
-    force = Starving(model, reference, manifest, settings, write_twin)
-    suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss, force)
+    twins = Twins(model, manifest, settings, write_twin)
+    suite = Suite(reference, manifest, routes_to(folder, manifest), say, settings.max_loss, twins)
     try:
         report = suite.run(samples)
         say("recording results for `verify --recorded`")

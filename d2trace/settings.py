@@ -36,8 +36,9 @@ class ExportSettings:
     skip_passes: frozenset[str] = frozenset()
     quantized: bool = False  # the model brings its own int8 scales
     examples: Callable[[], Iterable[dict[str, Any]]] = tuple  # graph inputs, to measure ranges on
-    # For verification's copies of a file: tests in the model's code, each with the outcome it gets.
+    # For verification's twins: changes to the model's code, as in tracing/edits.py.
     forced: tuple[tuple[tuple[str | int, ...], bool], ...] = ()
+    numbers: frozenset[tuple[str, int, str, int]] = frozenset()
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -83,6 +83,7 @@ class _Tracer:
     ) -> None:
         self.model, self.adapter, self.export, self.state = model, adapter, export, state
         self.skip, self.plan = settings.skip_passes, Plan(dict(settings.forced))
+        self.numbers = settings.numbers
         self.modules: set[str] = set()  # those whose code is converted
 
     def trace(self) -> Traced:
@@ -115,7 +116,7 @@ class _Tracer:
 
         with (
             ExitStack() as stack,
-            converted(self.modules),
+            converted(self.modules, self.numbers),
             rewrites_applied(self.model, self.skip, hidden_by_patches(self.model)) as used,
             overrides_applied() as overridden,
             _inside_export(self.adapter, around_the_call()) if helped else nullcontext(),
@@ -146,7 +147,7 @@ class _Tracer:
             and not is_installed(str(space.get("__file__")))
         ):
             self.modules.add(name)
-            stack.enter_context(converted([name]))
+            stack.enter_context(converted([name], self.numbers))
 
 
 def _refuse_texts(findings: Findings) -> None:

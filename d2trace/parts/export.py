@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from d2trace.settings import ExportSettings
 from d2trace.symbolic.swap import find_part
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.samples import read_samples
+from d2trace.verify.twins import Twins
 
 _SETTINGS_OF_PARTS = ("format", "target", "score_threshold", "skip_passes", "pixel_range")
 
@@ -40,10 +42,15 @@ class Subject:
     not_covered: list[str]
 
     def verify(
-        self, folder: Path, manifest: Manifest, say: Callable[[str], None], device: str = "cpu"
+        self,
+        folder: Path,
+        manifest: Manifest,
+        say: Callable[[str], None],
+        device: str = "cpu",
+        twins: Twins | None = None,
     ) -> dict[str, Any]:
         routes = routes_to(folder, manifest, device)
-        return verify_part(self.part, self.calls, manifest, routes, say, self.not_covered)
+        return verify_part(self.part, self.calls, manifest, routes, say, self.not_covered, twins)
 
 
 def check_settings(settings: ExportSettings) -> None:
@@ -93,12 +100,21 @@ def export_part(
         raise InputError(
             "a part is verified in fp32, and this one is quantized\n  Export the whole model."
         )
+    tell(*(told := [*subject.info.notes, *subject.info.reference_notes]))
+    say(f"tracing {subject.path or 'the part'}, and saving it as {settings.format}")
+    manifest = _write(subject, subject.part, settings, folder)
+    tell(*(note for note in manifest.notes if note not in told))
+    if not verify:
+        return concluded(manifest, folder, None)
+    # The part has its threshold already.
+    settings = replace(settings, score_threshold=None)
+    twins = Twins(subject.part, manifest, settings, partial(_write, subject))
+    return concluded(manifest, folder, subject.verify(folder, manifest, say, twins=twins))
+
+
+def _write(subject: Subject, part: nn.Module, settings: ExportSettings, folder: Path) -> Manifest:
     passes = passes_for(settings)
-    tell(*subject.info.notes, *subject.info.reference_notes)
-    say(f"tracing {subject.path or 'the part'}")
-    captured = capture_part(subject.part, subject.calls, passes)
-    tell(*captured.notes)
-    say(f"saving as {settings.format}")
+    captured = capture_part(part, subject.calls, passes)
     signature = captured.signature
     format_for(settings).save(Draft(captured.graph, signature, subject.info.labels, passes), folder)
 
@@ -111,4 +127,4 @@ def export_part(
     record = {"path": subject.path, "arguments": arguments, "multiples": captured.multiples}
     manifest = replace(new_manifest(folder, captured, subject.info, passes), part=record)
     manifest.write(folder)
-    return concluded(manifest, folder, subject.verify(folder, manifest, say) if verify else None)
+    return manifest

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
@@ -16,13 +19,14 @@ from d2trace.parts.axes import has_rows
 from d2trace.parts.calls import without_rows
 from d2trace.runtime.detections import Detections
 from d2trace.torch_export.noise import SEED
-from d2trace.tracing.watch import Side, sides_taken
-from d2trace.verify.branches import gaps
-from d2trace.verify.candidates import Route
+from d2trace.tracing.watch import sides_taken
+from d2trace.verify.branches import Seen, account, proven_at_export, sides_in_stand_ins, untaken
+from d2trace.verify.candidates import Route, routes_to
 from d2trace.verify.compare import compare
 from d2trace.verify.expected import Expected
 from d2trace.verify.matching import array_problem
 from d2trace.verify.reading import WithScores, spread
+from d2trace.verify.twins import Twins
 
 Arrays = dict[str, np.ndarray]
 _RENAMED = {"pred_boxes": "boxes", "proposal_boxes": "boxes", "scores": "scores"}
@@ -36,26 +40,82 @@ def verify_part(
     routes: Sequence[Route],
     say: Callable[[str], None],
     not_covered: Sequence[str] = (),
+    twins: Twins | None = None,
 ) -> dict[str, Any]:
     """Raises unless every route gives what `part` gives, in every call."""
     if rows := [spec.name for spec in manifest.inputs if has_rows(spec)]:
         calls = [*calls, without_rows(calls[-1], rows)]
-    thresholds = {name.removeprefix("fixed_"): v for name, v in manifest.thresholds.items()}
-    if hasattr(part, "post_nms_topk"):
-        thresholds = {"nms": part.nms_thresh, "max_detections": part.post_nms_topk[False]}
-    opened = {route.name: route.open() for route in routes}
-    checked, untried, taken, varied = [], list(not_covered), set[Side](), False
-    for call in calls:
+    subject, opened = _Part(part, calls, manifest), {route.name: route.open() for route in routes}
+    checked, untried, seen, varied = [], list(not_covered), dict[int, Seen](), False
+    for number, call in enumerate(calls):
         say(f"verifying on {call.title}")
         try:
-            with sides_taken(manifest.branches) as sides:
-                expected = _eager(part, call)
+            expected, seen[number] = subject.watched(call)
         except (ValueError, AssertionError, RuntimeError) as error:
             if call.title != "no rows":
                 raise
             untried.append(f"no rows, which the part itself refuses: {error}")
             continue
-        taken |= set(sides)
+        found = subject.checked(call, expected, opened)
+        varied |= any(one.size and np.ptp(one.astype(float)) > 0 for one in found.values())
+        checked.append({"name": call.title, "values": sum(one.size for one in found.values())})
+    if not varied:
+        raise VerificationError(
+            "the part gave only empty or constant results, which prove nothing\n"
+            "  Pass --sample-image with a picture in which the model finds something, or lower "
+            "--score-threshold."
+        )
+    missing = untaken(manifest.branches, seen.values())
+    if twins is None:
+        proven = proven_at_export(manifest, missing)
+    else:
+        wanted = untaken(manifest.branches, seen.values(), with_a_result=True)
+        proven = twins.prove(subject, wanted, seen, say)
+    return {
+        "passed": True,
+        "reference": "the eager part",
+        "routes": list(opened),
+        "calls": checked,
+        "notes": [],
+        "forced": account(manifest.branches, missing, proven)["forced"],
+        "not_covered": untried,
+    }
+
+
+@dataclass(frozen=True)
+class _Part:
+    """For `Twins`, a case is a place in `calls`."""
+
+    eager: nn.Module
+    calls: Sequence[Call]
+    manifest: Manifest
+
+    def watched(self, call: Call) -> tuple[Any, Seen]:
+        run, branches = partial(_eager, self.eager, call), self.manifest.branches
+        with sides_taken(branches) as sides:
+            expected = run()
+        sides |= sides_in_stand_ins(branches, self.eager, run)
+        return expected, Seen(frozenset(sides), any(one.size for one in tree_leaves(expected)))
+
+    def observe(self, case: int) -> Seen:
+        expected, seen = self.watched(self.calls[case])
+        if any(np.isnan(one).any() for one in tree_leaves(expected)):
+            raise VerificationError("the part gives NaN")
+        return seen
+
+    def compare(self, case: int, folder: Path, manifest: Manifest) -> None:
+        call, opened = (
+            self.calls[case],
+            {one.name: one.open() for one in routes_to(folder, manifest)},
+        )
+        replace(self, manifest=manifest).checked(call, _eager(self.eager, call), opened)
+
+    def checked(self, call: Call, expected: Any, opened: dict[str, Any]) -> Arrays:
+        """What the artifacts give. Raises unless each gives `expected`."""
+        part, manifest = self.eager, self.manifest
+        thresholds = {name.removeprefix("fixed_"): v for name, v in manifest.thresholds.items()}
+        if hasattr(part, "post_nms_topk"):
+            thresholds = {"nms": part.nms_thresh, "max_detections": part.post_nms_topk[False]}
         for route, artifact in opened.items():
             inputs = {name: tensor.numpy().copy() for name, tensor in tensors_of(call).items()}
             try:
@@ -71,22 +131,7 @@ def verify_part(
                     "the export does not give what the part gives\n"
                     f"  on {call.title}, run by {route}: {problem}\n  Nothing was published."
                 )
-        varied |= any(one.size and np.ptp(one.astype(float)) > 0 for one in found.values())
-        checked.append({"name": call.title, "values": sum(one.size for one in found.values())})
-    if not varied:
-        raise VerificationError(
-            "the part gave only empty or constant results, which prove nothing\n"
-            "  Pass --sample-image with a picture in which the model finds something, or lower "
-            "--score-threshold."
-        )
-    return {
-        "passed": True,
-        "reference": "the eager part",
-        "routes": list(opened),
-        "calls": checked,
-        "notes": [],
-        "not_covered": [*untried, *gaps(manifest.branches, taken)],
-    }
+        return found
 
 
 def _eager(part: nn.Module, call: Call, jitter: tuple[int, float] | None = None) -> Any:

@@ -38,6 +38,10 @@ def symbolic_override(stand_in: Function) -> Callable[[Function], Function]:
     return register
 
 
+def has_overrides() -> bool:
+    return bool(_overrides)
+
+
 @contextmanager
 def overrides_applied() -> Iterator[list[StandIn]]:
     """Put the overrides in place on this thread. Yields those that get called."""

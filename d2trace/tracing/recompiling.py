@@ -11,6 +11,29 @@ from typing import Any
 Codes = dict[CodeType, CodeType]
 
 
+class Compiler:
+    """Compiles trees in which string constants stand for objects, so that no global is needed."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.objects: dict[str, Any] = {}
+
+    def constant(self, value: Any) -> str:
+        """Source text for `value`."""
+        key = f"<d2trace {len(self.objects)}>"
+        self.objects[key] = value
+        return repr(key)
+
+    def compile(self, tree: ast.Module) -> CodeType:
+        ast.fix_missing_locations(tree)
+        return self._filled(compile(tree, self.file, "exec", dont_inherit=True))
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return value.replace(co_consts=tuple(map(self._filled, value.co_consts)))
+        return self.objects.get(value, value) if isinstance(value, str) else value
+
+
 @contextmanager
 def recompiled(
     namespaces: Sequence[dict[str, Any]], codes_for: Callable[[str, str, str], Codes]

@@ -1,81 +1,132 @@
-"""Gets the model to take both sides of each branch on data, and says where it could not."""
+"""Keeps account of the sides of branches on data: each must have been compared with eager."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-import numpy as np
+from torch import nn
 
 from d2trace.errors import VerificationError
-from d2trace.tracing.watch import Side
-from d2trace.verify.scenes import resized
+from d2trace.manifest import Manifest
+from d2trace.rewrites.registry import registered_stand_ins, rewrites_applied
+from d2trace.tracing.overrides import has_overrides, overrides_applied
+from d2trace.tracing.watch import Side, Test, sides_taken
 
-# An empty result counts as a side of no branch, so that one twin can force both kinds.
+Branches = Sequence[dict[str, Any]]
+# An empty result counts as a side of no branch, so that one twin can reach both kinds.
 WITHOUT: dict[str, Side] = {"detections": (-1, False), "segments": (-2, False)}
-_BY_A_TWIN = ", but a second export with a threshold at 1 did, and agreed"
+_OUTCOMES = {"checked": (), "and": (True,), "or": (True,)}  # the other side raises, or has no code
+_NOT_REACHED = "no image got there"
 
 
-def unusual_images(
-    smallest: np.ndarray, largest: np.ndarray, fullest: np.ndarray
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Images that are likely to hold nothing, or a great deal; the quickest first."""
-    for shade in (0, 255, 128):
-        yield "blank", np.full(smallest.shape, shade, np.uint8)
-    yield "noise", np.random.default_rng(0).integers(0, 256, smallest.shape, np.uint8)
-    yield "blank", np.full(largest.shape, 255, np.uint8)
-    height, width = largest.shape[:2]
-    for count in (3, 6):
-        tile = resized(fullest, (-(-height // count), -(-width // count)))
-        tiles = np.tile(tile, (count, count, 1))[:height, :width]
-        # Equal tiles would give equal scores.
-        fade = np.linspace(1, 0.85, height)[:, None, None] * np.linspace(1, 0.93, width)[:, None]
-        yield "mosaic", (tiles * fade).astype(fullest.dtype)
+class Seen(NamedTuple):
+    """Of one eager run."""
+
+    sides: frozenset[Side]
+    has_result: bool
 
 
-def untaken(branches: Sequence[dict[str, Any]], taken: set[Side]) -> set[Side]:
-    sides = {
-        (number, outcome)
-        for number, branch in enumerate(branches)
-        for outcome in (True, False)
-        if branch["handling"] != "checked"  # the other side raises
-    }
-    return sides - taken
+def test_of(branch: dict[str, Any]) -> Test:
+    return branch["file"], *branch["test"]
 
 
-def required(branches: Sequence[dict[str, Any]]) -> set[Side]:
+def required(branches: Branches) -> set[Side]:
     """The sides that the graph does not hold as written, so that eager must take them."""
     marked = [(n, one["must_take"]) for n, one in enumerate(branches) if "must_take" in one]
     return {(number, word == "true") for number, word in marked}
 
 
-def gaps(
-    branches: Sequence[dict[str, Any]], taken: set[Side], forced: Collection[Side] = ()
-) -> list[str]:
-    """For the report. Raises if a required side was neither taken, nor `forced` in a twin."""
-    lines = []
-    for side in sorted(untaken(branches, taken)):
-        branch, word = branches[side[0]], str(side[1]).lower()
-        place = f"{branch['file']}:{branch['line']}"
-        if side in required(branches) and side not in forced:
-            raise VerificationError(
-                "the export is right only if the code after this branch does the same for no rows "
-                f"as for an empty result, and no image made its test {word}\n"
-                f"  {place}\n    {branch['code']}\n"
-                "  Pass --sample-image with a picture in which the model finds nothing."
-            )
-        twin = _BY_A_TWIN * (side in forced)
-        lines.append(f"`{branch['code']}` at {place}, where it is {word}: no image got there{twin}")
-    return lines
+def is_for_no_rows(branches: Branches, side: Side) -> bool:
+    if side[0] < 0 or side in required(branches):
+        return True
+    return branches[side[0]].get("empty_side") == str(side[1]).lower()
 
 
-def never_empty(missing: Collection[Side], forced: Collection[Side]) -> list[str]:
-    return [
-        f"a result without {what}: no image gave one{_BY_A_TWIN * (side in forced)}"
-        for what, side in WITHOUT.items()
-        if side in missing
-    ]
+def untaken(branches: Branches, runs: Iterable[Seen], with_a_result: bool = False) -> set[Side]:
+    """A side on the way to an empty result may have left nothing to compare."""
+    sides = {
+        (number, outcome)
+        for number, branch in enumerate(branches)
+        for outcome in _OUTCOMES.get(branch["handling"], (True, False))
+    }
+    for seen in runs:
+        counts = seen.has_result or not with_a_result
+        sides -= {side for side in seen.sides if counts or is_for_no_rows(branches, side)}
+    return sides
 
 
-def unchecked(branches: Sequence[dict[str, Any]]) -> list[str]:
+def sides_in_stand_ins(branches: Branches, model: nn.Module, run: Callable[[], Any]) -> set[Side]:
+    """The graph holds the user's stand-ins, which the reference does not run."""
+    if not branches or not (registered_stand_ins() or has_overrides()):
+        return set()
+    with (
+        suppress(Exception),  # then its sides count as not reached
+        rewrites_applied(model, target_for=lambda *_: None),
+        overrides_applied(),
+        sides_taken(branches) as taken,
+    ):
+        run()
+        return taken
+    return set()
+
+
+def described(branches: Branches, side: Side) -> str:
+    if side[0] < 0:
+        return f"a result without {next(what for what in WITHOUT if WITHOUT[what] == side)}"
+    branch, word = branches[side[0]], str(side[1]).lower()
+    place = f"`{branch['code']}` at {branch['file']}:{branch['line']}"
+    if branch["handling"] in ("and", "or"):
+        return f"{place}, after the `{branch['handling']}`"
+    return f"{place}, where it is {word}"
+
+
+def proven_at_export(manifest: Manifest, sides: Collection[Side]) -> dict[Side, str]:
+    """For a later check, which makes no twins. A report of format 1 may list a side as a gap."""
+    if manifest.verification is None:
+        return {}
+    gaps = manifest.verification.get("not_covered", ())
+    texts = {side: described(manifest.branches, side) for side in sides}
+    return {
+        side: "at export"
+        for side, text in texts.items()
+        if not {f"{text}: {_NOT_REACHED}", f"{text}: no image gave one"} & {*gaps}
+    }
+
+
+def account(branches: Branches, missing: set[Side], proven: dict[Side, str]) -> dict[str, Any]:
+    """For the report. Raises if a side of a branch is `missing`, and was not `proven` otherwise."""
+    for side in sorted(missing - proven.keys()):
+        if side[0] >= 0:
+            raise VerificationError(_refusal(branches, side))
+    return {
+        "forced": [f"{described(branches, side)}: {proven[side]}" for side in sorted(proven)],
+        "not_covered": [
+            f"{described(branches, side)}: no image gave one"
+            for side in sorted(missing - proven.keys())
+        ],
+    }
+
+
+def _refusal(branches: Branches, side: Side) -> str:
+    branch, word = branches[side[0]], str(side[1]).lower()
+    place = f"  {branch['file']}:{branch['line']}\n    {branch['code']}"
+    if side in required(branches):
+        return (
+            "the export is right only if the code after this branch does the same for no rows "
+            f"as for an empty result, and no image made its test {word}\n{place}\n"
+            "  Pass --sample-image with a picture in which nothing passes that test."
+        )
+    what = f"made this test {word}"
+    if branch["handling"] in ("and", "or"):
+        what = f"got past this `{branch['handling']}`"
+    return (
+        f"a side of a branch has not been compared with your model: no image {what}, and it "
+        f"could not be forced\n{place}\n"
+        "  Export with a --sample-image that gets there, or take the side out if none can."
+    )
+
+
+def unchecked(branches: Branches) -> list[str]:
     """Notes for a graph that is not verified, on what only verification would have shown."""
     return [
         f"the graph assumes that the code after `{branch['code']}` ({branch['file']}:"

@@ -17,6 +17,7 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     if "provider" in report:
         lines.insert(1, "on {device}, by {provider}, in {precision}".format_map(report))
     lines += [f"note: {note}" for note in report["notes"] if note not in told]
+    lines += [f"no image reached {side}" for side in report.get("forced", ())]
     lines += [f"not covered: {gap}" for gap in report.get("not_covered", ())]
     return "\n  ".join(lines)
 

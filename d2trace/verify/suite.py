@@ -1,6 +1,6 @@
 """Chooses the cases, has a judge weigh each, and writes the report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,27 +9,29 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
-from d2trace.verify.branches import WITHOUT, gaps, never_empty, untaken, unusual_images
+from d2trace.verify.branches import WITHOUT, Seen, account, proven_at_export, untaken
 from d2trace.verify.candidates import Route
 from d2trace.verify.cases import Case
 from d2trace.verify.judges import judge_for
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import scenes
 from d2trace.verify.trials import Bench, Refused
+from d2trace.verify.twins import Twins
+from d2trace.verify.unusual import blanks, cut_outs, unusual_images
 
 _MORE_SAMPLES = "Pass --sample-image with a picture in which the model finds something."
+_TRIES_FOR_ONE = 6  # thresholds
 
 
 class _Summary(NamedTuple):
     """Of the reference's result for a case."""
 
     scores: np.ndarray
+    best_box: np.ndarray | None
     pixels: int
     segments: int
-
-
-def _summary(expected: Expected) -> _Summary:
-    return _Summary(expected.scores, expected.network_pixels, len(expected.segments or ()))
+    has_two_labels: bool
+    seen: Seen
 
 
 class Suite:
@@ -42,12 +44,12 @@ class Suite:
         routes: Sequence[Route],
         progress: Callable[[str], None],
         max_loss: float | None = None,
-        force: Callable[[set[Side], np.ndarray], set[Side]] | None = None,
+        twins: Twins | None = None,
     ) -> None:
-        self.manifest, self.progress, self.force = manifest, progress, force
+        self.manifest, self.progress, self.twins = manifest, progress, twins
         self.signature = Signature.of(manifest)
         self.bench = Bench(reference, self.signature, manifest.batch, routes)
-        self.bench.branches, self.taken = manifest.branches, set[Side]()
+        self.bench.branches = manifest.branches
         self.judge, self.at_depth = judge_for(manifest, max_loss), reference.info.rule.at_depth
         self.notes = list(dict.fromkeys(reference.info.reference_notes))
         self.not_covered: list[str] = []
@@ -65,22 +67,15 @@ class Suite:
         if not self.seen:
             raise VerificationError(f"{self.not_covered[-1]}\n  {_MORE_SAMPLES}")
         if self.signature.names("detection"):
-            if "score" in self.manifest.thresholds:
-                self._move_the_threshold()
-            if not any(row["detections"] for row in self.rows):
-                raise VerificationError(
-                    f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
-                )
-            self._try_for_nothing("detections", lambda seen: len(seen.scores))
-            self._note_the_limit()
+            self._vary_the_count()
+        if "semantic" in self.signature.names():
+            self._insist(lambda one: one.has_two_labels, "gives every pixel the same label in")
         if "panoptic" in self.signature.names():
-            if not any(seen.segments for seen in self.seen.values()):
-                self.not_covered.append("the panoptic merge: no image gave a segment")
-            self._try_for_nothing("segments", lambda seen: seen.segments)
-        self._try_both_sides()
-        self._force_the_rest()
+            self._insist(lambda one: one.segments > 0, "gives no panoptic segment for")
+            self._try_for_nothing("segments", lambda one: not one.segments)
+        sides = self._compare_every_side()
         figures = self.judge.report()
-        self.not_covered += figures.pop("not_covered", ())
+        self.not_covered += [*sides["not_covered"], *figures.pop("not_covered", ())]
         return {
             "passed": True,
             "reference": "eager detectron2",
@@ -89,8 +84,20 @@ class Suite:
             "detections": sum(row["detections"] for row in self.rows),
             **figures,
             "notes": self.notes,
+            "forced": sides["forced"],
             "not_covered": self.not_covered,
         }
+
+    def _summary(self, expected: Expected) -> _Summary:
+        boxes, labels = expected.outputs.get("boxes"), expected.semantic
+        return _Summary(
+            expected.scores,
+            boxes[expected.scores.argmax()] if boxes is not None and len(expected) else None,
+            expected.network_pixels,
+            len(expected.segments or ()),
+            labels is not None and (expected.label_count == 1 or labels.min() < labels.max()),
+            self.bench.seen(expected),
+        )
 
     def _check(self, case: Case, known: Expected | None = None) -> None:
         self.progress(f"verifying on {case}")
@@ -98,11 +105,10 @@ class Suite:
         routes: dict[str, None] = {}
         try:
             for trial in self.bench.trials(case, known):
-                count = self.judge.weigh(trial)
-                self.taken |= trial.expected.sides
-                compared.setdefault(trial.slot, count)
+                compared.setdefault(trial.slot, self.judge.weigh(trial))
                 routes[trial.route] = None
-                self.seen.setdefault(case, _summary(trial.expected))
+                if case not in self.seen:
+                    self.seen[case] = self._summary(trial.expected)
         except Refused as refusal:
             self.not_covered.append(str(refusal))
             return
@@ -110,21 +116,69 @@ class Suite:
         row |= {} if case.threshold is None else {"threshold": case.threshold}
         self.rows.append({**row, "detections": sum(compared.values()), "routes": [*routes]})
 
+    def _check_if(self, case: Case, is_new: Callable[[_Summary], Any]) -> None:
+        """Spares the export an image that shows nothing new."""
+        try:
+            expected = self.bench.expected(case)
+        except Exception:  # `trials` says what that means
+            return self._check(case)
+        if is_new(self._summary(expected)):
+            self._check(case, expected)
+
+    def _find(self, shows: Callable[[_Summary], bool], images: Iterable[tuple[str, Any]]) -> bool:
+        """Goes through `images` until some case `shows` what is wanted."""
+        for name, image in images:
+            if any(map(shows, self.seen.values())):
+                break
+            self._check_if(Case(name, self.at_depth(image)), shows)
+        return any(map(shows, self.seen.values()))
+
     def _quickest(self, least: int = 0) -> Case | None:
         """The quickest case so far that has `least` different scores."""
-        able = [case for case, seen in self.seen.items() if len(set(seen.scores)) >= least]
+        able = [case for case, one in self.seen.items() if len(set(one.scores)) >= least]
         return min(able, key=lambda case: self.seen[case].pixels, default=None)
 
+    def _smallest(self) -> np.ndarray:
+        return min(self.seen, key=lambda case: self.seen[case].pixels).image
+
+    def _unusual(self) -> Iterable[tuple[str, np.ndarray]]:
+        largest = max(self.seen, key=lambda case: self.seen[case].pixels)
+        fullest = max(self.seen, key=lambda case: len(self.seen[case].scores))
+        return unusual_images(self._smallest(), largest.image, fullest.image)
+
+    def _insist(self, shows: Callable[[_Summary], bool], otherwise: str) -> None:
+        if not self._find(shows, self._unusual()):
+            raise VerificationError(
+                f"the model {otherwise} every image, so nothing is proven\n  {_MORE_SAMPLES}"
+            )
+
+    def _vary_the_count(self) -> None:
+        if "score" in self.manifest.thresholds:
+            self._move_the_threshold()
+        if not any(row["detections"] for row in self.rows):
+            raise VerificationError(
+                f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
+            )
+        self._try_for_one()
+        self._try_for_nothing("detections", lambda one: not len(one.scores))
+        limit = self.manifest.thresholds.get("max_detections", -1)
+        if limit > 0 and not self._reached_limit():
+            most = max(len(one.scores) for one in self.seen.values())
+            self.not_covered.append(f"the limit of {limit} detections: no case gave over {most}")
+
+    def _reached_limit(self) -> bool:
+        limit = self.manifest.thresholds.get("max_detections", -1)
+        return any(len(one.scores) >= limit > 0 for one in self.seen.values())
+
     def _move_the_threshold(self) -> None:
-        quickest = self._quickest()
-        assert quickest is not None
+        smallest = self._smallest()
         if not self._quickest(1):
             self.notes.append(
                 "the model found nothing in any image, so its best candidates were compared "
                 "before the score threshold"
             )
         if not self._reached_limit():
-            self._check(*self._lowered(quickest.image))
+            self._check(*self._lowered(smallest))
         if varied := self._quickest(2):
             # In the widest gap among the middle scores, where rounding decides nothing.
             scores = np.unique(self.seen[varied].scores)
@@ -133,7 +187,7 @@ class Suite:
             gap = int(np.diff(scores).argmax())
             cut = float(np.clip(scores[gap : gap + 2].mean(), 0, 1))
             self._check(Case("a higher threshold", varied.image, cut))
-        self._check(Case("no detections", quickest.image, 1.0))
+        self._check(Case("no detections", smallest, 1.0))
 
     def _lowered(self, image: np.ndarray) -> tuple[Case, Expected | None]:
         """A threshold that fills the limit, but spares the export a search through every box."""
@@ -146,58 +200,65 @@ class Suite:
             return everything, expected
         return Case(everything.name, image, max(0.0, float(expected.scores.min()) / 2)), None
 
-    def _try_for_nothing(self, what: str, count: Callable[[_Summary], int]) -> None:
-        quickest = self._quickest()
-        assert quickest is not None
-        for shade in (0, 255, 128):
-            if not all(map(count, self.seen.values())):
-                return
-            blank = Case("blank", self.at_depth(np.full(quickest.image.shape, shade, np.uint8)))
-            try:
-                expected = self.bench.expected(blank)
-            except Exception:
-                self._check(blank)
-                continue
-            if not count(_summary(expected)):
-                return self._check(blank, expected)
-        self.never_empty.add(WITHOUT[what])
+    def _try_for_one(self) -> None:
+        """An axis of length one is squeezed and broadcast as no other is."""
 
-    def _try_both_sides(self) -> None:
-        branches, quickest = self.manifest.branches, self._quickest()
-        assert quickest is not None
-        largest = max(self.seen, key=lambda case: self.seen[case].pixels)
-        fullest = max(self.seen, key=lambda case: len(self.seen[case].scores))
-        for name, image in unusual_images(quickest.image, largest.image, fullest.image):
-            if not (wanted := untaken(branches, self.taken)):
-                return
-            case = Case(name, self.at_depth(image))
+        def is_one(one: _Summary) -> bool:
+            return len(one.scores) == 1
+
+        if any(map(is_one, self.seen.values())):
+            return
+        ties = {
+            c: np.count_nonzero(s.scores == s.scores.max())
+            for c, s in self.seen.items()
+            if len(s.scores)
+        }
+        case = min(ties, key=lambda case: (ties[case] > 1, self.seen[case].pixels))
+        if "score" in self.manifest.thresholds:
+            self._raise_to_one(case)
+        box = self.seen[case].best_box
+        if not self._find(is_one, () if box is None else cut_outs(case.image, box)):
+            self.not_covered.append("a result with exactly one detection: no image gave one")
+
+    def _raise_to_one(self, start: Case) -> None:
+        """By halving, as a model may change its scores after the threshold."""
+        low, high, scores = 0.0, 1.0, self.seen[start].scores
+        for _ in range(_TRIES_FOR_ONE):
+            cut = float(np.sort(scores)[-2:].mean()) if len(scores) else high
+            cut = cut if low < cut < high else (low + high) / 2
+            case = Case("one detection", start.image, cut)
             try:
                 expected = self.bench.expected(case)
             except Exception:  # `trials` says what that means
-                self._check(case)
-                continue
-            if expected.sides & wanted:
-                self._check(case, expected)
+                return self._check(case)
+            if len(scores := expected.scores) == 1:
+                return self._check(case, expected)
+            low, high = (cut, high) if len(scores) else (low, cut)
 
-    def _force_the_rest(self) -> None:
-        branches, quickest = self.manifest.branches, self._quickest()
-        assert quickest is not None
-        forced: set[Side] = set()
-        if missing := untaken(branches, self.taken) | self.never_empty:
-            if self.force is not None:
-                self.progress("trying higher thresholds, for what no image reached")
-                forced = self.force(missing, quickest.image)
-            elif self.manifest.verification:  # it was taken or forced at export
-                branches = [{k: v for k, v in one.items() if k != "must_take"} for one in branches]
-        self.not_covered += gaps(branches, self.taken, forced)
-        self.not_covered += never_empty(self.never_empty, forced)
+    def _try_for_nothing(self, what: str, is_empty: Callable[[_Summary], bool]) -> None:
+        if not self._find(is_empty, blanks(self._smallest())):
+            self.never_empty.add(WITHOUT[what])
 
-    def _reached_limit(self) -> bool:
-        limit = self.manifest.thresholds.get("max_detections", -1)
-        return any(len(seen.scores) >= limit > 0 for seen in self.seen.values())
+    def _untaken(self, *more: _Summary, with_a_result: bool = True) -> set[Side]:
+        runs = [one.seen for one in (*self.seen.values(), *more)]
+        return untaken(self.manifest.branches, runs, with_a_result)
 
-    def _note_the_limit(self) -> None:
-        limit = self.manifest.thresholds.get("max_detections", -1)
-        if limit > 0 and not self._reached_limit():
-            most = max(len(seen.scores) for seen in self.seen.values())
-            self.not_covered.append(f"the limit of {limit} detections: no case gave over {most}")
+    def _compare_every_side(self) -> dict[str, Any]:
+        def is_new(one: _Summary) -> bool:
+            return any(
+                self._untaken(one, with_a_result=kind) < self._untaken(with_a_result=kind)
+                for kind in (True, False)
+            )
+
+        for name, image in self._unusual():
+            if not self._untaken():
+                break
+            self._check_if(Case(name, self.at_depth(image)), is_new)
+        missing = self._untaken(with_a_result=False) | self.never_empty
+        if self.twins is None:
+            proven = proven_at_export(self.manifest, missing)
+        else:
+            quickest_first = sorted(self.seen, key=lambda case: self.seen[case].pixels)
+            cases = {case: self.seen[case].seen for case in quickest_first}
+            proven = self.twins.prove(self.bench, missing | self._untaken(), cases, self.progress)
+        return account(self.manifest.branches, missing, proven)

@@ -3,18 +3,23 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from d2trace.capture.threshold import threshold_moved
 from d2trace.errors import InputError, VerificationError
+from d2trace.manifest import Manifest
 from d2trace.runtime.detections import Detections
 from d2trace.signature import Signature
 from d2trace.tracing.source import own_place
 from d2trace.tracing.watch import sides_taken
-from d2trace.verify.candidates import Route
+from d2trace.verify.branches import WITHOUT, Seen, sides_in_stand_ins
+from d2trace.verify.candidates import Route, routes_to
 from d2trace.verify.cases import Case, Mismatch, Trial
+from d2trace.verify.judges import judge_for
 from d2trace.verify.reference import Expected, Reference
 from d2trace.verify.scenes import companions
 
@@ -38,13 +43,41 @@ class Bench:
 
     def expected(self, case: Case, jitter: tuple[int, float] | None = None) -> Expected:
         side_inputs = self.signature.side_examples(case.image)
-        with (
-            threshold_moved(self.reference.model, case.threshold),
-            sides_taken(self.branches) as taken,
-        ):
-            expected = self.reference(case.image, jitter=jitter, **side_inputs)
+        run = partial(self.reference, case.image, jitter=jitter, **side_inputs)
+        with threshold_moved(self.reference.model, case.threshold):
+            with sides_taken(self.branches) as taken:
+                expected = run()
+            taken |= sides_in_stand_ins(self.branches, self.reference.model, run)
         expected.sides = frozenset(taken)
         return expected
+
+    def seen(self, expected: Expected) -> Seen:
+        has_result = bool(len(expected)) or not self.signature.names("detection")
+        sides = {*expected.sides, *[WITHOUT["detections"]] * (not has_result)}
+        sides |= set() if expected.segments else {WITHOUT["segments"]}
+        return Seen(frozenset(sides), has_result)
+
+    @property
+    def eager(self) -> nn.Module:
+        return self.reference.model
+
+    def observe(self, case: Case) -> Seen:
+        expected = self.expected(case)
+        if not all(np.isfinite(output).all() for output in expected.outputs.values()):
+            raise Refused("the model gives NaN or infinity")
+        return self.seen(expected)
+
+    def compare(self, case: Case, folder: Path, manifest: Manifest) -> None:
+        """With another file than the one that `routes` open."""
+        bench = Bench(self.reference, self.signature, self.batch, routes_to(folder, manifest))
+        judge = judge_for(manifest)
+        try:
+            for trial in bench.trials(case):
+                judge.weigh(trial)
+                if bool(len(trial.found)) != bool(len(trial.expected)):  # a lossy judge allows it
+                    raise VerificationError(f"the export and the model differ on {trial.where}")
+        except Refused as refusal:
+            raise VerificationError(str(refusal)) from refusal
 
     def first_route(self) -> Route:
         """As `routes[0]`, but it opens nothing again that is open."""

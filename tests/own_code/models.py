@@ -167,11 +167,13 @@ class WritesOnOneSide(Spots):
 class EmptySideInPython(Spots):
     """The sides cannot be joined, but one is only for no rows."""
 
-    def finish(self, found, one):
-        steps = []
+    def steps(self, found):
         if len(found):
-            steps.append(0.5)
-        for step in steps:
+            return [0.5]
+        return []
+
+    def finish(self, found, one):
+        for step in self.steps(found):
             found.scores = found.scores * step
         return found
 
@@ -224,39 +226,33 @@ class TwoGuardedThresholds(NeverEmptyWithAThreshold):
 class FallsBackInPython(NeverEmptyWithAThreshold):
     """Its side for no rows finds something, which the other side would not."""
 
-    def finish(self, found, one):
+    def parts(self, found):
         parts = [found[found.scores > self.score_thr]]
         if len(parts[0]) == 0:
             parts.append(found[:1])
-        return Instances.cat(parts)
+        return parts
+
+    def finish(self, found, one):
+        return Instances.cat(self.parts(found))
 
 
-class CrowdedInPython(Spots):
+class ListOnOneSide(Spots):
     def finish(self, found, one):
         steps = []
-        if len(found) > 30:  # refused
+        if len(found) > 30:
             steps.append(0.5)
         for step in steps:
             found.scores = found.scores * step
         return found
 
 
-class AllKept(Spots):
-    """The test holds for no rows, but not only then."""
-
+class TextOnOneSide(Spots):
     def finish(self, found, one):
         kept, order = found[found.scores > 0.85], "score"
-        if len(kept) == len(found):  # refused
+        if len(kept) == len(found):
             order = "class"
-        return kept[(kept.scores if order == "score" else kept.pred_classes).argsort()]
-
-
-class EmptySideBranchesAgain(Spots):
-    def finish(self, found, one):
-        remarks = []
-        if len(found) == 0:  # refused
-            remarks.append(1 if one["image"].max() > 100 else 2)
-        return found[: 50 + len(remarks)]
+        kept.extra = kept.scores if order == "score" else kept.pred_classes.float()
+        return kept
 
 
 class SetsThroughAClosure(Spots):
@@ -267,7 +263,7 @@ class SetsThroughAClosure(Spots):
             nonlocal scale
             scale = 0.5
 
-        if len(found) > 30:  # refused
+        if len(found) > 30:
             halve()
         found.scores = found.scores * scale
         return found
@@ -276,16 +272,57 @@ class SetsThroughAClosure(Spots):
 class KeyOnOneSide(Spots):
     def finish(self, found, one):
         more = {}
-        if len(found) > 30:  # refused
+        if len(found) > 30:
             more["scores"] = found.scores / 2
         found.scores = more.get("scores", found.scores)
         return found
+
+
+class CrowdedInPython(EmptySideInPython):
+    def steps(self, found):
+        if len(found) > 30:  # refused
+            return [0.5]
+        return []
+
+
+class AllKept(EmptySideInPython):
+    """The test holds for no rows, but not only then."""
+
+    def steps(self, found):
+        if len(found[found.scores > 0.85]) == len(found):  # refused
+            return [0.5]
+        return []
+
+
+class EmptySideBranchesAgain(EmptySideInPython):
+    def steps(self, found):
+        if len(found) == 0:  # refused
+            return [1 if found.image_size[0] > 100 else 2]
+        return []
 
 
 class Unreachable(Spots):
     def finish(self, found, one):
         if found.scores.sum() > 1000:
             found.scores = found.scores / 2
+            if len(found) > 500 and found.scores.max() > 0.1:
+                found.scores = found.scores - 0.125
+        return found
+
+
+class CapsAtThreeHundred(Spots):
+    """Forcing the test is not enough: the side needs as many rows as the test promises."""
+
+    def finish(self, found, one):
+        if len(found) > 300:
+            found = found[found.scores.topk(300).indices]
+        return found
+
+
+class CannotBeForced(Spots):
+    def finish(self, found, one):
+        if found.scores.sum() > 1000:
+            found.scores = found.scores * found.scores[999]
         return found
 
 

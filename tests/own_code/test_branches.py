@@ -4,7 +4,7 @@ import pytest
 
 import d2trace
 from tests.own_code import models
-from tests.own_code.following import counts_found, exported
+from tests.own_code.following import counts_found, counts_traced, exported
 
 
 @pytest.mark.parametrize("format", ["graphmodule", "torchscript", "onnx", "openvino"])
@@ -39,12 +39,12 @@ def test_a_side_for_no_rows_may_be_dropped_once_eager_has_taken_it(tmp_path):
 
 def test_any_of_a_mask_is_a_test_for_no_rows(tmp_path):
     model, manifest = exported(models.ClassByClass, tmp_path, "onnx")
-    assert [one["handling"] for one in manifest.branches] == ["empty side dropped", "conditional"]
+    assert [one["handling"] for one in manifest.branches] == ["conditional"] * 2
     assert counts_found(model, tmp_path, [0, 48]) == [0, 36]
 
 
 def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
-    with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*finds nothing"):
+    with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*nothing passes"):
         exported(models.NeverEmpty, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     _, unverified = exported(models.NeverEmpty, tmp_path / "out", verify=False)
@@ -53,22 +53,20 @@ def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
 
 def test_a_threshold_is_raised_in_a_twin_to_force_the_dropped_side(tmp_path):
     model, manifest = exported(models.NeverEmptyWithAThreshold, tmp_path)
-    assert "a second export with a threshold at 1" in manifest.verification["not_covered"][-1]
+    assert manifest.verification["forced"][-1].endswith("where it is false: `score_thr` at 1")
     assert model.score_thr == 0.1 and counts_found(model, tmp_path, [0]) == [1]
 
 
 def test_the_empty_result_is_forced_for_a_threshold_of_the_models_own(tmp_path):
     _, manifest = exported(models.NeverEmptyWithoutABranch, tmp_path, "onnx")
     assert manifest.branches == []
-    (gap,) = manifest.verification["not_covered"]
-    assert "without detections" in gap and "a second export with a threshold at 1" in gap
+    assert manifest.verification["forced"] == ["a result without detections: `score_thr` at 1"]
 
 
 def test_each_guard_is_reached_by_the_twin_with_its_threshold(tmp_path):
     _, manifest = exported(models.TwoGuardedThresholds, tmp_path, "onnx")
-    gaps = manifest.verification["not_covered"]
-    assert len(manifest.branches) == 2 and len(gaps) == 3
-    assert all(gap.endswith("a threshold at 1 did, and agreed") for gap in gaps)
+    changes = [line.rpartition(": ")[2] for line in manifest.verification["forced"]]
+    assert changes == ["`nms_thresh` at 1", "`score_thr` at 1", "`nms_thresh` at 1"]
 
 
 def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
@@ -77,18 +75,17 @@ def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain", "SetsThroughAClosure", "KeyOnOneSide"],
+    "name", ["ListOnOneSide", "TextOnOneSide", "SetsThroughAClosure", "KeyOnOneSide"]
 )
+def test_sides_that_differ_in_python_take_in_the_rest_of_the_function(name):
+    model = models.built(getattr(models, name))
+    assert all(counts_traced(model, [0, 1, 30, 31, 48])[2:])
+
+
+@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain"])
 def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
     with pytest.raises(d2trace.TraceError, match=r"(?s)cannot be joined.*models.py:\d+.*# refused"):
         d2trace.trace(models.built(getattr(models, name)))
-
-
-def test_a_side_that_no_image_reached_is_reported(tmp_path):
-    _, manifest = exported(models.Unreachable, tmp_path)
-    (gap,) = manifest.verification["not_covered"]
-    assert "if found.scores.sum() > 1000:" in gap and "where it is true" in gap
 
 
 def test_a_side_that_raises_becomes_a_check(tmp_path):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from d2trace.tracing.recompiling import Compiler
+
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
@@ -164,51 +166,29 @@ def _free_names(closures: list[Any]) -> set[str]:
     return free
 
 
-class Compiler:
-    """Compiles trees in which string constants stand for objects, so that no global is needed."""
-
-    def __init__(self, file: str) -> None:
-        self.file = file
-        self.objects: dict[str, Any] = {}
-
-    def constant(self, value: Any) -> str:
-        """Source text for `value`."""
-        key = f"<d2trace {len(self.objects)}>"
-        self.objects[key] = value
-        return repr(key)
-
-    def compile(self, tree: ast.Module) -> CodeType:
-        ast.fix_missing_locations(tree)
-        return self._filled(compile(tree, self.file, "exec", dont_inherit=True))
-
-    def _filled(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return value.replace(co_consts=tuple(map(self._filled, value.co_consts)))
-        return self.objects.get(value, value) if isinstance(value, str) else value
-
-    def run(self, blocks: Blocks, outcome: bool, frame: FrameType, given: dict[str, Any]) -> Any:
-        """Run one side with the variables `given`. Returns its results by name, "" for `return`."""
-        code = frame.f_code
-        arguments = [name for name in code.co_varnames[: code.co_argcount] if name in given]
-        others = "".join(f"{name}, " for name in given if name not in arguments)
-        unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in given]
-        tree: Any = ast.parse(
-            f"class {blocks.class_name or '_'}:\n"  # for the spelling of private names
-            f" def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
-            f"  if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"
-            "  for _d2trace_once in (0,): pass\n"
-            f"  return {'None' if blocks.returns else '_d2trace_locals()'}"
-        )
-        loop = tree.body[0].body[0].body[1]
-        loop.body = blocks.sides[outcome] or loop.body
-        side = _inner(_inner(self.compile(tree)))
-        names = {
-            key: getattr(code, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
-        }
-        left = FunctionType(side.replace(**names), frame.f_globals)(**given, _d2trace_locals=locals)
-        if blocks.returns:
-            return {"": left}
-        return {name: left[name] for name in blocks.results if name in left}
+def run_side(
+    compiler: Compiler, blocks: Blocks, outcome: bool, frame: FrameType, given: dict[str, Any]
+) -> Any:
+    """Run one side with the variables `given`. Returns its results by name, "" for `return`."""
+    code = frame.f_code
+    arguments = [name for name in code.co_varnames[: code.co_argcount] if name in given]
+    others = "".join(f"{name}, " for name in given if name not in arguments)
+    unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in given]
+    tree: Any = ast.parse(
+        f"class {blocks.class_name or '_'}:\n"  # for the spelling of private names
+        f" def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
+        f"  if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"
+        "  for _d2trace_once in (0,): pass\n"
+        f"  return {'None' if blocks.returns else '_d2trace_locals()'}"
+    )
+    loop = tree.body[0].body[0].body[1]
+    loop.body = blocks.sides[outcome] or loop.body
+    side = _inner(_inner(compiler.compile(tree)))
+    names = {key: getattr(code, key) for key in ("co_name", "co_qualname") if hasattr(code, key)}
+    left = FunctionType(side.replace(**names), frame.f_globals)(**given, _d2trace_locals=locals)
+    if blocks.returns:
+        return {"": left}
+    return {name: left[name] for name in blocks.results if name in left}
 
 
 def _inner(code: CodeType) -> CodeType:

@@ -18,9 +18,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from d2trace.torch_export import hooks
-from d2trace.torch_export.branches.blocks import FUNCTIONS, Blocks, Compiler, blocks_of, own_nodes
+from d2trace.torch_export.branches.blocks import FUNCTIONS, Blocks, blocks_of, own_nodes
 from d2trace.torch_export.branches.site import Site
-from d2trace.tracing.recompiling import changed_codes, recompiled
+from d2trace.tracing.edits import Number, with_numbers
+from d2trace.tracing.recompiling import Compiler, changed_codes, recompiled
+from d2trace.tracing.watch import short_path, span_of
 
 _OUTCOME = "_d2trace_outcome"
 _READS_ITS_FRAME = {"locals", "eval", "exec"}
@@ -38,15 +40,20 @@ def modules_near(functions: Iterable[FunctionType]) -> set[str]:
     return names
 
 
-def converted(module_names: Collection[str]) -> AbstractContextManager[None]:
+def converted(
+    module_names: Collection[str], numbers: frozenset[Number]
+) -> AbstractContextManager[None]:
     namespaces = [vars(sys.modules[name]) for name in module_names if name in sys.modules]
-    return recompiled(namespaces, _convert)
+    return recompiled(namespaces, functools.partial(_convert, numbers))
 
 
 @functools.lru_cache(maxsize=512)
-def _convert(source: str, file: str, module_name: str) -> dict[CodeType, CodeType]:
+def _convert(
+    numbers: frozenset[Number], source: str, file: str, module_name: str
+) -> dict[CodeType, CodeType]:
     def change(tree: ast.Module) -> CodeType:
         compiler = Compiler(file)
+        with_numbers(tree, short_path(file, module_name), numbers)
         _Converter(compiler, module_name).visit(tree)
         return compiler.compile(tree)
 
@@ -98,7 +105,7 @@ class _Converter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> Any:
         blocks = self.blocks[node]
         site = self._site(node.test, node.body, blocks)
-        test = self._truth(node.test, site)
+        test = self._truth(node.test)
         for statement in (*node.body, *node.orelse):
             self.visit(statement)
         lines = _forking(site, blocks)
@@ -117,7 +124,7 @@ class _Converter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         site = self._site(node.test, [])
-        node.test = _call(site, "check", node.test, self._truth(node.test, site))
+        node.test = _call(site, "check", node.test, self._truth(node.test))
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
@@ -125,15 +132,15 @@ class _Converter(ast.NodeTransformer):
             return self.generic_visit(node)
         site = self._site(node.test, [node.body])
         sides = _lambda(self.visit(node.body)), _lambda(self.visit(node.orelse))
-        return _call(site, "choose", node, self._truth(node.test, site), *sides)
+        return _call(site, "choose", node, self._truth(node.test), *sides)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        return self._truth(node, self._site(node, []), is_test=False)
+        return self._truth(node, is_test=False)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if not isinstance(node.op, ast.Not):
             return self.generic_visit(node)
-        return _call(self.hooks, "as_bool", node, self._truth(node, self._site(node, [])))
+        return _call(self.hooks, "as_bool", node, self._truth(node))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         terms, first = [node.left, *node.comparators], type(node.ops[0])
@@ -186,17 +193,23 @@ class _Converter(ast.NodeTransformer):
     def _plain(self, node: Any) -> Any:
         return _call(self.hooks, "plain", node, node)
 
-    def _truth(self, node: Any, site: str, is_test: bool = True) -> Any:
+    def _truth(self, node: Any, is_test: bool = True) -> Any:
         """`and`, `or` and `not` ask for truth values too."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return _call(self.hooks, "negate", node, self._truth(node.operand, site))
+            return _call(self.hooks, "negate", node, self._truth(node.operand))
         if not isinstance(node, ast.BoolOp):
             return self.visit(node)
         if not _fits_in_lambda(node):
             return self.generic_visit(node)
-        *firsts, result = (self._truth(v, site) if is_test else self.visit(v) for v in node.values)
+        # The parts of a chained comparison all stand at one place, and are no branches to list.
+        is_chain = span_of(node.values[0]) == span_of(node)
+        sites = [
+            self._site(value, [] if is_chain else node.values[position + 1 :])
+            for position, value in enumerate(node.values[:-1])
+        ]
+        *firsts, result = map(self._truth if is_test else self.visit, node.values)
         options = ast.Constant(isinstance(node.op, ast.And)), ast.Constant(is_test)
-        for value in firsts[::-1]:
+        for site, value in zip(sites[::-1], firsts[::-1]):
             result = _call(site, "connect", node, value, _lambda(result), *options)
         return result
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from d2trace.torch_export import hooks, numbers
-from d2trace.torch_export.branches.blocks import Blocks, Compiler
+from d2trace.torch_export.branches.blocks import Blocks, run_side
 from d2trace.torch_export.branches.facts import side_without_rows
 from d2trace.torch_export.branches.fork import LOST, STATE, Joined, Side, fact_of, fork, sizes_of
 from d2trace.torch_export.branches.markers import branches_of
@@ -22,6 +22,7 @@ from d2trace.torch_export.branches.reach import roots_of
 from d2trace.torch_export.branches.rows import rows_elsewhere
 from d2trace.torch_export.findings import Findings, TraceAgain, Visit, findings_now
 from d2trace.tracing.probes import assert_fx_safe
+from d2trace.tracing.recompiling import Compiler
 from d2trace.tracing.source import Place
 from d2trace.tracing.watch import short_path, span_of
 
@@ -70,7 +71,7 @@ class Site:
 
     def _test(self, value: Any) -> Any:
         test, findings = _truth(value), findings_now()
-        forced = findings.plan.forced if findings else {}
+        forced = findings.plan.forced if findings and self.spans["body"] else {}
         if (outcome := forced.get((self.file, *self.spans["test"]))) is None:
             return test
         if isinstance(test, bool):
@@ -115,7 +116,7 @@ class Site:
         findings, branches = _findings(), branches_of(sizes_of(test))
         given = {n: v for n, v in frame.f_locals.items() if not n.startswith("_d2trace_")}
         before = len(branches)
-        left = self.compiler.run(blocks, outcome, frame, given)
+        left = run_side(self.compiler, blocks, outcome, frame, given)
         if len(branches) > before and blocks.written[outcome] and not self.goes_to_end():
             findings.several_cases.add((self, outcome))
         lost = {name for name, visit, _ in findings.unset if visit.site.compiler is self.compiler}
@@ -139,7 +140,7 @@ class Site:
 
     def connect(self, value: Any, second: Callable[[], Any], is_and: bool, is_test: bool) -> Any:
         """`value and second()`, or `value or second()`."""
-        if isinstance(test := _truth(value), bool):
+        if isinstance(test := self._test(value), bool):
             return second() if test == is_and else value
         seen = []
 
@@ -155,6 +156,8 @@ class Site:
         outer = set(sizes_of(test).var_to_range)
         sides = (evaluated, skipped) if is_and else (skipped, evaluated)
         result = self._fork(test, *sides, sys._getframe(1), (second,), listed=False).values[""]
+        if self.spans["body"]:
+            self._entry()["handling"] = "and" if is_and else "or"
         if not (is_test or isinstance(value, torch.SymBool)):
             return result
         # Where it can be said in sizes, say it so: the sides then know it, and the above is unused.
@@ -220,6 +223,10 @@ class Site:
     def _code(self) -> str:
         return linecache.getline(self.compiler.file, self.line).strip()
 
+    def _entry(self) -> dict[str, Any]:
+        entry = {"file": self.file, "line": self.line, "code": self._code(), **self.spans}
+        return _findings().branches.setdefault(self, entry)
+
     def _report(
         self,
         handling: str,
@@ -228,8 +235,7 @@ class Site:
         must_take: bool | None = None,
         with_rows_elsewhere: bool = False,
     ) -> None:
-        entry = {"file": self.file, "line": self.line, "code": self._code(), **self.spans}
-        entry = _findings().branches.setdefault(self, entry)
+        entry = self._entry()
         entry["handling"] = handling
         if (empty_side := side_without_rows(sizes_of(test), fact_of(test))) is not None:
             entry["empty_side"] = str(empty_side).lower()

@@ -1,0 +1,271 @@
+"""Compares the sides of branches that no image reached, in twins of the model.
+
+A twin is the model with a small change that leads it to such a side. It is exported as the model
+was, and its file must agree with the twin in eager. The search only suggests changes. What counts
+is that eager took the side, and that the file then agreed.
+"""
+
+import re
+import tempfile
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from d2trace.capture.working_copy import working_copy
+from d2trace.errors import D2TraceError, VerificationError
+from d2trace.manifest import Manifest
+from d2trace.settings import ExportSettings
+from d2trace.torch_export.branches.heap import has_own_attributes
+from d2trace.tracing.edits import Number, Switches, limits_in
+from d2trace.tracing.watch import Side, Test
+from d2trace.verify.branches import Seen, described, is_for_no_rows, required, test_of
+
+_THRESHOLD = re.compile(r"thr|_th(_|$)|conf|min_score|cutoff", re.IGNORECASE)
+_MOST_CASES = 6  # that one change is tried on
+
+
+class Subject(Protocol):
+    """What is verified: a whole model, or a part. `eager` is its private copy."""
+
+    @property
+    def eager(self) -> nn.Module: ...
+
+    def observe(self, case: Any) -> Seen:
+        """Raises if eager gives no result that could be compared."""
+
+    def compare(self, case: Any, folder: Path, manifest: Manifest) -> None:
+        """Raises `VerificationError` unless the artifact gives what eager gives."""
+
+
+@dataclass(frozen=True)
+class Twin:
+    forced: frozenset[Side] = frozenset()
+    numbers: frozenset[Number] = frozenset()
+    thresholds: frozenset[tuple[str, float]] = frozenset()  # attributes, by name
+
+    def __str__(self) -> str:
+        changes = ["its test overridden"] * bool(self.forced)
+        changes += [f"`{text}` at {value}" for *_, text, value in sorted(self.numbers)]
+        changes += [f"`{name}` at {value:g}" for name, value in sorted(self.thresholds)]
+        return " and ".join(changes)
+
+
+class _Run(NamedTuple):
+    twin: Twin
+    case: Hashable
+    seen: Seen
+
+
+Changes = Callable[[Twin, Side], Iterable[Twin]]
+
+
+class Twins:
+    """`write(model, settings, folder)` exports a model just as `model` was exported."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        manifest: Manifest,
+        settings: ExportSettings,
+        write: Callable[[nn.Module, ExportSettings, Path], Manifest],
+    ) -> None:
+        self.model, self.settings, self.write = model, settings, write
+        self.branches, self.switches = manifest.branches, Switches()
+        self.proven: dict[Side, Twin] = {}
+        self._seen: dict[tuple[Twin, Hashable], Seen | None] = {}
+        self._exported = {Twin()}
+        self._wiring, self._wired_for = ExitStack(), None
+
+    def prove(
+        self, subject: Subject, wanted: set[Side], cases: dict[Any, Seen], say: Callable[..., None]
+    ) -> dict[Side, str]:
+        """How each of the `wanted` sides was reached. `cases` come with the quickest first."""
+        self.subject, self.wanted, self.say = subject, wanted, say
+        self.runs = [_Run(Twin(), case, seen) for case, seen in cases.items()]
+        self.taken = {side for seen in cases.values() for side in seen.sides}
+        with self._wiring:
+            self._search(self._starved)
+            self._search(self._forced, together=True)
+            for changes in (self._forced, self._lowered, self._other_thresholds):
+                self._search(changes)
+        return {side: str(twin) for side, twin in self.proven.items()}
+
+    def _starved(self, twin: Twin, side: Side) -> Iterator[Twin]:
+        if is_for_no_rows(self.branches, side):
+            yield from self._other_thresholds(twin, side, [1.0])
+
+    def _other_thresholds(
+        self, twin: Twin, side: Side, values: Sequence[float] = (1.0, 0.0)
+    ) -> Iterator[Twin]:
+        if side not in self.taken and not twin.thresholds:
+            for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
+                yield from (replace(twin, thresholds=frozenset({(name, v)})) for v in values)
+
+    def _forced(self, twin: Twin, side: Side) -> Iterator[Twin]:
+        # The graph holds a required side only for the case of no rows.
+        if side[0] >= 0 and side not in required(self.branches):
+            yield replace(twin, forced=twin.forced - {(side[0], not side[1])} | {side})
+
+    def _lowered(self, twin: Twin, side: Side) -> Iterator[Twin]:
+        """A side may need what its test promises: `topk(300)` needs 300 rows."""
+        if side[0] >= 0 and side not in self.taken:
+            branch = self.branches[side[0]]
+            for text in limits_in(test_of(branch)):
+                for value in (3, 2, 1):
+                    number = (branch["file"], branch["line"], text, value)
+                    yield replace(twin, numbers=twin.numbers | {number})
+
+    def _search(self, changes: Changes, together: bool = False) -> None:
+        """With `together`, one twin serves for as many sides as it can: exports are slow."""
+        while True:
+            firsts = (self._reach(side, changes, self._starts(side)) for side in self._left())
+            if (run := next(filter(None, firsts), None)) is None:
+                return
+            for side in 2 * self._left() if together else ():  # a side may open up earlier ones
+                if side not in run.seen.sides and _visits(run, side):
+                    longer = self._reach(side, changes, [run])
+                    run = longer if longer and self._gain(longer) > self._gain(run) else run
+            self._export(run)
+            if together and not self._gain(run).issubset(self.proven):
+                return
+
+    def _left(self) -> list[Side]:
+        return sorted(self.wanted - self.proven.keys())
+
+    def _starts(self, side: Side) -> list[_Run]:
+        """Runs that came to the side's branch: one for each way through the code."""
+        runs = [run for run in self.runs if _visits(run, side)] or self.runs[:1]
+        runs.sort(key=lambda run: not run.seen.has_result)
+        ways = {(run.twin, run.seen): run for run in runs[::-1]}
+        return [run for run in runs if ways[run.twin, run.seen] is run][:_MOST_CASES]
+
+    def _reach(self, side: Side, changes: Changes, starts: list[_Run]) -> _Run | None:
+        for start in starts:
+            for twin in changes(start.twin, side):
+                run = None if twin in self._exported else self._run(twin, start.case)
+                if run and side in self._gain(run):
+                    return run
+        return None
+
+    def _gain(self, run: _Run) -> set[Side]:
+        """A side that images took only on the way to an empty result still needs a result."""
+        sides = self.wanted & run.seen.sides - self.proven.keys()
+        return sides if run.seen.has_result else sides - self.taken
+
+    def _run(self, twin: Twin, case: Hashable) -> _Run | None:
+        if (twin, case) not in self._seen:
+            self._seen[twin, case] = None
+            try:
+                with self._eager_as(twin):
+                    seen = self.subject.observe(case)
+            except Exception:  # the model cannot run with that change
+                return None
+            # Python 3.10 cannot be watched within a line.
+            forced = {s for s in twin.forced if self._test(s) in self.switches.reached}
+            self._seen[twin, case] = seen._replace(sides=seen.sides | forced)
+        known = self._seen[twin, case]
+        return known and _Run(twin, case, known)
+
+    def _export(self, run: _Run) -> None:
+        twin, runs = run.twin, [run]
+        self._exported.add(twin)
+        for case in [one.case for one in self.runs if one.twin == Twin()]:
+            known = set().union(*map(self._gain, runs))
+            if known < set(self._left()) and (other := self._run(twin, case)):
+                runs += [other] if self._gain(other) - known else []
+        self.say(f"exporting a copy with {twin}, for code that no image reached")
+        self._unwire()
+        model = working_copy(self.model, self.settings.score_threshold, False)
+        with tempfile.TemporaryDirectory() as folder, _thresholds_set(model, twin):
+            try:
+                manifest = self.write(model, self._settings_for(twin), Path(folder))
+            except D2TraceError:  # the change leads to code that the model itself never runs
+                return
+            for run in runs:
+                self._compare(run, Path(folder), manifest)
+        self.runs += runs
+
+    def _compare(self, run: _Run, folder: Path, manifest: Manifest) -> None:
+        sides = {side for side in self._gain(run) if self._is_alike(side, manifest)}
+        try:
+            with self._eager_as(run.twin):
+                self.subject.compare(run.case, folder, manifest)
+        except VerificationError as error:
+            places = "; ".join(described(self.branches, side) for side in sorted(self._gain(run)))
+            raise VerificationError(
+                f"{error}\n  This is in a copy with {run.twin}, to reach {places}."
+            ) from error
+        self.proven.update(dict.fromkeys(sides, run.twin))
+
+    def _is_alike(self, side: Side, manifest: Manifest) -> bool:
+        """Whether the twin's file holds the branch as the model's does."""
+        if side[0] < 0:
+            return True
+        branch = self.branches[side[0]]
+        keys = ["file", "test", "handling", *["must_take"] * (side in required(self.branches))]
+        return any(all(one.get(key) == branch[key] for key in keys) for one in manifest.branches)
+
+    def _settings_for(self, twin: Twin) -> ExportSettings:
+        settings = replace(
+            self.settings,
+            score_threshold=None,
+            forced=tuple(self._truths(twin).items()),
+            numbers=twin.numbers,
+        )
+        if settings.quantized:
+            return settings
+        return replace(settings, precision="fp32", calibrate=None, max_loss=None)  # a finer check
+
+    def _test(self, side: Side) -> Test:
+        return test_of(self.branches[side[0]])
+
+    def _truths(self, twin: Twin) -> dict[Test, bool]:
+        """What follows an `or` runs where its test is false."""
+        return {
+            self._test(side): side[1] != (self.branches[side[0]]["handling"] == "or")
+            for side in twin.forced
+        }
+
+    @contextmanager
+    def _eager_as(self, twin: Twin) -> Iterator[None]:
+        if (twin.forced or twin.numbers or self._wired_for) and self._wired_for != [twin.numbers]:
+            self._unwire()
+            tests = set(map(test_of, self.branches))
+            self._wiring.enter_context(self.switches.installed(tests, twin.numbers))
+            self._wired_for = [twin.numbers]
+        self.switches.truths, self.switches.reached = self._truths(twin), set()
+        with _thresholds_set(self.subject.eager, twin):
+            yield
+
+    def _unwire(self) -> None:
+        self._wiring.close()
+        self._wired_for = None
+
+
+def _visits(run: _Run, side: Side) -> bool:
+    return side[0] < 0 or any(number == side[0] for number, _ in run.seen.sides)
+
+
+def _thresholds(model: nn.Module) -> Iterator[tuple[Any, str]]:
+    for module in model.modules():
+        for holder in (module, *filter(has_own_attributes, vars(module).values())):
+            for name, value in vars(holder).items():
+                if isinstance(value, float) and 0 <= value < 1 and _THRESHOLD.search(name):
+                    yield holder, name
+
+
+@contextmanager
+def _thresholds_set(model: nn.Module, twin: Twin) -> Iterator[None]:
+    values = dict(twin.thresholds)
+    before = [(vars(h), name, vars(h)[name]) for h, name in _thresholds(model) if name in values]
+    for space, name, _ in before:
+        space[name] = values[name]
+    try:
+        yield
+    finally:
+        for space, name, value in before:
+            space[name] = value
