@@ -155,10 +155,9 @@ def _refuse_texts(findings: Findings) -> None:
         # detectron2's own texts are messages, or what the `str` of one of its objects gives.
         while stack and stack[0].frame.f_code.co_name in ("__str__", "__repr__"):
             stack = stack[1:]
-        if stack and is_own(stack[0].frame.f_globals):
-            places = {(at.file, at.line): at for at in stack}
-            if (line := text_matters(places)) is not None:
-                findings.add("text", place=places[line])
+        lines = [(at.file, at.line) for at in stack]
+        if stack and is_own(stack[0].frame.f_globals) and text_matters(lines):
+            findings.add("text", place=stack[0])
 
 
 @contextmanager

@@ -35,14 +35,14 @@ def deciding_use(name: str, state: set[str], functions: Iterable[CodeType]) -> P
     return None
 
 
-def text_matters(stack: Iterable[Place]) -> Place | None:
-    """A value became text, with these lines on the stack, innermost first. Gives the line from
-    which that text may reach the results, and not only a log or an error's message."""
+def text_matters(stack: Iterable[Place]) -> bool:
+    """A value became text, with these lines on the stack, innermost first. Says whether that text
+    may reach the results, and not only a log or an error's message."""
     for file, line in stack:
         try:
             tree = _parsed("".join(linecache.getlines(file)))
         except SyntaxError:
-            return file, line
+            return True
         around = [
             node
             for node in ast.walk(tree)
@@ -50,15 +50,14 @@ def text_matters(stack: Iterable[Place]) -> Place | None:
         ]
         functions = [node for node in around if isinstance(node, ast.FunctionDef)]
         if not functions:
-            return file, line
+            return True
         if isinstance(step := around[-1], ast.Return):  # then it is up to the caller
             continue
         tainted: set[str] = set()
         if not _is_message(step) and not _is_harmless(step, tainted, set()):
-            return file, line
-        lines = _deciding_lines(functions[-1].body, tainted, set(), _is_message)
-        return (file, line) if any(lines) else None
-    return None
+            return True
+        return any(_deciding_lines(functions[-1].body, tainted, set(), _is_message))
+    return True
 
 
 def _is_message(step: ast.stmt) -> bool:

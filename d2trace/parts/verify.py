@@ -90,15 +90,17 @@ class _Part:
     calls: Sequence[Call]
     manifest: Manifest
 
-    def watched(self, call: Call) -> tuple[Any, Seen]:
-        run, branches = partial(_eager, self.eager, call), self.manifest.branches
-        with sides_taken(branches) as sides:
-            expected = run()
-        sides |= sides_in_stand_ins(branches, self.eager, run)
+    def watched(self, call: Call, stand_ins: bool = True) -> tuple[Any, Seen]:
+        with sides_taken(branches := self.manifest.branches) as sides:
+            expected = _eager(self.eager, call)
+        if stand_ins:
+            sides |= sides_in_stand_ins(
+                branches, self.eager, lambda: self.watched(call, False)[1].sides
+            )
         return expected, Seen(frozenset(sides), any(one.size for one in tree_leaves(expected)))
 
-    def observe(self, case: int) -> Seen:
-        expected, seen = self.watched(self.calls[case])
+    def observe(self, case: int, stand_ins: bool) -> Seen:
+        expected, seen = self.watched(self.calls[case], stand_ins)
         if any(np.isnan(one).any() for one in tree_leaves(expected)):
             raise VerificationError("the part gives NaN")
         return seen

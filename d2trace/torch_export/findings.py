@@ -77,7 +77,7 @@ class Findings:
     several_cases: set[tuple[Any, bool]] = field(default_factory=set)  # sides that branch again
     noise: Noise = field(default_factory=Noise)
     handlers: list[Callable[[], Any]] = field(default_factory=list)  # each gives what it catches
-    forking: dict[FrameType, Any] = field(default_factory=dict)  # the `Blocks` of each
+    forking: dict[FrameType, Any] = field(default_factory=dict)  # the `Blocks` and cells of each
     forks_to_end: int = 0
     made_up: set[str] = field(default_factory=set)  # fields that a side without rows lacked
     written_on_a_side: set[tuple[int, Any]] = field(default_factory=set)  # holder's id, and key

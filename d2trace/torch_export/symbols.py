@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from d2trace.torch_export.branches.reach import model_frames
 from d2trace.torch_export.findings import Findings
 from d2trace.torch_export.shapes import content_symbols
 from d2trace.tracing.patcher import Patcher, unpatched
@@ -116,7 +117,8 @@ def note_text(findings: Findings, frame: FrameType | None) -> bool:
         frame = frame.f_back
     if frame is None or _package(frame) in (*_OF_THE_TRACER, "d2trace"):
         return False
-    findings.texts.append(model_places()[::-1])
+    inside = set(model_frames())
+    findings.texts.append([at for at in model_places()[::-1] if at.frame in inside])
     return True
 
 

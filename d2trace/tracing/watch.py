@@ -33,7 +33,7 @@ def span_of(first: Any, last: Any = None) -> list[int]:
 
 
 def variable_name(frame: FrameType, name: str) -> str:
-    return f"{frame.f_code.co_name}:{name}"
+    return f"{getattr(frame.f_code, 'co_qualname', frame.f_code.co_name)}:{name}"
 
 
 def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
@@ -93,7 +93,7 @@ def _have_rows(frame: FrameType | None, names: Sequence[str]) -> bool:
     while frame is not None and names:
         for name, value in frame.f_locals.items():
             tensors = tensors_in(value) if variable_name(frame, name) in names else ()
-            if any(tensor.shape[:1] == (0,) for tensor in tensors):
+            if {tensor.shape[:1] == (0,) for tensor in tensors} == {True}:
                 return False
         frame = frame.f_back
     return True

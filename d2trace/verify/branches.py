@@ -10,7 +10,7 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.rewrites.registry import registered_stand_ins, rewrites_applied
 from d2trace.tracing.overrides import has_overrides, overrides_applied
-from d2trace.tracing.watch import Side, Test, sides_taken
+from d2trace.tracing.watch import Side, Test
 
 Branches = Sequence[dict[str, Any]]
 # An empty result counts as a side of no branch, so that one twin can reach both kinds.
@@ -55,7 +55,9 @@ def untaken(branches: Branches, runs: Iterable[Seen], with_a_result: bool = Fals
     return sides
 
 
-def sides_in_stand_ins(branches: Branches, model: nn.Module, run: Callable[[], Any]) -> set[Side]:
+def sides_in_stand_ins(
+    branches: Branches, model: nn.Module, run: Callable[[], Iterable[Side]]
+) -> set[Side]:
     """The graph holds the user's stand-ins, which the reference does not run."""
     if not branches or not (registered_stand_ins() or has_overrides()):
         return set()
@@ -63,10 +65,8 @@ def sides_in_stand_ins(branches: Branches, model: nn.Module, run: Callable[[], A
         suppress(Exception),  # then its sides count as not reached
         rewrites_applied(model, target_for=lambda *_: None),
         overrides_applied(),
-        sides_taken(branches) as taken,
     ):
-        run()
-        return taken
+        return set(run())
     return set()
 
 

@@ -88,7 +88,7 @@ class Suite:
             "not_covered": self.not_covered,
         }
 
-    def _summary(self, expected: Expected) -> _Summary:
+    def _summary(self, case: Case, expected: Expected) -> _Summary:
         boxes, labels = expected.outputs.get("boxes"), expected.semantic
         return _Summary(
             expected.scores,
@@ -96,7 +96,7 @@ class Suite:
             expected.network_pixels,
             len(expected.segments or ()),
             labels is not None and (expected.label_count == 1 or labels.min() < labels.max()),
-            self.bench.seen(expected),
+            self.bench.seen(case, expected),
         )
 
     def _check(self, case: Case, known: Expected | None = None) -> None:
@@ -108,7 +108,7 @@ class Suite:
                 compared.setdefault(trial.slot, self.judge.weigh(trial))
                 routes[trial.route] = None
                 if case not in self.seen:
-                    self.seen[case] = self._summary(trial.expected)
+                    self.seen[case] = self._summary(case, trial.expected)
         except Refused as refusal:
             self.not_covered.append(str(refusal))
             return
@@ -122,7 +122,7 @@ class Suite:
             expected = self.bench.expected(case)
         except Exception:  # `trials` says what that means
             return self._check(case)
-        if is_new(self._summary(expected)):
+        if is_new(self._summary(case, expected)):
             self._check(case, expected)
 
     def _find(self, shows: Callable[[_Summary], bool], images: Iterable[tuple[str, Any]]) -> bool:

@@ -43,29 +43,33 @@ class Bench:
 
     def expected(self, case: Case, jitter: tuple[int, float] | None = None) -> Expected:
         side_inputs = self.signature.side_examples(case.image)
-        run = partial(self.reference, case.image, jitter=jitter, **side_inputs)
-        with threshold_moved(self.reference.model, case.threshold):
-            with sides_taken(self.branches) as taken:
-                expected = run()
-            taken |= sides_in_stand_ins(self.branches, self.reference.model, run)
+        with (
+            threshold_moved(self.reference.model, case.threshold),
+            sides_taken(self.branches) as taken,
+        ):
+            expected = self.reference(case.image, jitter=jitter, **side_inputs)
         expected.sides = frozenset(taken)
         return expected
 
-    def seen(self, expected: Expected) -> Seen:
+    def seen(self, case: Case, expected: Expected, stand_ins: bool = True) -> Seen:
         has_result = bool(len(expected)) or not self.signature.names("detection")
         sides = {*expected.sides, *[WITHOUT["detections"]] * (not has_result)}
         sides |= set() if expected.segments else {WITHOUT["segments"]}
+        if stand_ins:
+            sides |= sides_in_stand_ins(
+                self.branches, self.eager, lambda: self.expected(case).sides
+            )
         return Seen(frozenset(sides), has_result)
 
     @property
     def eager(self) -> nn.Module:
         return self.reference.model
 
-    def observe(self, case: Case) -> Seen:
+    def observe(self, case: Case, stand_ins: bool) -> Seen:
         expected = self.expected(case)
         if not all(np.isfinite(output).all() for output in expected.outputs.values()):
             raise Refused("the model gives NaN or infinity")
-        return self.seen(expected)
+        return self.seen(case, expected, stand_ins)
 
     def compare(self, case: Case, folder: Path, manifest: Manifest) -> None:
         """With another file than the one that `routes` open."""

@@ -34,8 +34,9 @@ class Subject(Protocol):
     @property
     def eager(self) -> nn.Module: ...
 
-    def observe(self, case: Any) -> Seen:
-        """Raises if eager gives no result that could be compared."""
+    def observe(self, case: Any, stand_ins: bool) -> Seen:
+        """Raises if eager gives no result that could be compared. With `stand_ins`, the sides
+        that the user's stand-ins take count too."""
 
     def compare(self, case: Any, folder: Path, manifest: Manifest) -> None:
         """Raises `VerificationError` unless the artifact gives what eager gives."""
@@ -161,7 +162,8 @@ class Twins:
             self._seen[twin, case] = None
             try:
                 with self._eager_as(twin):
-                    seen = self.subject.observe(case)
+                    # A change to a stand-in's code would not be made in what it stands for.
+                    seen = self.subject.observe(case, not (twin.forced or twin.numbers))
             except Exception:  # the model cannot run with that change
                 return None
             # Python 3.10 cannot be watched within a line.

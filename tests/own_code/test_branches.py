@@ -39,7 +39,7 @@ def test_a_side_for_no_rows_may_be_dropped_once_eager_has_taken_it(tmp_path):
 
 def test_any_of_a_mask_is_a_test_for_no_rows(tmp_path):
     model, manifest = exported(models.ClassByClass, tmp_path, "onnx")
-    assert [one["handling"] for one in manifest.branches] == ["conditional"] * 2
+    assert [one["handling"] for one in manifest.branches] == ["empty side dropped", "conditional"]
     assert counts_found(model, tmp_path, [0, 48]) == [0, 36]
 
 
@@ -90,7 +90,7 @@ def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
 
 def test_a_side_that_raises_becomes_a_check(tmp_path):
     model, manifest = exported(models.Checks, tmp_path, "onnx", verify=False)
-    assert [branch["handling"] for branch in manifest.branches] == ["checked"]
+    assert [branch["handling"] for branch in manifest.branches] == ["and", "checked"]
     assert counts_found(model, tmp_path, [0]) == [0]
     with pytest.raises(Exception, match="== 40"):
         d2trace.load(tmp_path, trust_code=True)(models.spots(45))

@@ -17,8 +17,8 @@ def test_sides_that_no_image_reaches_are_forced_together(tmp_path):
     assert [line.partition("` at ")[2].partition(", ")[2] for line in forced] == [
         "where it is true: its test overridden",
         "after the `and`: its test overridden",
-        "where it is true: its test overridden",
         "where it is false: its test overridden",
+        "where it is true: its test overridden",
     ]
     assert sum("exporting a copy" in step for step in steps) == 2
     assert manifest.verification["not_covered"] == []
@@ -64,7 +64,7 @@ def test_a_parts_sides_are_forced_too(tmp_path, request):
 
 def test_a_limit_is_lowered_for_a_side_that_counts_on_it(tmp_path):
     model, manifest = exported(models.CapsAtThreeHundred, tmp_path)
-    assert manifest.verification["forced"][0].endswith("where it is true: `300` at 3")
+    assert manifest.verification["forced"][0].endswith("where it is true: `300` at 2")
     assert (
         len(
             model([{"image": torch.full((3, 64, 64), 255), "height": 64, "width": 64}])[0][

@@ -51,7 +51,7 @@ class NegativeNumbers(Spots):
 
 class Squeezes(Spots):
     def finish(self, found, one):
-        return scaled(found, 0.5 + found.scores[:, None].squeeze().dim() / 4)
+        return scaled(found, 0.5 + found.scores[:, None].squeeze().dim() / 4)  # refused
 
 
 class CatchesItsOwnRaise(Spots):
@@ -111,17 +111,19 @@ class SizeIsHashed(Spots):
 
 
 class RemembersACrowd(Spots):
-    gain = 1.0
+    def __init__(self):
+        super().__init__()
+        self.gain = 1.0
 
     def finish(self, found, one):
-        found = scaled(found, self.gain)  # refused
+        found = scaled(found, self.gain)
         if len(found) > 1000:
-            self.gain = 0.5  # refused
-        return found
+            self.gain = 0.5
+        return found  # refused
 
 
 FOLLOWED = [NoneThenAFallback, FlagByIdentity, FlagsAsNumbers, NegativeNumbers, WritesToObjects]
-FOLLOWED += [WritesToAGlobal, LogsItsSize, Squeezes, CatchesItsOwnRaise]
+FOLLOWED += [WritesToAGlobal, LogsItsSize, CatchesItsOwnRaise]
 
 
 @pytest.mark.parametrize("cls", FOLLOWED)
@@ -129,7 +131,7 @@ def test_the_graph_does_what_python_does(cls):
     assert sum(counts_traced(built(cls), [0, 1, 2, 5, 11, 40], [(48, 64), (56, 80)])) > 10
 
 
-@pytest.mark.parametrize("cls", [SizeInAKey, SizeIsHashed, RemembersACrowd])
+@pytest.mark.parametrize("cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, Squeezes])
 def test_what_no_graph_can_hold_is_refused_with_its_line(cls):
     with pytest.raises(d2trace.TraceError, match=r"test_python_meaning.py:\d+\n.*# refused"):
         d2trace.trace(built(cls))

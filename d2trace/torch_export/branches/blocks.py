@@ -4,7 +4,7 @@ import ast
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from d2trace.tracing.recompiling import Compiler
@@ -24,6 +24,7 @@ class Blocks:
     sides: dict[bool, list[ast.stmt]]
     class_name: str | None
     written: dict[bool, bool]  # whether a side has statements of its own
+    shared: list[str]  # variables that other functions see too: the sides use the real ones
     results: list[str] = field(default_factory=list)  # assigned on a side, and read afterwards
     returns: bool = False
     continues: bool = False
@@ -42,14 +43,17 @@ def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Ite
             yield from own_nodes(ast.iter_child_nodes(node), stop)
 
 
-def blocks_of(function: ast.FunctionDef, class_name: str | None) -> dict[ast.If, Blocks]:
+def blocks_of(
+    function: ast.FunctionDef, class_name: str | None, nonlocals: set[str]
+) -> dict[ast.If, Blocks]:
+    """`nonlocals` are the names that some function of the module declares so."""
     found: dict[ast.If, Blocks] = {}
     for node in [function, *own_nodes(function.body)]:
         for name in ("body", "orelse", "finalbody"):
             is_own = node is function or not isinstance(node, _SCOPES)
             if is_own and isinstance(block := getattr(node, name, None), list):
                 block[:] = map(_as_statement, block)
-    facts = _Function(function)
+    facts = _Function(function, nonlocals)
 
     def visit(block: list[ast.stmt], after: Any, loop: Any, outer: Blocks | None = None) -> None:
         """`after` follows `block` in its loop or function; None if a `with` or `try` ends first."""
@@ -91,7 +95,7 @@ def _as_statement(node: ast.stmt) -> Any:
 
 
 class _Function:
-    def __init__(self, function: ast.FunctionDef) -> None:
+    def __init__(self, function: ast.FunctionDef, nonlocals: set[str]) -> None:
         nodes = list(own_nodes(function.body))
         self.reads: list[Any] = [
             n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is not ast.Store
@@ -101,13 +105,18 @@ class _Function:
         self.shared = {
             name for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names
         }
+        for closure in self.closures:
+            later = [n for n in nodes if isinstance(n, ast.stmt) and n.lineno > closure.lineno]
+            self.shared |= _free_names([closure]) & _assigned(later)
+        self.shared |= nonlocals & {n.id for n in nodes if isinstance(n, ast.Name)}
         self.locals = _assigned(function.body) - self.shared
 
     def blocks(
         self, node: ast.If, rest: Any, loop: Any, class_name: str | None, to_end: bool = False
     ) -> Blocks:
         sides = {True: list(node.body), False: list(node.orelse)}
-        blocks = Blocks(sides, class_name, {key: bool(side) for key, side in sides.items()})
+        written = {key: bool(side) for key, side in sides.items()}
+        blocks = Blocks(sides, class_name, written, sorted(self.shared))
         for outcome, side in blocks.sides.items():
             if side and isinstance(side[-1], ast.Raise) and not _jumps(side):
                 blocks.raises = outcome
@@ -122,12 +131,9 @@ class _Function:
                 blocks.problem = "it decides when a loop ends"
             else:
                 blocks.returns, blocks.continues = not loop, bool(loop)
-        assigned = _assigned(statements)
+        assigned = _assigned(statements) - self.shared
         if any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in own_nodes(statements)):
             blocks.problem = "it decides what a generator yields"
-        earlier = [closure for closure in self.closures if closure.lineno < node.lineno]
-        if names := assigned & (self.shared | _free_names(earlier)):
-            blocks.problem = f"it assigns `{min(names)}`, which other functions see"
         if not blocks.returns and not blocks.problem:
             since = loop.lineno if loop else (node.end_lineno or node.lineno) + 1
             read = {getattr(name, "id", "") for name in self.reads if name.lineno >= since}
@@ -167,25 +173,31 @@ def _free_names(closures: list[Any]) -> set[str]:
 
 
 def run_side(
-    compiler: Compiler, blocks: Blocks, outcome: bool, frame: FrameType, given: dict[str, Any]
+    compiler: Compiler, blocks: Blocks, outcome: bool, frame: FrameType, cells: dict[str, CellType]
 ) -> Any:
-    """Run one side with the variables `given`. Returns its results by name, "" for `return`."""
-    code = frame.f_code
+    """Run one side with the variables of `frame`. Returns its results by name, "" for `return`."""
+    code, variables = frame.f_code, frame.f_locals.items()
+    given = {n: v for n, v in variables if not n.startswith("_d2trace_") and n not in cells}
     arguments = [name for name in code.co_varnames[: code.co_argcount] if name in given]
     others = "".join(f"{name}, " for name in given if name not in arguments)
-    unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in given]
+    unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in (*given, *cells)]
+    declared = [f"{'nonlocal' if name in cells else 'global'} {name}; " for name in blocks.shared]
     tree: Any = ast.parse(
-        f"class {blocks.class_name or '_'}:\n"  # for the spelling of private names
-        f" def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
-        f"  if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"
-        "  for _d2trace_once in (0,): pass\n"
-        f"  return {'None' if blocks.returns else '_d2trace_locals()'}"
+        f"def _({', '.join(cells)}):\n"
+        f" class {blocks.class_name or '_'}:\n"  # for the spelling of private names
+        f"  def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
+        f"   {''.join(declared)}pass\n"
+        f"   if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"
+        "   for _d2trace_once in (0,): pass\n"
+        f"   return {'None' if blocks.returns else '_d2trace_locals()'}"
     )
-    loop = tree.body[0].body[0].body[1]
+    loop = tree.body[0].body[0].body[0].body[-2]
     loop.body = blocks.sides[outcome] or loop.body
-    side = _inner(_inner(compiler.compile(tree)))
+    side = _inner(_inner(_inner(compiler.compile(tree))))
     names = {key: getattr(code, key) for key in ("co_name", "co_qualname") if hasattr(code, key)}
-    left = FunctionType(side.replace(**names), frame.f_globals)(**given, _d2trace_locals=locals)
+    closure = tuple(cells[name] for name in side.co_freevars)
+    function = FunctionType(side.replace(**names), frame.f_globals, closure=closure)
+    left = function(**given, _d2trace_locals=locals)
     if blocks.returns:
         return {"": left}
     return {name: left[name] for name in blocks.results if name in left}

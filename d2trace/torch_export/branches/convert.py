@@ -54,7 +54,7 @@ def _convert(
     def change(tree: ast.Module) -> CodeType:
         compiler = Compiler(file)
         with_numbers(tree, short_path(file, module_name), numbers)
-        _Converter(compiler, module_name).visit(tree)
+        _Converter(compiler, module_name, tree).visit(tree)
         return compiler.compile(tree)
 
     return changed_codes(source, file, change)
@@ -63,8 +63,10 @@ def _convert(
 class _Converter(ast.NodeTransformer):
     """Changes statements in place, as `Blocks` refer to them."""
 
-    def __init__(self, compiler: Compiler, module_name: str) -> None:
+    def __init__(self, compiler: Compiler, module_name: str, tree: ast.Module) -> None:
         self.compiler, self.module_name = compiler, module_name
+        declared = (node for node in ast.walk(tree) if isinstance(node, ast.Nonlocal))
+        self.nonlocals = {name for node in declared for name in node.names}
         self.hooks = compiler.constant(hooks)
         self.class_name: str | None = None
         self.function: Any = None
@@ -81,7 +83,7 @@ class _Converter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not any(isinstance(n, ast.Name) and n.id in _READS_ITS_FRAME for n in ast.walk(node)):
             outer, self.function = self.function, node
-            self.blocks.update(blocks_of(node, self.class_name))
+            self.blocks.update(blocks_of(node, self.class_name, self.nonlocals))
             for statement in node.body:
                 self.visit(statement)
             self.function = outer
@@ -218,7 +220,7 @@ class _Converter(ast.NodeTransformer):
 
 
 def _forking(site: str, blocks: Blocks) -> list[str]:
-    fork = f"{site}.fork({_OUTCOME})"
+    fork = f"{site}.fork({_OUTCOME}, lambda: [{', '.join(blocks.shared)}])"
     lines = [f"return {fork}['']"] if blocks.returns else [f"{_OUTCOME} = {fork}"]
     for name in blocks.results:
         lines += [

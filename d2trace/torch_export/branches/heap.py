@@ -69,8 +69,9 @@ def contents_of(holder: Any) -> Any:
 
 def refill(holder: Any, contents: Any) -> None:
     if type(holder) is CellType:
-        for value in contents:
-            holder.cell_contents = value
+        holder.cell_contents = contents[0] if contents else None
+        if not contents:
+            del holder.cell_contents
     elif isinstance(contents, dict):
         owner: Any = type if isinstance(holder, type) else object
         put, drop = owner.__setattr__, owner.__delattr__

@@ -58,9 +58,10 @@ class Joiner:
 
     def merge_contents(self, one: Any, other: Any) -> Later:
         """For two lists, dicts or objects, or for one that the sides have changed."""
-        if type(one) is CellType:
-            raise Unjoinable("a changed variable of another function")
+        is_variable = type(one) is CellType
         one, other = map(_left_in, (one, other), self.changes)
+        if is_variable:
+            one, other = one or [UNSET], other or [UNSET]
         if isinstance(one, set):
             raise Unjoinable("a set with other members")
         if isinstance(one, dict) or isinstance(other, dict):

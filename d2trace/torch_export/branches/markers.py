@@ -88,7 +88,8 @@ def join_rule(previous: Any, results: list[Tensor], number: int) -> list[Tensor]
             symbolic_shapes._constrain_range_for_size(made[planned], min=planned.low, max=most)
         return made[planned]
 
+    # Not `new_empty`: the tracer would compute that of a constant, and take it for the value.
     return [
-        result.new_empty([size_for(size) for size in shape])
+        torch.empty([size_for(size) for size in shape], dtype=result.dtype, device=result.device)
         for result, shape in zip(results, branch.shapes)
     ]

@@ -29,7 +29,8 @@ def live_roots(findings: Findings) -> list[Any]:
     """Of every frame, but for the variables that a branch is about to give new values."""
     roots: list[Any] = []
     for frame in model_frames():
-        blocks, code = findings.forking.get(frame), frame.f_code
+        (blocks, cells), code = findings.forking.get(frame, (None, {})), frame.f_code
+        roots += [cells[name] for name in cells if not blocks.returns or name in code.co_freevars]
         for name, value in frame.f_locals.items():
             is_replaced = blocks is not None and (blocks.returns or name in blocks.results)
             if not name.startswith("_d2trace_") and (not is_replaced or name in code.co_freevars):

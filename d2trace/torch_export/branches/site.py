@@ -1,11 +1,11 @@
 """What converted code calls at each `if`, `assert`, `and` and the like."""
 
 import ast
-import functools
 import linecache
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -92,19 +92,23 @@ class Site:
     def goes_to_end(self) -> bool:
         return self.blocks in _findings().plan.to_end
 
-    def fork(self, test: Any) -> dict[str, Any]:
+    def fork(self, test: Any, shared: Any) -> dict[str, Any]:
+        """`shared` is a function that names the variables which other functions see too."""
         frame, findings = sys._getframe(1), _findings()
+        cells = dict(zip(shared.__code__.co_freevars, shared.__closure__ or ()))
         assert self.blocks is not None
         blocks = self.blocks.to_end if self.goes_to_end() else self.blocks
         assert blocks is not None
         findings.forks_to_end += self.goes_to_end()
         if findings.forks_to_end > _MOST_FORKS_TO_END:
             findings.add("branch", "with the branches before it, it makes too many paths")
-            return self._run_side(test, blocks, True, frame)
-        sides = (functools.partial(self._run_side, test, blocks, o, frame) for o in (True, False))
-        findings.forking[frame] = blocks
+            return self._run_side(test, blocks, frame, cells, True)
+        side = partial(self._run_side, test, blocks, frame, cells)
+        findings.forking[frame] = blocks, cells
         try:
-            joined = self._fork(test, next(sides), next(sides), frame)
+            joined = self._fork(
+                test, partial(side, True), partial(side, False), frame, (*cells.values(),)
+            )
         finally:
             del findings.forking[frame]
         # Such a variable is left unset, which does no harm unless the model goes on to read it.
@@ -112,11 +116,12 @@ class Site:
             findings.unset += [(name, self._visit(test, frame), reason)] if reason else []
         return joined.values
 
-    def _run_side(self, test: Any, blocks: Blocks, outcome: bool, frame: FrameType) -> Any:
+    def _run_side(
+        self, test: Any, blocks: Blocks, frame: FrameType, cells: Any, outcome: bool
+    ) -> Any:
         findings, branches = _findings(), branches_of(sizes_of(test))
-        given = {n: v for n, v in frame.f_locals.items() if not n.startswith("_d2trace_")}
         before = len(branches)
-        left = run_side(self.compiler, blocks, outcome, frame, given)
+        left = run_side(self.compiler, blocks, outcome, frame, cells)
         if len(branches) > before and blocks.written[outcome] and not self.goes_to_end():
             findings.several_cases.add((self, outcome))
         lost = {name for name, visit, _ in findings.unset if visit.site.compiler is self.compiler}
