@@ -69,6 +69,10 @@ def requests() -> Iterator[tuple[str, Request]]:
         deep = np.asarray(picture(PIXELS // share).convert("RGBA"), np.float64)
         tifffile.imwrite(file := io.BytesIO(), deep, photometric="rgb", compression="zstd")
         yield f"64-bit TIFF with 1/{share} of the pixels", ("/predict", file.getvalue(), {})
+    deep = np.asarray(picture(PIXELS * 2 // 3).convert("RGBA"), np.float64)
+    layout = {"compression": "zstd", "predictor": True, "rowsperstrip": len(deep)}
+    tifffile.imwrite(file := io.BytesIO(), deep, photometric="rgb", **layout)
+    yield "64-bit TIFF in one strip", ("/predict", file.getvalue(), {})
     raw = np.asarray(largest)
     head = tensor(raw.shape, parameters={"binary_data_size": raw.size})
     yield "a binary tensor", (INFER, head + raw.tobytes(), {JSON_LENGTH: str(len(head))})

@@ -228,7 +228,9 @@ def _layout(channels: int) -> str:
     return f"HxWx{channels}" + " RGB" * (channels == 3)
 
 
-def _check_size(height: int, width: int, name: str, max_pixels: int) -> None:
+def _check_size(height: int, width: int, name: str, max_pixels: int, weight: float = 1) -> None:
+    """Each pixel takes the memory of `weight` usual ones."""
+    max_pixels = int(max_pixels / weight)
     if min(height, width) < 1:
         raise InputError(f"{name}: has no pixels ({height}x{width})\n  Check how it was cropped.")
     if max(height, width) > MAX_SIDE or height * width > max_pixels:

@@ -1,5 +1,6 @@
 """Reads TIFF files, through tifffile: pictures of any depth, and bands that are not colours."""
 
+import math
 import struct
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,10 +28,11 @@ _JPEG = (6, 7, 33007, 34892)  # compressions whose decoder turns YCbCr into RGB
 _PREMULTIPLIED = 1  # in the tag ExtraSamples
 _MOST_PAGES = 1024  # a hyperspectral image has a few hundred bands
 _USUAL_TILE = 1024 * 1024  # pixels; a tile up to this size may be larger than any limit
+_USUAL_BYTES = 44  # for each pixel: what a limit on pixels leaves room for
 
 
 def read_tiff(
-    file: IO[bytes], name: str, channels: int, check_size: Callable[[int, int], None]
+    file: IO[bytes], name: str, channels: int, check_size: Callable[..., None]
 ) -> tuple[Stored, int]:
     """The pixels and the file's orientation.
 
@@ -57,8 +59,8 @@ def read_tiff(
         _check_pages(tiff, pages, name, is_picture)
         if not is_picture and (count := len(pages) * first.samplesperpixel) != channels:
             raise wrong_bands(name, count, channels)
-        check_size(first.imagelength, first.imagewidth)
         for page in pages:
+            check_size(page.imagelength, page.imagewidth, weight=_weight(page))
             if page.tilelength * page.tilewidth * page.tiledepth > _USUAL_TILE:
                 check_size(page.tilelength * page.tiledepth, page.tilewidth)
         planes = [_decode(page, name) for page in pages]
@@ -111,6 +113,15 @@ def _check_pages(tiff: Any, pages: list[Any], name: str, is_picture: bool) -> No
     are_bands = pages[0].samplesperpixel == 1 and len({(p.shape, p.dtype) for p in pages}) == 1
     if len(pages) > 1 and (is_picture or not are_bands):
         raise several_pictures(name, len(tiff.pages))
+
+
+def _weight(page: Any) -> float:
+    """Of a pixel. Beside the image, decoding holds a strip or tile twice, and the one before it."""
+    piece = math.prod(page.chunks) * page.dtype.itemsize
+    if piece <= _USUAL_TILE * _USUAL_BYTES or not page.nbytes:
+        return 1
+    held = page.nbytes + piece * (3 if math.prod(page.chunked) > 1 else 1)
+    return max(held / (page.imagelength * page.imagewidth * _USUAL_BYTES), 1)
 
 
 def _decode(page: Any, name: str) -> np.ndarray:

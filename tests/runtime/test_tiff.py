@@ -78,6 +78,17 @@ def test_a_file_that_is_cut_anywhere_is_damaged(whole):
             read_image(whole[:end])
 
 
+def test_large_pieces_of_wide_values_count_for_the_memory_that_they_take():
+    def read(dtype, **layout):
+        file = tiff(np.full((1300, 1300, 4), 7, dtype), photometric="rgb", **layout)
+        return read_image(file, max_pixels=1300**2, pixel_range=(0, 256))
+
+    assert (read("f4", rowsperstrip=1300) == 7).all() and (read("f8", rowsperstrip=99) == 7).all()
+    for layout in ({"rowsperstrip": 1300}, {"tile": (1312, 1200)}):
+        with pytest.raises(TooLargeError):
+            read("f8", **layout)
+
+
 def test_a_huge_tile_counts_against_the_limit():
     with pytest.raises(TooLargeError):
         read_image(tiff(GREY, tile=(2048, 2048), compression="zlib"), max_pixels=10**6)
