@@ -1,6 +1,7 @@
 """Exports one program, and compares the file with eager. Shares no code with the verifier."""
 
 import importlib.util
+import inspect
 import itertools
 import re
 import sys
@@ -116,7 +117,9 @@ def _difference(expected, found):
 
 def compared(model, artifact, inputs):
     """How the artifact first differs from the model, or None."""
-    predictor = d2trace.load(artifact, trust_code=True)
+    # The generator is itself tried on releases with known faults, and some have no such option.
+    asks = "trust_code" in inspect.signature(d2trace.load).parameters
+    predictor = d2trace.load(artifact, **({"trust_code": True} if asks else {}))
     for image, pixels in inputs:
         expected = _eager(model, pixels)
         try:

@@ -85,8 +85,8 @@ RULES = {
         (1, "<by_size>"),
     ],
     "by_size": [
-        (1, '{"64x48": 0.8, "48x64": 0.6}.get(f"{width}x{height}", 1.0)'),
-        (1, "{(64, 48): 0.8, (40, 40): 0.6}.get((width, height), 1.0)"),
+        (1, '{"128x96": 0.8, "48x64": 0.6}.get(f"{width}x{height}", 1.0)'),
+        (1, "{(128, 96): 0.8, (40, 40): 0.6}.get((width, height), 1.0)"),
         (1, "{<small>: 0.8, <pixels>: 0.6}.get(<whole>, 1.0)"),
         (1, '(0.8 if <text> == "<pixels>" else 1.0)'),
     ],

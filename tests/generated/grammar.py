@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.generated.expressions import EDITS, FIRST, LEAVES, RULES, WRITES
 
-STATEMENTS = 6  # roughly the most, so that one export takes about a second
-BRANCHES = 3
-DEPTH = 3  # of an expression
+# Roughly the most statements and branches, and the depth of expressions. Many programs are short,
+# because in a long one a refusal hides the faults in the rest of it.
+LENGTHS = [(3, (2, 1, 2)), (2, (3, 1, 3)), (3, (4, 2, 2)), (2, (6, 3, 3))]
 
 KINDS = [(6, "whole"), (5, "real"), (2, "flag"), (1, "rows"), (2, "maybe"), (2, "vector")]
 # Where a variable lives, and how the code spells it. A "carried" one is not reset for each image.
@@ -75,7 +75,7 @@ class Writer:
     def __init__(self, draw):
         self.draw, self.scope = draw, Scope()
         self.variables, self.methods, self.closures = [], [], []
-        self.statements, self.branches, self.depth = STATEMENTS, BRANCHES, 0
+        self.statements, self.branches, self.depth = self.pick(LENGTHS)
         self.has_rows = False  # whether `found` is known not to be empty here
 
     def pick(self, weighted):
@@ -101,10 +101,10 @@ class Writer:
             return self.read(name.removeprefix("read_"))
         if name not in RULES and name not in LEAVES:
             return getattr(self, name)()
-        rules = ({**LEAVES, **RULES} if self.depth < DEPTH - 1 else {**RULES, **LEAVES})[name]
-        self.depth += 1
-        code = self.as_one(lambda: self.fill(self.pick(rules)))
+        rules = ({**LEAVES, **RULES} if self.depth > 1 else {**RULES, **LEAVES})[name]
         self.depth -= 1
+        code = self.as_one(lambda: self.fill(self.pick(rules)))
+        self.depth += 1
         return code
 
     def visible(self, *kinds):
