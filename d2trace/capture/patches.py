@@ -75,7 +75,7 @@ def _patched_methods(model: nn.Module) -> dict[str, Any]:
 
 
 def _reach(function: Any) -> Reach:
-    patches, names, pending, seen = [], set[str](), [function], set[int]()
+    patches, names, pending, seen = list[Any](), set[str](), [function], set[int]()
     while pending:
         function = inspect.unwrap(unpatched(pending.pop()))
         if id(function) in seen or not isinstance(function, FunctionType):

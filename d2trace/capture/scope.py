@@ -20,9 +20,10 @@ from d2trace.errors import D2TraceError, TraceError
 from d2trace.rewrites.registry import registered_stand_ins, rewrites_applied
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.branches.convert import converted, modules_near
+from d2trace.torch_export.branches.plan import Plan
 from d2trace.torch_export.branches.writes import isolate_writes
 from d2trace.torch_export.exporting import export_graph
-from d2trace.torch_export.findings import Findings, Plan, TraceAgain
+from d2trace.torch_export.findings import Findings, TraceAgain
 from d2trace.torch_export.user_code import running_user_code
 from d2trace.tracing.overrides import overrides_applied
 from d2trace.tracing.source import is_installed
@@ -89,7 +90,7 @@ class _Tracer:
     def trace(self) -> Traced:
         helped = bool(self.modules)
         while True:
-            findings, known, failure = Findings(self.plan), self.plan.size(), None
+            findings, known, failure = Findings(self.plan, self.modules), self.plan.size(), None
             try:
                 traced = self._attempt(findings, helped)
                 if not findings.obstacles:
@@ -116,7 +117,7 @@ class _Tracer:
 
         with (
             ExitStack() as stack,
-            converted(self.modules, self.numbers),
+            converted(self.modules, self.numbers, self.plan.statements()),
             rewrites_applied(self.model, self.skip, hidden_by_patches(self.model)) as used,
             overrides_applied() as overridden,
             _inside_export(self.adapter, around_the_call()) if helped else nullcontext(),
@@ -140,14 +141,14 @@ class _Tracer:
         else:
             kind = function if isinstance(function, type) else type(function)
             space = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        name = space.get("__name__")
+        name = str(space.get("__name__"))
         if (
             name not in self.modules
             and is_own(space)
             and not is_installed(str(space.get("__file__")))
         ):
             self.modules.add(name)
-            stack.enter_context(converted([name], self.numbers))
+            stack.enter_context(converted([name], self.numbers, self.plan.statements()))
 
 
 def _refuse_texts(findings: Findings) -> None:

@@ -2,11 +2,11 @@
 
 import ast
 import dis
-import functools
-import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
+
+from d2trace.tracing.source import syntax_of
 
 Place = tuple[str, int]
 _LOGGING = re.compile(r"print|(^|[._])(log|logg\w+|warn\w*|write|writer|storage)([._(]|$)")
@@ -40,7 +40,7 @@ def text_matters(stack: Iterable[Place]) -> bool:
     may reach the results, and not only a log or an error's message."""
     for file, line in stack:
         try:
-            tree = _parsed("".join(linecache.getlines(file)))
+            tree = syntax_of(file)
         except SyntaxError:
             return True
         around = [
@@ -80,14 +80,9 @@ def has_handler(code: CodeType) -> bool:
     return any(isinstance(node, ast.ExceptHandler) for node in ast.walk(definition))
 
 
-@functools.lru_cache(maxsize=64)
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source)
-
-
 def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
     try:
-        tree = _parsed("".join(linecache.getlines(code.co_filename)))
+        tree = syntax_of(code.co_filename)
     except SyntaxError:
         return None
     for node in ast.walk(tree):

@@ -2,15 +2,15 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from d2trace.torch_export.branches.plan import Plan, Visit
 from d2trace.torch_export.noise import Noise
 from d2trace.tracing.source import Place, model_places, own_place
-from d2trace.tracing.watch import Test
 
 _CONVERTIBLE = ("truth", "number", "count")
 
@@ -28,48 +28,10 @@ class Obstacle:
     module_name: str = ""  # where converting the code may help
 
 
-@dataclass(frozen=True)
-class Visit:
-    """One time that the trace came to a branch. `empty_side` is the outcome that means no rows."""
-
-    site: Any
-    place: Place
-    empty_side: bool | None
-
-
-@dataclass
-class Plan:
-    """What earlier traces have shown about the branches whose sides cannot be joined at once.
-
-    First both sides take in the rest of their function or loop. If that fails too, a side that is
-    only for no rows is left out.
-    """
-
-    forced: Mapping[Test, bool] = field(default_factory=dict)  # by verification
-    to_end: dict[Any, bool] = field(default_factory=dict)  # by `Blocks`: whether a side may go
-    dropped: set[Any] = field(default_factory=set)
-    fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up
-
-    def size(self) -> int:
-        return len(self.to_end) + len(self.dropped) + len(self.fields_asked_for)
-
-    def go_to_end(self, visit: Visit) -> bool:
-        blocks = visit.site.blocks
-        if blocks is None or blocks.to_end is None or blocks in self.to_end:
-            return False
-        self.to_end[blocks] = visit.empty_side is not None
-        while (blocks := blocks.outer) is not None and blocks.to_end is not None:
-            self.to_end.setdefault(blocks, False)
-        return True
-
-    def drop_what_may_go(self) -> None:
-        """The code after a side for no rows may be more than can be traced."""
-        self.dropped.update(blocks for blocks, may_go in self.to_end.items() if may_go)
-
-
 @dataclass
 class Findings:
     plan: Plan = field(default_factory=Plan)
+    converted: Collection[str] = ()  # modules
     on_call: Callable[[Any], None] = lambda _function: None  # sees what converted code calls
     branches: dict[Any, dict[str, Any]] = field(default_factory=dict)
     obstacles: list[Obstacle] = field(default_factory=list)
@@ -79,6 +41,8 @@ class Findings:
     handlers: list[Callable[[], Any]] = field(default_factory=list)  # each gives what it catches
     forking: dict[FrameType, Any] = field(default_factory=dict)  # the `Blocks` and cells of each
     forks_to_end: int = 0
+    open_forks: list[Any] = field(default_factory=list)
+    splits: list[Any] = field(default_factory=list)  # the statements that are being split
     made_up: set[str] = field(default_factory=set)  # fields that a side without rows lacked
     written_on_a_side: set[tuple[int, Any]] = field(default_factory=set)  # holder's id, and key
     texts: list[list[Place]] = field(default_factory=list)  # where symbols became text: the stack
@@ -93,7 +57,7 @@ class Findings:
         self.obstacles.append(Obstacle(kind, place, detail, owners, module_name))
 
     def cannot_join(self, visit: Visit, reason: str) -> None:
-        if self.plan.go_to_end(visit):
+        if self.plan.widen(visit):
             return
         if visit.empty_side is None or visit.site.key in self.plan.dropped:
             self.add("branch", reason, visit.place)
@@ -105,6 +69,14 @@ class Findings:
         self.cannot_join(visit, reason)
         if not self.obstacles:
             raise TraceAgain
+
+    def raised_on_a_side(self, error: Exception, visit: Visit) -> None:
+        """If the model would catch it, both sides must take in the handler."""
+        if self.catches(type(error)):
+            is_mended = self.unexplained(error) is None or self.plan.split(visit, visit.outward)
+            if is_mended and not self.obstacles:
+                raise TraceAgain from None
+            self.add("caught", "one side of this branch", visit.place)
 
     def may_raise(self, what: str, *kinds: type[BaseException]) -> None:
         """The model may raise one of `kinds` here, on some images. A graph cannot catch it."""

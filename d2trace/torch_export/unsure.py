@@ -32,7 +32,9 @@ def caller() -> FrameType | None:
     """Whoever called the torch function that is being traced."""
     frame: FrameType | None = sys._getframe()
     inner = ("torch.", "d2trace.torch_export.", "d2trace.tracing.", "contextlib.")
-    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(inner):
+    while frame is not None and (name := f"{frame.f_globals.get('__name__')}.").startswith(inner):
+        if name.startswith("d2trace.torch_export.branches."):
+            break
         frame = frame.f_back
     return frame
 

@@ -41,6 +41,16 @@ def shown(file: str, line: int, namespace: dict[str, Any] | None = None) -> str:
     return f"  {file}:{line}" + (f"\n    {code}" if code else "")
 
 
+def syntax_of(file: str) -> ast.Module:
+    """Shared between callers, so not to be changed."""
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source)
+
+
 def is_model_code(filename: str) -> bool:
     """False for torch, d2trace and generated code."""
     return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, _LIBRARIES))

@@ -97,7 +97,7 @@ def account(branches: Branches, missing: set[Side], proven: dict[Side, str]) -> 
     """For the report. Raises if a side of a branch is `missing`, and was not `proven` otherwise."""
     for side in sorted(missing - proven.keys()):
         if side[0] >= 0:
-            raise VerificationError(_refusal(branches, side))
+            raise VerificationError(refusal(branches, side))
     return {
         "forced": [f"{described(branches, side)}: {proven[side]}" for side in sorted(proven)],
         "not_covered": [
@@ -107,7 +107,7 @@ def account(branches: Branches, missing: set[Side], proven: dict[Side, str]) -> 
     }
 
 
-def _refusal(branches: Branches, side: Side) -> str:
+def refusal(branches: Branches, side: Side) -> str:
     branch, word = branches[side[0]], str(side[1]).lower()
     place = f"  {branch['file']}:{branch['line']}\n    {branch['code']}"
     if side in required(branches):

@@ -22,7 +22,7 @@ from d2trace.settings import ExportSettings
 from d2trace.torch_export.branches.heap import has_own_attributes
 from d2trace.tracing.edits import Number, Switches, limits_in
 from d2trace.tracing.watch import Side, Test
-from d2trace.verify.branches import Seen, described, is_for_no_rows, required, test_of
+from d2trace.verify.branches import Seen, described, is_for_no_rows, refusal, required, test_of
 
 _THRESHOLD = re.compile(r"thr|_th(_|$)|conf|min_score|cutoff", re.IGNORECASE)
 _MOST_CASES = 6  # that one change is tried on
@@ -79,7 +79,8 @@ class Twins:
         self.proven: dict[Side, Twin] = {}
         self._seen: dict[tuple[Twin, Hashable], Seen | None] = {}
         self._exported = {Twin()}
-        self._wiring, self._wired_for = ExitStack(), None
+        self._wiring = ExitStack()
+        self._wired_for: list[frozenset[Number]] = []  # empty while the code is as it was
 
     def prove(
         self, subject: Subject, wanted: set[Side], cases: dict[Any, Seen], say: Callable[..., None]
@@ -93,7 +94,18 @@ class Twins:
             self._search(self._forced, together=True)
             for changes in (self._forced, self._lowered, self._other_thresholds):
                 self._search(changes)
+            for side in required(self.branches):
+                self._refuse_a_fallback(side)
         return {side: str(twin) for side, twin in self.proven.items()}
+
+    def _refuse_a_fallback(self, side: Side) -> None:
+        """In a loop, a dropped side may matter only once every round has taken it."""
+        ways = [{one for one in run.seen.sides if one[0] == side[0]} for run in self.runs]
+        if {side} not in ways:
+            for start in self._starts(side)[:1]:
+                run = self._run(Twin(frozenset({side})), start.case)
+                if run and run.seen.has_result:
+                    raise VerificationError(refusal(self.branches, side))
 
     def _starved(self, twin: Twin, side: Side) -> Iterator[Twin]:
         if is_for_no_rows(self.branches, side):
@@ -245,7 +257,7 @@ class Twins:
 
     def _unwire(self) -> None:
         self._wiring.close()
-        self._wired_for = None
+        self._wired_for = []
 
 
 def _visits(run: _Run, side: Side) -> bool:

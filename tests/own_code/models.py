@@ -165,15 +165,18 @@ class WritesOnOneSide(Spots):
 
 
 class EmptySideInPython(Spots):
-    """The sides cannot be joined, but one is only for no rows."""
+    """It has too many paths to keep them all, but one side is only for no rows."""
 
-    def steps(self, found):
-        if len(found):
-            return [0.5]
-        return []
+    def is_for_a_step(self, found):
+        return len(found)
 
     def finish(self, found, one):
-        for step in self.steps(found):
+        steps = []
+        for _ in range(8):
+            found = found[found.scores > 0.1]
+            if self.is_for_a_step(found):  # refused
+                steps.append(0.95)
+        for step in steps:
             found.scores = found.scores * step
         return found
 
@@ -223,17 +226,58 @@ class TwoGuardedThresholds(NeverEmptyWithAThreshold):
         return found[found.scores.argsort(descending=True)]
 
 
-class FallsBackInPython(NeverEmptyWithAThreshold):
-    """Its side for no rows finds something, which the other side would not."""
-
-    def parts(self, found):
-        parts = [found[found.scores > self.score_thr]]
-        if len(parts[0]) == 0:
-            parts.append(found[:1])
-        return parts
+class FallsBackAfterALoop(Spots):
+    """Once no round has found a row it keeps one, which the side with rows would not."""
 
     def finish(self, found, one):
-        return Instances.cat(self.parts(found))
+        parts = []
+        for label in range(8):
+            keep = (found.pred_classes == label) & (found.scores > 0.501)
+            if keep.any():
+                parts.append(found[keep])
+        return Instances.cat(parts) if parts else found[:1]
+
+
+class SureOrNone(Spots):
+    def sure(self, found):
+        if (found.scores > 0.98).any():
+            return found[found.scores > 0.98]
+        return None
+
+    def finish(self, found, one):
+        sure = self.sure(found)
+        if sure is None and one["width"] > 60:
+            return found[:3]
+        return sure or found
+
+
+class StopsALoop(Spots):
+    def finish(self, found, one):
+        for cut in (0.98, 0.9, 0.8):
+            kept = found[found.scores > cut]
+            if len(kept) > 4:
+                break
+        return kept
+
+
+class RaisesInAHelper(Spots):
+    def few(self, found):
+        if len(found) > 30:
+            raise ValueError("too many")
+        return found[found.scores.argsort()]
+
+    def finish(self, found, one):
+        notes = {"gain": 1.0}
+        try:
+            notes["gain"] = 0.9
+            if len(found) > 0:
+                found = self.few(found)
+                notes["gain"] = found.scores.max()
+        except ValueError:
+            found = found[:7]
+        finally:
+            found.extra = found.scores * notes["gain"]
+        return found
 
 
 class ListOnOneSide(Spots):
@@ -279,26 +323,22 @@ class KeyOnOneSide(Spots):
 
 
 class CrowdedInPython(EmptySideInPython):
-    def steps(self, found):
-        if len(found) > 30:  # refused
-            return [0.5]
-        return []
+    def is_for_a_step(self, found):
+        return len(found) > 30
 
 
 class AllKept(EmptySideInPython):
     """The test holds for no rows, but not only then."""
 
-    def steps(self, found):
-        if len(found[found.scores > 0.85]) == len(found):  # refused
-            return [0.5]
-        return []
+    def is_for_a_step(self, found):
+        return len(found[found.scores > 0.85]) == len(found)
 
 
-class EmptySideBranchesAgain(EmptySideInPython):
-    def steps(self, found):
-        if len(found) == 0:  # refused
-            return [1 if found.image_size[0] > 100 else 2]
-        return []
+class FieldOnOneSide(Spots):
+    def finish(self, found, one):
+        if len(found) > 30:  # refused
+            found.extra = found.scores
+        return found
 
 
 class Unreachable(Spots):

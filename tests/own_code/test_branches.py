@@ -39,12 +39,12 @@ def test_a_side_for_no_rows_may_be_dropped_once_eager_has_taken_it(tmp_path):
 
 def test_any_of_a_mask_is_a_test_for_no_rows(tmp_path):
     model, manifest = exported(models.ClassByClass, tmp_path, "onnx")
-    assert [one["handling"] for one in manifest.branches] == ["empty side dropped", "conditional"]
+    assert [one["empty_side"] for one in manifest.branches] == ["false", "true"]
     assert counts_found(model, tmp_path, [0, 48]) == [0, 36]
 
 
 def test_nothing_is_published_if_eager_never_took_the_dropped_side(tmp_path):
-    with pytest.raises(d2trace.VerificationError, match=r"(?s)if len\(found\):.*nothing passes"):
+    with pytest.raises(d2trace.VerificationError, match=r"(?s)is_for_a_step.*nothing passes"):
         exported(models.NeverEmpty, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     _, unverified = exported(models.NeverEmpty, tmp_path / "out", verify=False)
@@ -69,9 +69,19 @@ def test_each_guard_is_reached_by_the_twin_with_its_threshold(tmp_path):
     assert changes == ["`nms_thresh` at 1", "`score_thr` at 1", "`nms_thresh` at 1"]
 
 
-def test_a_dropped_side_that_matters_is_caught_by_the_twin(tmp_path):
-    with pytest.raises(d2trace.VerificationError, match="`score_thr` at 1"):
-        exported(models.FallsBackInPython, tmp_path)
+def test_a_dropped_side_must_have_been_taken_in_every_round_if_a_fallback_follows(tmp_path):
+    with pytest.raises(d2trace.VerificationError, match=r"(?s)no image made.*if keep.any"):
+        exported(models.FallsBackAfterALoop, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("SureOrNone", "onnx"), ("StopsALoop", "graphmodule"), ("RaisesInAHelper", "onnx")],
+)
+def test_sides_take_in_the_callers_the_loop_or_the_try(name, format, tmp_path):
+    model, manifest = exported(getattr(models, name), tmp_path, format)
+    assert not any("must_take" in branch for branch in manifest.branches)
+    assert all(counts_found(model, tmp_path, [0, 1, 2, 5, 30, 31, 48])[1:])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +92,7 @@ def test_sides_that_differ_in_python_take_in_the_rest_of_the_function(name):
     assert all(counts_traced(model, [0, 1, 30, 31, 48])[2:])
 
 
-@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "EmptySideBranchesAgain"])
+@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "FieldOnOneSide"])
 def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
     with pytest.raises(d2trace.TraceError, match=r"(?s)cannot be joined.*models.py:\d+.*# refused"):
         d2trace.trace(models.built(getattr(models, name)))

@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from d2trace.torch_export.branches.heap import Heap, contents_of, has_own_attributes, is_same
+from d2trace.torch_export.branches.plan import Visit
 from d2trace.torch_export.branches.reach import live_roots
-from d2trace.torch_export.findings import Findings, Visit
+from d2trace.torch_export.findings import Findings
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _REASON = "two names share an object on one side only, and the model goes on to {}"

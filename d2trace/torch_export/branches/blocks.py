@@ -32,6 +32,7 @@ class Blocks:
     raised: ast.expr | None = None  # the class that it raises
     problem: str | None = None  # why the sides cannot be run one after the other
     to_end: "Blocks | None" = None
+    key: Any = None  # in the plan
     outer: "Blocks | None" = None  # the `if` around this one, within the same function or loop
 
 

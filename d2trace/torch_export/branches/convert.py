@@ -19,7 +19,9 @@ from typing import Any
 
 from d2trace.torch_export import hooks
 from d2trace.torch_export.branches.blocks import FUNCTIONS, Blocks, blocks_of, own_nodes
+from d2trace.torch_export.branches.plan import Statement
 from d2trace.torch_export.branches.site import Site
+from d2trace.torch_export.branches.splitting import SplitSite
 from d2trace.tracing.edits import Number, with_numbers
 from d2trace.tracing.recompiling import Compiler, changed_codes, recompiled
 from d2trace.tracing.watch import short_path, span_of
@@ -41,20 +43,28 @@ def modules_near(functions: Iterable[FunctionType]) -> set[str]:
 
 
 def converted(
-    module_names: Collection[str], numbers: frozenset[Number]
+    module_names: Collection[str], numbers: frozenset[Number], splits: frozenset[Statement]
 ) -> AbstractContextManager[None]:
+    def codes_for(source: str, file: str, module_name: str) -> dict[CodeType, CodeType]:
+        own = frozenset(statement for statement in splits if statement[0] == file)
+        return _convert(numbers, own, source, file, module_name)
+
     namespaces = [vars(sys.modules[name]) for name in module_names if name in sys.modules]
-    return recompiled(namespaces, functools.partial(_convert, numbers))
+    return recompiled(namespaces, codes_for)
 
 
 @functools.lru_cache(maxsize=512)
 def _convert(
-    numbers: frozenset[Number], source: str, file: str, module_name: str
+    numbers: frozenset[Number],
+    splits: frozenset[Statement],
+    source: str,
+    file: str,
+    module_name: str,
 ) -> dict[CodeType, CodeType]:
     def change(tree: ast.Module) -> CodeType:
         compiler = Compiler(file)
         with_numbers(tree, short_path(file, module_name), numbers)
-        _Converter(compiler, module_name, tree).visit(tree)
+        _Converter(compiler, module_name, tree, splits).visit(tree)
         return compiler.compile(tree)
 
     return changed_codes(source, file, change)
@@ -63,8 +73,11 @@ def _convert(
 class _Converter(ast.NodeTransformer):
     """Changes statements in place, as `Blocks` refer to them."""
 
-    def __init__(self, compiler: Compiler, module_name: str, tree: ast.Module) -> None:
-        self.compiler, self.module_name = compiler, module_name
+    def __init__(
+        self, compiler: Compiler, module_name: str, tree: ast.Module, splits: Collection[Statement]
+    ) -> None:
+        self.compiler, self.module_name, self.splits = compiler, module_name, set(splits)
+        self.guards: set[ast.stmt] = set()
         declared = (node for node in ast.walk(tree) if isinstance(node, ast.Nonlocal))
         self.nonlocals = {name for node in declared for name in node.names}
         self.hooks = compiler.constant(hooks)
@@ -83,11 +96,21 @@ class _Converter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not any(isinstance(n, ast.Name) and n.id in _READS_ITS_FRAME for n in ast.walk(node)):
             outer, self.function = self.function, node
+            self._add_guards(node)
             self.blocks.update(blocks_of(node, self.class_name, self.nonlocals))
             for statement in node.body:
                 self.visit(statement)
             self.function = outer
         return node
+
+    def _add_guards(self, function: ast.FunctionDef) -> None:
+        """An early return before each statement to split: its other side is all that follows."""
+        if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in own_nodes(function.body)):
+            return
+        for position, statement in list(enumerate(function.body))[::-1]:
+            if (self.compiler.file, statement.lineno) in self.splits:
+                function.body[position:position] = _parsed("if 0: return", statement)
+                self.guards.add(function.body[position])
 
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
         return node
@@ -106,6 +129,12 @@ class _Converter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         blocks = self.blocks[node]
+        if node in self.guards:
+            split = SplitSite(self.compiler, (self.compiler.file, node.lineno), blocks)
+            site = self.compiler.constant(split)
+            node.test = _call(site, "is_traced", node)
+            node.body = _parsed(f"return {site}.run({_naming(blocks.shared)})", node)
+            return node
         site = self._site(node.test, node.body, blocks)
         test = self._truth(node.test)
         for statement in (*node.body, *node.orelse):
@@ -219,8 +248,12 @@ class _Converter(ast.NodeTransformer):
         return self.compiler.constant(Site(self.compiler, self.module_name, test, body, blocks))
 
 
+def _naming(variables: list[str]) -> str:
+    return f"lambda: [{', '.join(variables)}]"
+
+
 def _forking(site: str, blocks: Blocks) -> list[str]:
-    fork = f"{site}.fork({_OUTCOME}, lambda: [{', '.join(blocks.shared)}])"
+    fork = f"{site}.fork({_OUTCOME}, {_naming(blocks.shared)})"
     lines = [f"return {fork}['']"] if blocks.returns else [f"{_OUTCOME} = {fork}"]
     for name in blocks.results:
         lines += [

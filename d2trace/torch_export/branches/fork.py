@@ -1,7 +1,7 @@
 """Traces both sides of a branch, and gives back what either may have left."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2trace.torch_export.branches.heap import Heap, changed_keys, refill
+from d2trace.torch_export.branches.heap import Changes, Heap, changed_keys, refill
 from d2trace.torch_export.branches.joining import UNSET, Joiner, Later, Unjoinable
 from d2trace.torch_export.branches.markers import SIDE, Branch, branches_of
+from d2trace.torch_export.branches.plan import Visit
 from d2trace.torch_export.branches.reach import live_roots
-from d2trace.torch_export.findings import Findings, Visit
+from d2trace.torch_export.findings import Findings
 
 Side = Callable[[], dict[str, Any]]
 LOST = object()  # in place of a variable to which a branch within the side gave no joint value
@@ -36,52 +37,80 @@ def fact_of(test: Any) -> Any:
     return None if isinstance(test, Tensor) else test.node.expr
 
 
-def fork(
-    test: Any, sides: tuple[Side, Side], reachable: Iterable[Any], findings: Findings, visit: Visit
-) -> Joined:
-    """`test` is a symbolic bool or a 0-D bool tensor. Each side returns values by name."""
-    sizes, heap = sizes_of(test), Heap(reachable)
-    number, branch = len(branches_of(sizes)), Branch(str(visit.place), fact_of(test))
-    branches_of(sizes).append(branch)
-    marker = test if isinstance(test, Tensor) else torch.full((), test, dtype=torch.bool)
-    outer, left, changes, unjoined = set(sizes.var_to_range), [], [], {}
-    live = functools.cache(lambda: Heap(live_roots(findings)).reached)
-    aliases, intact = findings.aliases, []
-    with ExitStack() as stack:
-        stack.callback(branch.leave)
-        for outcome, side in zip((True, False), sides):
-            marker, links = SIDE(marker, [], number, outcome), len(aliases.made)
-            left.append(side())
-            intact += aliases.intact_since(links)
-            changes.append(heap.undo())
-            if (changed := heap.changed_for_good()) is not None:
-                unjoined[STATE] = f"a changed {type(changed).__name__}"
-        stack.enter_context(aliases.joining(intact))
-        joiner = Joiner(sizes, number, outer, changes)
-        contents, spoilt = _merge_state(joiner, heap, findings)
-        for key, why in spoilt.items():  # that does no harm where only the sides' variables lead
-            others = [held for one in changes for other, held in one.items() if other != key]
-            if key in live() or key in Heap(others).reached:
-                unjoined[STATE] = why
+class Fork:
+    """Starts on the side where `test`, a symbolic bool or a 0-D bool tensor, holds.
+
+    `heap` is the state that both sides start from. Each side leaves values by name.
+    """
+
+    def __init__(self, test: Any, heap: Heap, findings: Findings, visit: Visit) -> None:
+        self.sizes, self.heap, self.findings, self.visit = sizes_of(test), heap, findings, visit
+        branches, self.outer = branches_of(self.sizes), set(self.sizes.var_to_range)
+        self.number, self.branch = len(branches), Branch(str(visit.place), fact_of(test))
+        branches.append(self.branch)
+        self.left: list[dict[str, Any]] = []
+        self.changes: list[Changes] = []
+        self.intact: list[Any] = []
+        self.unjoined: dict[str, str] = {}
+        self.marker = test if isinstance(test, Tensor) else torch.full((), test, dtype=torch.bool)
+        findings.open_forks.append(self)
+        self.scope = ExitStack()
+        self.scope.callback(findings.open_forks.remove, self)
+        self.scope.callback(self.branch.leave)
+        self.scope.enter_context(findings.noise.on_one_side())
+        self._start_side(True)
+
+    def close(self) -> None:
+        self.scope.close()
+
+    def next_side(self, left: dict[str, Any]) -> None:
+        self._end_side(left)
+        self._start_side(False)
+
+    def _start_side(self, outcome: bool) -> None:
+        self.marker = SIDE(self.marker, [], self.number, outcome)
+        self.links = len(self.findings.aliases.made)
+
+    def _end_side(self, left: dict[str, Any]) -> None:
+        self.left.append(left)
+        self.intact += self.findings.aliases.intact_since(self.links)
+        self.changes.append(self.heap.undo())
+        if (changed := self.heap.changed_for_good()) is not None:
+            self.unjoined[STATE] = f"a changed {type(changed).__name__}"
+
+    def join(self, left: dict[str, Any]) -> Joined:
+        self._end_side(left)
+        heap, aliases, unjoined = self.heap, self.findings.aliases, self.unjoined
+        live = functools.cache(lambda: Heap(live_roots(self.findings)).reached)
+        with aliases.joining(self.intact):
+            joiner = Joiner(self.sizes, self.number, self.outer, self.changes)
+            contents, spoilt = _merge_state(joiner, heap, self.findings)
+            for key, why in spoilt.items():  # no harm where only the sides' variables lead
+                others = [v for one in self.changes for other, v in one.items() if other != key]
+                if key in live() or key in Heap(others).reached:
+                    unjoined[STATE] = why
+            joiner.spoilt = spoilt
+            values = self._merge_values(joiner)
+            joiner.finish(self.marker)
+            self.close()
+            for holder, later in contents:
+                refill(holder, later())
+            joined = Joined({n: get() for n, get in values.items()}, unjoined, joiner, self.left[0])
+            copies = [(one, other, later()) for one, other, later in joiner.copies]
+        aliases.link(copies, lambda old: id(old) in heap.reached and id(old) in live(), self.visit)
+        return joined
+
+    def _merge_values(self, joiner: Joiner) -> dict[str, Later]:
         values = {}
-        for name in {**left[0], **left[1]}:
-            pair = [one.get(name, UNSET) for one in left]
+        for name in {**self.left[0], **self.left[1]}:
+            pair = [one.get(name, UNSET) for one in self.left]
             try:
-                for key in spoilt.keys() & Heap(pair if spoilt else ()).reached:
-                    raise Unjoinable(spoilt[key])
                 if any(value is LOST for value in pair):
                     raise Unjoinable("")
                 values[name] = joiner.merge(*pair)
             except Unjoinable as reason:
-                unjoined[name] = str(reason)
-        joiner.finish(marker)
-        branch.leave()
-        for holder, later in contents:
-            refill(holder, later())
-        joined = Joined({name: get() for name, get in values.items()}, unjoined, joiner, left[0])
-        copies = [(one, other, later()) for one, other, later in joiner.copies]
-    aliases.link(copies, lambda old: id(old) in heap.reached and id(old) in live(), visit)
-    return joined
+                self.unjoined[name] = str(reason)
+        return values
 
 
 def _merge_state(

@@ -38,15 +38,16 @@ _NO_STATE = (type, ModuleType, FunctionType, Tensor, logging.Logger, logging.Log
 
 def has_own_attributes(value: Any) -> bool:
     """Whether `value` is an object that consists of its `attributes_of`."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, _NO_STATE) or (_is_of_the_tracer(kind) and not issubclass(kind, nn.Module)):
         return False
     return bool(kind.__dictoffset__ or _slots(kind))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    found = dict(vars(value)) if type(value).__dictoffset__ else {}
-    for name, slot in _slots(type(value)).items():
+    kind: Any = type(value)
+    found = dict(vars(value)) if kind.__dictoffset__ else {}
+    for name, slot in _slots(kind).items():
         with suppress(AttributeError):  # not set yet
             found[name] = slot.__get__(value)
     return found
@@ -218,7 +219,7 @@ def _is_users(owner: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> dict[str, Any]:
+def _slots(kind: Any) -> dict[str, Any]:
     owners = (vars(owner) for owner in kind.__mro__ if "__slots__" in vars(owner))
     return {
         name: slot

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from d2trace.torch_export.branches.facts import expression, is_known, side_without_rows
-from d2trace.torch_export.branches.heap import Changes, contents_of, has_own_attributes, refill
+from d2trace.torch_export.branches.heap import (
+    Changes,
+    Heap,
+    contents_of,
+    has_own_attributes,
+    refill,
+)
 from d2trace.torch_export.branches.markers import JOIN, SIDE, EitherSize, branches_of
 from d2trace.torch_export.numbers import as_bool
 
@@ -41,12 +47,15 @@ class Joiner:
         self.made_up: set[Any] = set()  # the fields that it lacked
         self.stood_in = False  # whether an empty list or dict stood for tensors with no rows
         self.copies: list[tuple[Any, Any, Later]] = []  # two objects, and the one made for both
+        self.spoilt: dict[int, str] = {}  # by id: why a changed object has no joint contents
         self._inside = 0  # how many objects the value that is being merged belongs to
         self._merged: dict[tuple[int, int], tuple[Later, Any]] = {}
 
     def merge(self, one: Any, other: Any) -> Later:
         """`one` is from the side where the test holds."""
         if one is other:
+            for spoilt in self.spoilt.keys() & Heap([one] if self.spoilt else ()).reached:
+                raise Unjoinable(self.spoilt[spoilt])
             return lambda: one
         key = id(one), id(other)
         if key not in self._merged:  # what is one object on both sides stays one object

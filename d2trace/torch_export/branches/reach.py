@@ -25,6 +25,10 @@ def roots_of(frame: FrameType) -> list[Any]:
     return [*frame.f_locals.values(), _globals_of(frame)]
 
 
+def cells_of(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
 def live_roots(findings: Findings) -> list[Any]:
     """Of every frame, but for the variables that a branch is about to give new values."""
     roots: list[Any] = []

@@ -4,7 +4,8 @@ import ast
 import linecache
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,16 +17,20 @@ from torch.utils._pytree import tree_leaves
 from d2trace.torch_export import hooks, numbers
 from d2trace.torch_export.branches.blocks import Blocks, run_side
 from d2trace.torch_export.branches.facts import side_without_rows
-from d2trace.torch_export.branches.fork import LOST, STATE, Joined, Side, fact_of, fork, sizes_of
+from d2trace.torch_export.branches.fork import LOST, STATE, Fork, Joined, Side, fact_of, sizes_of
+from d2trace.torch_export.branches.heap import Heap
 from d2trace.torch_export.branches.markers import branches_of
-from d2trace.torch_export.branches.reach import roots_of
+from d2trace.torch_export.branches.plan import Visit
+from d2trace.torch_export.branches.reach import cells_of, roots_of
 from d2trace.torch_export.branches.rows import rows_elsewhere
-from d2trace.torch_export.findings import Findings, TraceAgain, Visit, findings_now
+from d2trace.torch_export.branches.splitting import split_for, statements_around
+from d2trace.torch_export.findings import Findings, TraceAgain, findings_now
 from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.recompiling import Compiler
 from d2trace.tracing.source import Place
 from d2trace.tracing.watch import short_path, span_of
 
+Report = Callable[[bool | None, bool], None]  # takes the side that eager must take, and how
 _MOST_FORKS_TO_END = 64  # each traces the code after it twice
 
 
@@ -40,8 +45,11 @@ class Site:
     ) -> None:
         self.compiler, self.blocks, self.line = compiler, blocks, test.lineno
         self.file = short_path(compiler.file, module_name)
-        self.spans = {"test": span_of(test), "body": span_of(body[0], body[-1]) if body else None}
-        self.key = blocks or self  # in the plan
+        self.span = span_of(test)
+        self.spans = {"test": self.span, "body": span_of(body[0], body[-1]) if body else None}
+        self.key = compiler.file, *self.span, bool(body)  # in the plan
+        if blocks is not None:
+            blocks.key = self.key
 
     def check(self, value: Any) -> bool:
         """An `assert`: the graph checks it when it runs."""
@@ -53,26 +61,53 @@ class Site:
 
     def test(self, value: Any) -> Any:
         """An `if`: True, False, or what to hand to `fork`."""
-        if isinstance(test := self._test(value), bool):
+        test, frame = self._test(value), sys._getframe(1)
+        if (findings := findings_now()) is None:
             return test
-        frame, findings = sys._getframe(1), _findings()
         assert self.blocks is not None
-        if (raises := self.blocks.raises) is not None:
-            if findings.handlers and findings.catches(*self._raised(frame)):
+        raises = None if isinstance(test, bool) else self.blocks.raises
+        is_caught = (
+            raises is not None and findings.handlers and findings.catches(*self._raised(frame))
+        )
+        if raises is None or is_caught:
+            test = self._planned(test, frame)
+        if isinstance(test, bool):
+            return test
+        if raises is not None:
+            if is_caught:
+                visit = self._visit(test, frame)
+                if findings.plan.split(visit, statements_around(frame)) and not findings.obstacles:
+                    raise TraceAgain
                 findings.add("caught", "this `raise`")
             assert_fx_safe(hooks.negate(test) if raises else test, self._code())
-            self._report("checked", test, frame)
+            self._entry().setdefault("handling", "checked")
             return not raises
-        if self.blocks.problem and self.key not in findings.plan.dropped:
-            findings.cannot_join(self._visit(test, frame), self.blocks.problem)
-        if self.blocks.problem or self.key in findings.plan.dropped:
-            return self._one_side(test, frame)
+        if self.blocks.problem:
+            findings.start_over(self._visit(test, frame), self.blocks.problem)
+            return True
         return test
+
+    def _planned(self, test: Any, frame: FrameType, handling: str = "conditional") -> Any:
+        """The outcome to go on with, where the plan has no ordinary fork for this branch."""
+        if (findings := findings_now()) is None:
+            return test
+        if self.key in findings.plan.dropped:
+            return test if isinstance(test, bool) else self._one_side(test, frame)
+        if (split := split_for(findings, self.key)) is None:
+            return test
+        if (outcome := split.outcome(test)) is not None:
+            return outcome
+        visit = replace(self._visit(test, frame), blocks=None, outward=tuple(split.outward))
+        rare = getattr(self.blocks, "raises", None)
+        first = not (visit.empty_side if rare is None else rare)
+        report = self._reporter(handling, test, frame)
+        split.fork(test, first, visit, partial(self._conclude, visit, report, first))
+        return first
 
     def _test(self, value: Any) -> Any:
         test, findings = _truth(value), findings_now()
         forced = findings.plan.forced if findings and self.spans["body"] else {}
-        if (outcome := forced.get((self.file, *self.spans["test"]))) is None:
+        if (outcome := forced.get((self.file, *self.span))) is None:
             return test
         if isinstance(test, bool):
             return outcome
@@ -90,12 +125,12 @@ class Site:
         return tree_leaves([caught() for caught in _findings().handlers])
 
     def goes_to_end(self) -> bool:
-        return self.blocks in _findings().plan.to_end
+        return self.key in _findings().plan.to_end
 
     def fork(self, test: Any, shared: Any) -> dict[str, Any]:
         """`shared` is a function that names the variables which other functions see too."""
         frame, findings = sys._getframe(1), _findings()
-        cells = dict(zip(shared.__code__.co_freevars, shared.__closure__ or ()))
+        cells = cells_of(shared)
         assert self.blocks is not None
         blocks = self.blocks.to_end if self.goes_to_end() else self.blocks
         assert blocks is not None
@@ -131,22 +166,26 @@ class Site:
         """The empty side is a single case, no rows, which eager runs can stand for."""
         side = side_without_rows(sizes_of(test), fact_of(test))
         side = None if (self, side) in _findings().several_cases else side
-        return Visit(self, Place(frame, self.line), side)
+        blocks, outward = self.blocks, [*statements_around(frame)]
+        if blocks is not None and (blocks.to_end or blocks).returns:  # they take in the function
+            del outward[:1]
+        return Visit(self, Place(frame, self.line), side, blocks, tuple(outward))
 
     def choose(self, value: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """`a if value else b`."""
-        test, frame = self._test(value), sys._getframe(1)
-        if not isinstance(test, bool) and self.key in _findings().plan.dropped:
-            test = self._one_side(test, frame)
-        if isinstance(test, bool):
+        frame = sys._getframe(1)
+        if isinstance(test := self._planned(self._test(value), frame), bool):
             return then() if test else otherwise()
         sides = (lambda: {"": then()}), (lambda: {"": otherwise()})
         return self._fork(test, *sides, frame, (then, otherwise)).values[""]
 
     def connect(self, value: Any, second: Callable[[], Any], is_and: bool, is_test: bool) -> Any:
         """`value and second()`, or `value or second()`."""
-        if isinstance(test := self._test(value), bool):
-            return second() if test == is_and else value
+        frame, word = sys._getframe(1), "and" if is_and else "or"
+        if isinstance(test := self._planned(self._test(value), frame, word), bool):
+            if test == is_and:
+                return second()
+            return test if is_test or isinstance(value, torch.SymBool) else value
         seen = []
 
         def evaluated() -> dict[str, Any]:
@@ -160,9 +199,7 @@ class Site:
 
         outer = set(sizes_of(test).var_to_range)
         sides = (evaluated, skipped) if is_and else (skipped, evaluated)
-        result = self._fork(test, *sides, sys._getframe(1), (second,), listed=False).values[""]
-        if self.spans["body"]:
-            self._entry()["handling"] = "and" if is_and else "or"
+        result = self._fork(test, *sides, frame, (second,), word).values[""]
         if not (is_test or isinstance(value, torch.SymBool)):
             return result
         # Where it can be said in sizes, say it so: the sides then know it, and the above is unused.
@@ -179,50 +216,49 @@ class Site:
         then: Side,
         otherwise: Side,
         frame: FrameType,
-        closures: tuple[Any, ...] = (),
-        listed: bool = True,
+        closures: tuple[Any, ...],
+        handling: str = "conditional",
     ) -> Joined:
-        findings = _findings()
+        findings, heap = _findings(), Heap([*roots_of(frame), *closures])
 
         def visit() -> Visit:
-            return (
-                self._visit(test, frame) if listed else Visit(self, Place(frame, self.line), None)
-            )
+            found = self._visit(test, frame)
+            return found if handling == "conditional" else replace(found, empty_side=None)
 
         try:
-            with findings.noise.on_one_side():
-                roots = [*roots_of(frame), *closures]
-                joined = fork(test, (then, otherwise), roots, findings, visit())
+            with closing(Fork(test, heap, findings, visit())) as fork:
+                fork.next_side(then())
+                joined = fork.join(otherwise())
         except Exception as error:
-            if findings.catches(type(error)):
-                if findings.unexplained(error) is None and not findings.obstacles:
-                    raise TraceAgain from None
-                findings.add("caught", "one side of this branch", visit().place)
+            findings.raised_on_a_side(error, replace(visit(), outward=(*statements_around(frame),)))
             raise
+        self._conclude(visit(), self._reporter(handling, test, frame), True, joined)
+        return joined
+
+    def _conclude(self, visit: Visit, report: Report, first: bool, joined: Joined) -> None:
+        """`first` is the outcome on the fork's first side."""
+        findings, joiner = _findings(), joined.joiner
         if reason := joined.unjoined.pop(STATE, None) or joined.unjoined.pop("", None):
-            findings.start_over(visit(), f"it leaves {reason}")
+            findings.start_over(visit, f"it leaves {reason}")
             joined.values = {**joined.first, **joined.values}
-        joiner = joined.joiner
         findings.made_up |= joiner.made_up
         # Python can tell such a side from one that has tensors with no rows.
         differs = joiner.stood_in or bool(joiner.made_up & findings.plan.fields_asked_for)
-        if differs and findings.plan.go_to_end(visit()):
+        if differs and findings.plan.widen(visit):
             raise TraceAgain
-        must_take = visit().empty_side if differs else joiner.filled_in
-        if differs and must_take is None:
+        if differs and visit.empty_side is None:
             findings.add(
-                "branch", "it leaves a tensor on one side, and none on the other", visit().place
+                "branch", "it leaves a tensor on one side, and none on the other", visit.place
             )
-        if listed:
-            self._report("conditional", test, frame, must_take, differs)
-        return joined
+        filled_in = None if joiner.filled_in is None else joiner.filled_in == first
+        report(visit.empty_side if differs else filled_in, differs)
 
     def _one_side(self, test: Any, frame: FrameType) -> bool:
         """The side with rows serves for both. Verification must make eager take the other."""
         visit = self._visit(test, frame)
         if visit.empty_side is None and not _findings().obstacles:
             _findings().add("branch", "it does not always test for no rows", visit.place)
-        self._report("empty side dropped", test, frame, visit.empty_side, True)
+        self._reporter("empty side dropped", test, frame)(visit.empty_side, True)
         return visit.empty_side is False
 
     def _code(self) -> str:
@@ -232,23 +268,27 @@ class Site:
         entry = {"file": self.file, "line": self.line, "code": self._code(), **self.spans}
         return _findings().branches.setdefault(self, entry)
 
-    def _report(
-        self,
-        handling: str,
-        test: Any,
-        frame: FrameType,
-        must_take: bool | None = None,
-        with_rows_elsewhere: bool = False,
-    ) -> None:
-        entry = self._entry()
-        entry["handling"] = handling
-        if (empty_side := side_without_rows(sizes_of(test), fact_of(test))) is not None:
-            entry["empty_side"] = str(empty_side).lower()
-        if must_take is not None:
-            entry["must_take"] = str(must_take).lower()
-        if must_take is not None and with_rows_elsewhere:
-            names = rows_elsewhere(sizes_of(test), fact_of(test), frame)
-            entry["rows_in"] = sorted(names.intersection(entry.get("rows_in", names)))
+    def _reporter(self, handling: str, test: Any, frame: FrameType) -> Report:
+        empty_side = side_without_rows(sizes_of(test), fact_of(test))
+        names = (
+            set() if empty_side is None else rows_elsewhere(sizes_of(test), fact_of(test), frame)
+        )
+
+        def report(must_take: bool | None, with_rows_elsewhere: bool) -> None:
+            if not self.spans["body"]:
+                return
+            entry = self._entry()
+            entry["handling"] = handling
+            if handling in ("and", "or"):
+                return
+            if empty_side is not None:
+                entry["empty_side"] = str(empty_side).lower()
+            if must_take is not None:
+                entry["must_take"] = str(must_take).lower()
+            if must_take is not None and with_rows_elsewhere:
+                entry["rows_in"] = sorted(names.intersection(entry.get("rows_in", names)))
+
+        return report
 
 
 def _findings() -> Findings:
