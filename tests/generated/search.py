@@ -4,6 +4,7 @@ Each has a Hypothesis run of its own. In one long run most programs would be sli
 others, and an export is too slow to spend on those.
 """
 
+import itertools
 from contextlib import suppress
 
 import hypothesis
@@ -15,6 +16,10 @@ from tests.generated.grammar import programs
 
 class _Fails(Exception):
     pass
+
+
+class _Spent(BaseException):
+    """Stops Hypothesis, which would take an `Exception` for another failure."""
 
 
 def _run(seed, visit):
@@ -44,16 +49,18 @@ def program(seed):
 def shrunk(seed, outcome, format, exports=80):
     """The source and outcome of the smallest program found, within that many exports."""
     smallest = program(seed)
-    known = {smallest: outcome}
+    known, tries = {smallest: outcome}, itertools.count()
 
     def visit(source):
         nonlocal smallest
-        if source not in known and len(source) < len(smallest) and len(known) <= exports:
+        if len(known) > exports or next(tries) > 20 * exports:  # most tries need no export
+            raise _Spent
+        if source not in known and len(source) < len(smallest):
             known[source] = check(source, format)
         if source in known and known[source].kind == outcome.kind:
             smallest = min(smallest, source, key=len)
             raise _Fails
 
-    with suppress(_Fails):
+    with suppress(_Fails, _Spent):
         _run(seed, visit)
     return smallest, known[smallest]
