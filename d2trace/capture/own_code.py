@@ -1,5 +1,6 @@
 """Finds the user's own code in a model, and watches it run."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -16,6 +17,7 @@ from d2trace.capture.ownership import is_own
 from d2trace.capture.patches import patches_near_stand_ins
 from d2trace.capture.uses import has_handler
 from d2trace.errors import TraceError
+from d2trace.torch_export.findings import findings_now
 from d2trace.tracing.source import is_installed, shown
 
 
@@ -69,6 +71,7 @@ class Activity:
 
     functions: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     errors: list[BaseException] = field(default_factory=list)
+    intended: list[BaseException] = field(default_factory=list)  # eager raises them on some images
     varying: set[str] = field(default_factory=set)
 
     def swallowed(self) -> dict[tuple[str, int, str], BaseException]:
@@ -76,7 +79,11 @@ class Activity:
         caught = {}
         for error in self.errors:
             top = error.__traceback__  # a traceback reaches up to the frame that caught it
-            if top is not None and top.tb_frame.f_code in self.functions:
+            if (
+                top is not None
+                and top.tb_frame.f_code in self.functions
+                and error not in self.intended
+            ):
                 kind = f"{type(error).__name__}: {error}"[:60]
                 caught[top.tb_frame.f_code.co_filename, top.tb_lineno, kind] = error
         return caught
@@ -116,6 +123,8 @@ def watching(
             nonlocal theirs
             theirs = theirs and theirs(frame, event, argument)
             if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
+                if _is_raised_on_a_side(frame):
+                    activity.intended.append(argument[1])
                 activity.errors.append(argument[1])
             return on_event
 
@@ -126,6 +135,11 @@ def watching(
         yield activity
     finally:
         sys.settrace(outer)
+
+
+def _is_raised_on_a_side(frame: FrameType) -> bool:
+    is_raise = frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
+    return is_raise and bool((findings := findings_now()) and findings.open_forks)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from d2trace.rewrites.registry import original, rewrite
 from d2trace.rewrites.selection import first, indices_of
+from d2trace.torch_export.branches.views import note_views
 from d2trace.torch_export.shapes import require, round_up, size_tensor
 from d2trace.tracing.probes import assert_fx_safe
 
@@ -59,6 +60,7 @@ def count_instances(self: Instances) -> Any:
 
 @rewrite(_INSTANCES + "__getitem__")
 def select_instances(self: Instances, item: Any) -> Instances:
+    is_view = isinstance(item, (int, torch.SymInt, slice))
     # One index for all fields, or each would get a length of its own.
     if isinstance(item, Tensor) and item.dtype == torch.bool:
         item = indices_of(item)
@@ -68,7 +70,10 @@ def select_instances(self: Instances, item: Any) -> Instances:
         rows = torch.arange(self.__len__())
         is_prefix = not item.start and not item.step and isinstance(item.stop, int)
         item = first(rows, item.stop) if is_prefix and item.stop >= 0 else rows[item]
-    return original(Instances, "__getitem__")(self, item)
+    chosen = original(Instances, "__getitem__")(self, item)
+    if is_view and isinstance(item, Tensor):
+        note_views(chosen.get_fields(), self.get_fields())
+    return chosen
 
 
 @rewrite("detectron2.structures.image_list:ImageList.from_tensors")

@@ -49,6 +49,12 @@ def _kind(value: Any) -> type:
     return type(value.meta.get("val") if isinstance(value, fx.Node) else value)
 
 
+def _holds_a_double(node: fx.Node) -> bool:
+    if node.target not in (aten.full.default, aten.new_full.default, aten.scalar_tensor.default):
+        return False
+    return node.meta["val"].dtype == torch.float64 and not node.meta["val"].ndim
+
+
 def _fractions_as_tensors(module: fx.GraphModule) -> None:
     """Arithmetic on Python floats, in float64 tensors. torch cannot save `math.ceil`, and its ONNX
     exporter works in float32, where `int(height * 0.7)` is at times one less."""
@@ -56,6 +62,7 @@ def _fractions_as_tensors(module: fx.GraphModule) -> None:
 
     def call(target: Any, *args: Any, gives: Any = torch.float64, **kwargs: Any) -> fx.Node:
         node = graph.call_function(target, args, kwargs)
+        node.meta["may_leave_its_side"] = True
         with fake_mode_of(module):
             node.meta["val"] = torch.empty((), dtype=gives) if type(gives) is torch.dtype else gives
         return node
@@ -92,6 +99,9 @@ def _fractions_as_tensors(module: fx.GraphModule) -> None:
                 if flat.meta["val"].ndim:
                     flat = call(aten.reshape.default, flat, [], gives=flat.meta["val"].dtype)
                 doubles[node] = cast(flat, torch.float64)
+            elif _holds_a_double(node):
+                node.replace_all_uses_with(call(aten.clone.default, doubles[fractions[0]]))
+                graph.erase_node(node)
             elif _kind(node) not in _DTYPES:
                 for given in fractions:
                     node.replace_input_with(given, number(given, doubles[given]))

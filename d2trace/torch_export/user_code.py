@@ -1,5 +1,6 @@
 """Stands between the model's code and torch while it is traced."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -87,11 +88,15 @@ class _Mode(TorchFunctionMode):
             args = (*args[:own], *map(_as_sizes, args[own:]))
             kwargs = {key: v if key == "input" else _as_sizes(v) for key, v in kwargs.items()}
         elif name in ("__getitem__", "__setitem__"):
-            args = (args[0], _with_sizes_in_slices(args[1]), *args[2:])
+            if name == "__setitem__" and _is_that_part(*args):
+                return None
+            args = (args[0], _with_sizes_in_slices(index := args[1]), *args[2:])
         if name.strip("_") in _TAKE_NUMBERS:
             args = tuple(map(_truth_as_tensor, args))
         with unsure.failures_noticed(self.findings, name, args, kwargs):
             result = self._call(func, name, args, kwargs)
+        if name == "__getitem__" and isinstance(result, Tensor) and result._is_view():
+            result.d2trace_part_of = args[0], index
         note_rows(result)
         known_values.follow(name, args, kwargs, result)
         counts.follow(name, args, kwargs, result)
@@ -130,6 +135,15 @@ class _Mode(TorchFunctionMode):
                 return float(value) if name == "__float__" else getattr(value, name)()
             return guesses.guess(self.findings, name, tensor if value is None else value)
         return None
+
+
+def _is_that_part(whole: Tensor, index: Any, value: Any) -> bool:
+    """`x[:n] += 1` ends by writing a view to itself, with a length that looks like another."""
+    source, taken_at = getattr(value, "d2trace_part_of", (None, None))
+    if isinstance(index, slice) and isinstance(taken_at, slice):  # Python may build it twice
+        bounds = [(one.start, one.stop, one.step) for one in (index, taken_at)]
+        return source is whole and all(map(operator.is_, *bounds))
+    return source is whole and taken_at is index
 
 
 def _truth_as_tensor(value: Any) -> Any:

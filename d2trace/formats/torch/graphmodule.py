@@ -33,6 +33,7 @@ class GraphModule(Format):
     def save(self, draft: Draft, folder: Path) -> None:
         import torch
 
+        from d2trace.formats.torch.bindings import bind_symbols
         from d2trace.formats.torch.cpu.at_load import useful_passes
         from d2trace.torch_export.exporting import exporting
         from d2trace.torch_export.program import to_program
@@ -42,6 +43,8 @@ class GraphModule(Format):
         draft.passes.applied += [one for one in draft.passes.due("load") if one.name in useful]
         # Through memory, so that a full disk is an ordinary OSError.
         with exporting():
+            if draft.graph.meta.get("helped"):
+                bind_symbols(draft.graph)
             torch.export.save(to_program(draft.graph), archive := io.BytesIO())
         (folder / self.files[0]).write_bytes(archive.getbuffer())
 

@@ -65,7 +65,8 @@ def _is_function(module: fx.GraphModule, node: fx.Node) -> bool:
 
 
 def _is_free(node: fx.Node) -> bool:
-    return not writes_in_place(node) and (returns_view(node) or not node.all_input_nodes)
+    is_plain = returns_view(node) or not node.all_input_nodes or "may_leave_its_side" in node.meta
+    return is_plain and not writes_in_place(node)
 
 
 def _leave_out_shared(module: fx.GraphModule, span: Span) -> None:

@@ -33,6 +33,8 @@ class Plan:
     forced: Mapping[Test, bool] = field(default_factory=dict)  # by verification
     to_end: set[Any] = field(default_factory=set)
     splits: dict[Any, set[Statement]] = field(default_factory=lambda: defaultdict(set))
+    # For each split statement: which of the tensors that it can reach it changes in place.
+    written: dict[Statement, set[int]] = field(default_factory=lambda: defaultdict(set))
     may_go: set[Any] = field(default_factory=set)
     dropped: set[Any] = field(default_factory=set)
     fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up

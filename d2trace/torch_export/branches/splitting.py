@@ -93,12 +93,16 @@ class Split:
         self.statement, self.rest, self.heap, self.findings = statement, rest, heap, findings
         self.outward: list[Statement] = []
         self.older = [one for one in heap.reached.values() if isinstance(one, Tensor)]
+        written = findings.plan.written[statement]
+        self.saved = {n: one.clone() for n, one in enumerate(self.older) if n in written}
         self.forks_before, self.own, self.paths = len(findings.open_forks), list[Fork](), 0
 
     def explore(self, outcomes: dict[int, bool]) -> dict[str, Any]:
         """Runs the statement with the `outcomes` of its first tests, and each way on from there."""
         self.outcomes, self.count, self.paths = dict(outcomes), 0, self.paths + 1
         self.pending = pending = list[_Pending]()
+        for number, before in self.saved.items() if outcomes else ():
+            self.older[number].copy_(before)
         self.versions = list(map(version_of, self.older))
         try:
             left = self.rest()
@@ -139,8 +143,10 @@ class Split:
             if sum(findings.plan.split(one.visit, [self.statement]) for one in inner):
                 raise TraceAgain
             return findings.add("branch", "it lies within another that cannot be", visit.place)
-        if self.versions != list(map(version_of, self.older)):
-            return findings.start_over(visit, "a tensor is changed in place just before it")
+        written = {n for n, one in enumerate(self.older) if version_of(one) != self.versions[n]}
+        if written - self.saved.keys():  # a second run would change them again
+            findings.plan.written[self.statement] |= written
+            raise TraceAgain
         if len(findings.open_forks) - self.forks_before >= _MOST_OPEN or self.paths > _MOST_PATHS:
             return findings.add("branch", "it makes too many paths", visit.place)
         fork = Fork(test if first else hooks.negate(test), self.heap, findings, visit)

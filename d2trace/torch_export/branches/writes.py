@@ -8,8 +8,9 @@ from torch import fx
 
 from d2trace.errors import TraceError
 from d2trace.torch_export.branches.facts import expression
-from d2trace.torch_export.branches.markers import JOIN, branches_of
+from d2trace.torch_export.branches.markers import branches_of
 from d2trace.torch_export.branches.outline import Span, joins
+from d2trace.torch_export.branches.views import take_views
 from d2trace.torch_export.program import fake_mode_of, owner_of, writes_in_place
 
 aten = torch.ops.aten
@@ -18,6 +19,8 @@ aten = torch.ops.aten
 def isolate_writes(module: fx.GraphModule) -> None:
     """A side that writes to an older tensor writes to a copy, which is copied back afterwards."""
     graph, branches = module.graph, branches_of(fake_mode_of(module).shape_env)
+    if views := take_views(graph):
+        _refuse_lost_aliases(graph, branches, views)
     for join in joins(graph):
         span = Span(join)
         written = {owner_of(node): None for node in span.side_of if writes_in_place(node)}
@@ -30,7 +33,7 @@ def isolate_writes(module: fx.GraphModule) -> None:
                 )
             _work_on_copies(graph, Span(join), owner)
             branches[join.args[2]].shapes.append(list(map(expression, owner.meta["val"].shape)))
-    _refuse_lost_aliases(graph, branches)
+    _refuse_lost_aliases(graph, branches, [])
 
 
 def _work_on_copies(graph: fx.Graph, span: Span, owner: fx.Node) -> None:
@@ -65,17 +68,21 @@ def _work_on_copies(graph: fx.Graph, span: Span, owner: fx.Node) -> None:
         call(aten.copy_.default, owner, call(operator.getitem, join, len(join.args[1]) - 1))
 
 
-def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any]) -> None:
-    """A branch's result may be an older tensor. In the graph it is a new one, which writes show."""
-    shared: dict[fx.Node, set[fx.Node]] = {}
+def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any], views: list[Any]) -> None:
+    """A branch's result, or a slice, may be an older tensor. In the graph it is a new one, which
+    writes show."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    sources = {owner_of(copy): ({owner_of(whole)}, place) for copy, whole, place in views}
     for join in joins(graph):
         results = Span(join).results.values()
         for result in join.users:
             owners = {owner_of(side[result.args[1]]) for side in results}
-            shared[result] = owners.union(*(shared.get(owner, ()) for owner in owners))
+            sources[result] = owners, branches[join.args[2]].where
+    shared: dict[fx.Node, set[fx.Node]] = {}
+    for node in sorted(sources, key=position.__getitem__):
+        shared[node] = sources[node][0].union(*(shared.get(one, ()) for one in sources[node][0]))
     if not shared:
         return
-    position = {node: index for index, node in enumerate(graph.nodes)}
     last_read: dict[fx.Node, int] = {}
     for node in graph.nodes:
         if node.target is not aten.sym_size.int:
@@ -86,10 +93,8 @@ def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any]) -> None:
         for other in {*shared, *memory} - {owner}:
             is_read = position[other] < position[write] < last_read.get(other, 0)
             if is_read and memory & {other, *shared.get(other, ())}:
-                join = next(n.args[0] for n in (owner, other) if n in shared)
-                assert join.target is JOIN
                 raise TraceError(
-                    "cannot trace the model: two names share a tensor on only one side of this "
-                    f"branch, and it is then changed in place\n{branches[join.args[2]].where}\n"
+                    "cannot trace the model: from here two names may share a tensor, which is "
+                    f"then changed in place\n{sources[other if other in shared else owner][1]}\n"
                     "  Make that change out of place (x = x * 2), or clone the tensor first."
                 )

@@ -1,0 +1,37 @@
+"""torch reads a program back only if each of its symbols is, somewhere, a value of its own."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from d2trace.torch_export.program import fake_mode_of, portable_meta
+
+aten = torch.ops.aten
+
+
+def bind_symbols(module: fx.GraphModule) -> None:
+    """Adds an unused number for each symbol that lives on only in expressions."""
+    _bind(module, fake_mode_of(module), set())
+
+
+def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> None:
+    graph, sizes = module.graph, mode.shape_env
+    values = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
+    values += [size for one in values if isinstance(one, torch.Tensor) for size in one.shape]
+    expressions = {one.node.expr for one in values if hasattr(one, "node")}
+    symbols = {symbol for one in expressions for symbol in one.free_symbols} - known
+    known |= symbols
+    with graph.inserting_before(graph.output_node()), mode:
+        for symbol in sorted(symbols - expressions, key=str):
+            if symbol.name.startswith(("u", "zuf")):  # torch's names for what has no example value
+                dtype = torch.int64 if symbol.is_integer else torch.float32
+                make = sizes.create_symintnode if symbol.is_integer else sizes.create_symfloatnode
+                zero = graph.call_function(aten.zeros.default, ([],), {"dtype": dtype})
+                number = graph.call_function(aten._local_scalar_dense.default, (zero,))
+                zero.meta = portable_meta(zero, {"val": torch.zeros((), dtype=dtype)})
+                number.meta = portable_meta(number, {"val": make(symbol, hint=None)})
+    for child in module.children():
+        if isinstance(child, fx.GraphModule):
+            _bind(child, mode, known)
