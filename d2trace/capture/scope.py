@@ -127,7 +127,8 @@ class _Tracer:
         for place in findings.noise.left_in(graph):
             findings.add("random", place=place)
         _refuse_texts(findings)
-        graph.meta.update(helped=helped, roundings=[str(at) for at in findings.roundings if at])
+        roundings = {str(result.node.expr): place for result, place in findings.roundings}
+        graph.meta.update(helped=helped, roundings=roundings)
         rewrites = {one.name for one in overridden} | {one.name for one in used if not one.tuning}
         tunings = {entry.tuning for entry in used if entry.tuning}
         branches = sorted(findings.branches.values(), key=lambda one: (one["file"], one["test"]))

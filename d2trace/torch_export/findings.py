@@ -46,7 +46,7 @@ class Findings:
     made_up: set[str] = field(default_factory=set)  # fields that a side without rows lacked
     written_on_a_side: set[tuple[int, Any]] = field(default_factory=set)  # holder's id, and key
     texts: list[list[Place]] = field(default_factory=list)  # where symbols became text: the stack
-    roundings: list[Place | None] = field(default_factory=list)  # those that need float64
+    roundings: list[tuple[Any, str]] = field(default_factory=list)  # of fractions: result, place
     aliases: Any = None  # `Aliases`, while the model runs
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:

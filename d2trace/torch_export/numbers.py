@@ -64,7 +64,11 @@ def _choice(plain: Any, of_sizes: Any, of_tensors: Any) -> Callable[..., Any]:
         if any(isinstance(value, FakeTensor) for value in values):
             return functools.reduce(of_tensors, map(torch.as_tensor, values))
         if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in values):
-            return functools.reduce(of_sizes, values)
+            chosen = functools.reduce(of_sizes, values)
+            kinds = {_PLAIN.get(type(value), type(value)) for value in values}
+            if len(kinds) > 1 or any(hasattr(value, "d2trace_type_varies") for value in values):
+                chosen.d2trace_type_varies = True  # `max(x, 1)` is at times the int
+            return chosen
         return plain(*args)
 
     return choose

@@ -12,13 +12,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from d2trace.torch_export.branches.reach import model_frames
 from d2trace.torch_export.findings import Findings
-from d2trace.torch_export.shapes import content_symbols
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.source import model_places, own_place
@@ -82,7 +80,9 @@ def follow_python(patcher: Patcher, findings: Findings) -> None:
             rules.busy = True
             try:
                 result = rule(*args)
-                return stock(*args) if result is NotImplemented else result
+                result = stock(*args) if result is NotImplemented else result
+                rules.note_rounding(args, result)
+                return result
             finally:
                 rules.busy = False
 
@@ -133,6 +133,11 @@ class _Rules:
     def refuse(self, what: str, guess: Any) -> Any:
         self.findings.add("symbol", what)
         return guess
+
+    def note_rounding(self, args: tuple[Any, ...], result: Any) -> None:
+        is_whole = isinstance(result, (torch.SymInt, torch.SymBool))
+        if is_whole and any(isinstance(given, _FRACTIONS) for given in args):
+            self.findings.roundings.append((result, str(own_place() or "")))
 
     def reflected(self, name: str, other: Any, one: Any) -> Any:
         return self.binary(name, one, other)
@@ -208,21 +213,8 @@ class _Rules:
             name in ("ceil", "floor") or name == "trunc" and _is_not_negative(top)
         ):
             return (top + bottom - 1 if name == "ceil" else top) // bottom
-        if not content_symbols(value) and not _is_exact_in_float32(value.node.expr):
-            self.findings.roundings.append(own_place())
         return NotImplemented
 
 
 def _is_not_negative(value: Any) -> bool:
     return statically_known_true(value >= 0)
-
-
-def _is_exact_in_float32(expression: Any) -> bool:
-    """Whether it only adds sizes, and multiplies or divides them by short binary fractions."""
-    for part in sympy.preorder_traversal(expression):
-        if "TrueDiv" in type(part).__name__:
-            if not part.args[1].is_number or math.frexp(float(part.args[1]))[0] != 0.5:
-                return False
-        elif "Pow" in type(part).__name__ or part.is_Float and (float(part) * 64) % 1:
-            return False
-    return True

@@ -16,13 +16,15 @@ from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
 _HERE = "d2trace.formats.onnx."
-# What any graph needs on its way to ONNX.
-TO_ONNX = (
+# What any graph needs on its way to ONNX. A graph's branches are still inline in the first half.
+SPELL = (
     Pass("early_nms_stop", "graph", lazily(_HERE + "early_nms_stop")),
     Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
     Pass("exact_sigmoids", "graph", lazily(_HERE + "exact_sigmoids"), optional=False),
     Pass("level_plateaus", "graph", lazily(_HERE + "level_plateaus"), optional=False),
     Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
+)
+TRANSLATE = (
     Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
     Pass("whole_axes", "file", lazily(_HERE + "whole_axes"), optional=False),
     Pass("write_checks", "file", lazily(_HERE + "write_checks"), optional=False),
@@ -47,7 +49,8 @@ class Onnx(Format):
     devices = ("cpu", *PROVIDERS)
     widens_fp16 = True
     passes = (
-        *TO_ONNX,
+        *SPELL,
+        *TRANSLATE,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
         Pass(

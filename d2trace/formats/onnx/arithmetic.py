@@ -1,9 +1,10 @@
-"""Division and logarithms that give torch's and Python's results, where the exporter's do not.
+"""Arithmetic that gives torch's and Python's results, where the exporter's does not.
 
 It truncates `//` of sizes, divides integers in float32, and floors a quotient that is rounded
 already, so that `1 // 0.1` is 10 and not 9.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -29,7 +30,7 @@ def floor_sizes(module: fx.GraphModule) -> None:
         node.update_arg(0, multiple)
 
 
-def alike(one: Any, other: Any) -> list[Tensor]:
+def _alike(one: Any, other: Any) -> list[Tensor]:
     """Both as tensors of the type that torch computes in."""
     dtype = torch.result_type(*(_plain(value) for value in (one, other)))
     return [_as_tensor(value, dtype) for value in (one, other)]
@@ -58,7 +59,7 @@ def _falls_short(rest: Tensor, bottom: Tensor) -> Tensor:
 
 @form_of(aten.floor_divide.default, aten.floor_divide.Scalar, when=_unless_alike_integers)
 def _floor_divide(top: Any, bottom: Any) -> Tensor:
-    top, bottom = alike(top, bottom)
+    top, bottom = _alike(top, bottom)
     if not top.is_floating_point():
         return aten.floor_divide.default(top, bottom)
     rest = top.fmod(bottom)
@@ -74,7 +75,7 @@ def _floor_divide(top: Any, bottom: Any) -> Tensor:
     when=_unless_alike_integers,
 )
 def _remainder(top: Any, bottom: Any) -> Tensor:
-    top, bottom = alike(top, bottom)
+    top, bottom = _alike(top, bottom)
     if not top.is_floating_point():
         return aten.remainder.Tensor(top, bottom)
     rest = top.fmod(bottom)
@@ -83,7 +84,7 @@ def _remainder(top: Any, bottom: Any) -> Tensor:
 
 @form_of(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(top: Any, bottom: Any, rounding_mode: str | None = None) -> Tensor:
-    top, bottom = alike(top, bottom)
+    top, bottom = _alike(top, bottom)
     if rounding_mode == "floor":
         return _floor_divide(top, bottom)
     if rounding_mode is None:
@@ -91,6 +92,38 @@ def _divide(top: Any, bottom: Any, rounding_mode: str | None = None) -> Tensor:
     if top.is_floating_point():
         return (top / bottom).trunc()
     return aten.floor_divide.default(top - top.fmod(bottom), bottom)
+
+
+def _shifts(*names: str) -> list[Any]:
+    packets = [getattr(aten, name) for name in names]
+    overloads = ("Tensor", "Scalar", "Tensor_Scalar")
+    return [getattr(one, name) for one in packets for name in overloads if hasattr(one, name)]
+
+
+def _is_signed(x: Tensor, _by: Any) -> bool:
+    """The exporter shifts these as unsigned integers, of 64 bits too, which OpenVINO lacks."""
+    return x.is_signed()
+
+
+@form_of(*_shifts("__rshift__", "bitwise_right_shift"), when=_is_signed)
+def _shift_right(x: Tensor, by: Any) -> Tensor:
+    x, by = _alike(x, by)
+    return _floor_divide(x, 2 ** by.clamp(max=torch.iinfo(x.dtype).bits - 2))
+
+
+@form_of(*_shifts("__lshift__", "bitwise_left_shift"), when=_is_signed)
+def _shift_left(x: Tensor, by: Any) -> Tensor:
+    x, by = _alike(x, by)
+    return x * 2**by
+
+
+@form_of(
+    aten.pow.Tensor_Scalar,
+    when=lambda x, power: not x.is_floating_point() and type(power) is int and 0 < power < 32,
+)
+def _whole_power(x: Tensor, power: int) -> Tensor:
+    """Runtimes compute a power in floats."""
+    return functools.reduce(torch.mul, [x] * power).clone()
 
 
 @form_of(

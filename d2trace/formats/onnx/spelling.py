@@ -8,6 +8,7 @@ from torch import fx
 
 from d2trace.formats.onnx.arithmetic import floor_sizes
 from d2trace.formats.onnx.lowering import lower
+from d2trace.formats.onnx.scaled_resize import size_exactly
 from d2trace.passes.editing import aten, calls, emit
 from d2trace.settings import ExportSettings
 from d2trace.torch_export.program import arguments_of
@@ -47,6 +48,7 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     for node in calls(module, aten.flatten.using_ints):
         _spell_out_sizes(module, node)
     if module.meta.get("helped"):
+        size_exactly(module)
         lower(module)
     for function in module.modules():
         floor_sizes(function)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from d2trace.errors import TraceError
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
-from d2trace.formats.onnx import LAST, TO_ONNX
+from d2trace.formats.onnx import LAST, SPELL, TRANSLATE
 from d2trace.passes.runner import Pass, for_cpu, lazily
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
@@ -23,10 +23,13 @@ class OpenVino(Format):
     widens_fp16 = True
     # No row_pooling: OpenVINO's own RoiAlign is fast.
     passes = (
-        *TO_ONNX,
+        *SPELL,
+        Pass("exact_roundings", "graph", lazily(_HERE + "exact_roundings"), optional=False),
+        *TRANSLATE,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("pool_channels_last", "file", lazily(_HERE + "pool_channels_last"), for_cpu),
         LAST,
+        Pass("exact_operators", "converted", lazily(_HERE + "exact_operators"), optional=False),
         Pass("pin_precision", "converted", lazily(_HERE + "pin_precision")),
     )
 
@@ -39,7 +42,7 @@ class OpenVino(Format):
 
         from d2trace.formats.onnx.export import to_onnx
         from d2trace.formats.onnx.files import temporary_file
-        from d2trace.formats.openvino.pin_precision import mark_layers
+        from d2trace.formats.openvino.pin_precision import is_pinned, mark_layers
 
         core = openvino.Core()
         core.set_property({"ENABLE_MMAP": False})  # the file is gone before the model is saved
@@ -55,12 +58,12 @@ class OpenVino(Format):
             from d2trace.formats.openvino.int8 import quantise
 
             model = quantise(model, draft.calibration)
-        pinned = draft.passes.run("converted", model)
+        draft.passes.run("converted", model)
         try:
             openvino.save_model(model, folder / self.files[0], compress_to_fp16=False)
         except RuntimeError as error:  # how it reports a full disk
             raise OSError(f"OpenVINO could not write its files: {error}") from error
-        if pinned:
+        if is_pinned(model):
             mark_layers(folder / self.files[0])
 
     def write_true_fp16(self, folder: Path, copy: Path) -> None:

@@ -105,10 +105,18 @@ def _scriptable(module: fx.GraphModule, as_list: bool) -> fx.GraphModule:
     return fx.GraphModule(root, graph, "Detector")
 
 
+def _value(given: Any) -> Any:
+    return given.meta["val"] if isinstance(given, fx.Node) else given
+
+
 def _call(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
     # TorchScript chooses among an operator's overloads itself.
     target = _SIZE_FUNCTIONS.get(node.target) or getattr(node.target, "overloadpacket", node.target)
     if target in (aten.item, aten._local_scalar_dense):
         kinds = {torch.SymInt: aten.Int, torch.SymBool: aten.Bool}
         target = kinds.get(type(node.meta["val"]), aten.Float)
+    if target is aten.floor_divide and not isinstance(_value(node.args[0]), Tensor):
+        # It has no form for a number divided by a tensor.
+        dtype = node.meta["val"].dtype
+        args = (graph.call_function(aten.full_like, args[::-1], {"dtype": dtype}), args[1])
     return graph.create_node("call_function", target, tuple(args), dict(kwargs), node.name)
