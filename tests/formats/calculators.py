@@ -1,4 +1,4 @@
-"""Detectors that also return arithmetic on sizes. pytest would rewrite their code in a test file."""
+"""Detectors that also return arithmetic on sizes, apart from the tests that pytest rewrites."""
 
 import math
 
