@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from d2trace.torch_export.branches.facts import is_known
 from d2trace.torch_export.counts import as_count
 from d2trace.torch_export.findings import findings_now
 from d2trace.torch_export.known_values import known_number
@@ -94,9 +95,12 @@ def truth(value: Any) -> Any:
             return bool(value)
         return truth(length(value) != 0)
     test = value if isinstance(value, torch.SymBool) else value != 0
-    if statically_known_true(test):
+    if isinstance(test, bool):
+        return test
+    sizes, fact = test.node.shape_env, test.node.expr
+    if is_known(sizes, fact):
         return True
-    return False if statically_known_true(torch.sym_not(test)) else test
+    return False if is_known(sizes, sympy.Not(fact)) else test
 
 
 def as_bool(test: Any) -> Any:

@@ -26,10 +26,9 @@ from d2trace.tracing.edits import Number, with_numbers
 from d2trace.tracing.recompiling import Compiler, changed_codes, recompiled
 from d2trace.tracing.watch import short_path, span_of
 
-_OUTCOME = "_d2trace_outcome"
+_OUTCOME, _A, _B = "_d2trace_outcome", "_d2trace_a", "_d2trace_b"
 _READS_ITS_FRAME = {"locals", "eval", "exec"}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
-_WITHOUT_EFFECT = (ast.Name, ast.Attribute, ast.Constant)
 
 
 def modules_near(functions: Iterable[FunctionType]) -> set[str]:
@@ -178,14 +177,24 @@ class _Converter(ast.NodeTransformer):
         if len(terms) == 2 and first in _COMPARISONS:
             operands = (*map(self.visit, terms), ast.Constant(first.__name__))
             return _call(self.hooks, "compare", node, *operands)
-        if len(terms) > 2 and all(isinstance(term, _WITHOUT_EFFECT) for term in terms[1:-1]):
-            pairs = zip(terms, node.ops, copy.deepcopy(terms[1:]))
-            parts: Any = [ast.copy_location(ast.Compare(a, [o], [b]), node) for a, o, b in pairs]
-            return self.visit(ast.copy_location(ast.BoolOp(ast.And(), parts), node))
+        if len(terms) > 2 and _fits_in_lambda(node):
+            return self._chain(node)
         self.generic_visit(node)
         if any(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
             node.left, *node.comparators = map(self._plain, (node.left, *node.comparators))
         return node
+
+    def _chain(self, node: ast.Compare) -> Any:
+        """`a < b < c` as `a < b and b < c`, with `b` computed once."""
+        call: Any = _parsed(f"(lambda {_A}, {_B}: {_A} < {_B} and {_B} < 0)()", node)[0]
+        both = call.value.func.body
+        for part in (both, *both.values):
+            ast.copy_location(part, node)
+        first, rest = both.values
+        first.ops, rest.ops, rest.comparators = node.ops[:1], node.ops[1:], node.comparators[1:]
+        call.value.func.body = self.visit(both)
+        call.value.args = [self.visit(node.left), self.visit(node.comparators[0])]
+        return call.value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         self.generic_visit(node)

@@ -1,6 +1,7 @@
 """In-place operators near a branch, in a form that survives being made functional."""
 
 import operator
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -73,8 +74,11 @@ def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any], views: list[Any])
     writes show."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     sources = {owner_of(copy): ({owner_of(whole)}, place) for copy, whole, place in views}
+    sides = defaultdict[fx.Node, set[tuple[fx.Node, bool]]](set)
     for join in joins(graph):
-        results = Span(join).results.values()
+        results = (span := Span(join)).results.values()
+        for node, side in {**span.side_of, span.markers[-2]: True, join: False}.items():
+            sides[node].add((join, side))
         for result in join.users:
             owners = {owner_of(side[result.args[1]]) for side in results}
             sources[result] = owners, branches[join.args[2]].where
@@ -83,15 +87,20 @@ def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any], views: list[Any])
         shared[node] = sources[node][0].union(*(shared.get(one, ()) for one in sources[node][0]))
     if not shared:
         return
-    last_read: dict[fx.Node, int] = {}
+    readers = defaultdict[fx.Node, list[fx.Node]](list)
     for node in graph.nodes:
-        if node.target is not aten.sym_size.int:
-            last_read.update(dict.fromkeys(map(owner_of, node.all_input_nodes), position[node]))
+        for given in node.all_input_nodes if node.target is not aten.sym_size.int else ():
+            readers[owner_of(given)].append(node)
+
+    def may_follow(first: fx.Node, then: fx.Node) -> bool:
+        apart = any((join, not side) in sides[then] for join, side in sides[first])
+        return position[first] < position[then] and not apart
+
     for write in filter(writes_in_place, position):
         owner = owner_of(write)
         memory = {owner, *shared.get(owner, ())}
         for other in {*shared, *memory} - {owner}:
-            is_read = position[other] < position[write] < last_read.get(other, 0)
+            is_read = may_follow(other, write) and any(may_follow(write, n) for n in readers[other])
             if is_read and memory & {other, *shared.get(other, ())}:
                 raise TraceError(
                     "cannot trace the model: from here two names may share a tensor, which is "
