@@ -66,6 +66,7 @@ def load_config(
     for missing in without:
         do_without(missing)
     project = Project([import_user_code(name) for name in imports])
+    imports = [portable_name(name) for name in imports]  # before a config can change the folder
 
     file = name = None
     settings: YacsConfig | PythonConfig
@@ -96,7 +97,7 @@ def load_config(
         "weights": None,
         "weights_sha256": None,
         "random_weights": False,
-        "imports": [portable_name(name) for name in imports],
+        "imports": imports,
         "class_names": given_names,
         "ema": False,
         "without": without,

@@ -11,6 +11,7 @@ from d2trace.models.yacs_config import changes_inference
 _LOADER = "build_test_loader"
 _STOCK_MAPPERS = ("DatasetMapper(cfg, False)", "DatasetMapper(cfg, is_train=False)", "None")
 _REPLACING = re.compile(r"(\.train|\.load_state_dict|[cC]heckpointer.*\.load)$")
+_AUGMENTS = "AUG.ENABLED"
 _MOVE_IT = "Move that line to the top level"
 
 
@@ -21,6 +22,7 @@ def check_script(file: Path, overridden: set[str], has_predictor: bool) -> None:
         *_set_only_as_a_program(tree, overridden | {"MODEL.WEIGHTS"}),
         *_unseen_resizes(tree, has_predictor),
         *_changes_of_the_model(tree),
+        *(() if f"TEST.{_AUGMENTS}" in overridden else _augmentations(tree)),
     ]
     for node, problem in problems:
         raise InputError(f"{file}:{getattr(node, 'lineno', 0)} {problem}")
@@ -119,6 +121,17 @@ def _changes_of_the_model(tree: ast.Module) -> Iterator[tuple[ast.AST, str]]:
         if "model" in owners and name != "requires_grad":
             advice = "Set it in `cfg`, or pass the changed model to d2trace.export."
             yield node, f"changes {name} in a model that is built already\n  {advice}"
+
+
+def _augmentations(node: ast.AST) -> Iterator[tuple[ast.AST, str]]:
+    """Those that the config does not switch. A method like `test_with_TTA` counts if called."""
+    if isinstance(node, ast.Call) and re.search(r"with_?tta$", ast.unparse(node.func), re.I):
+        advice = f"To export one pass, whose AP is usually lower, set: TEST.{_AUGMENTS} False"
+        yield node, f"runs test-time augmentation, which cannot be exported\n  {advice}"
+    is_switched = isinstance(node, ast.If | ast.IfExp) and _AUGMENTS in ast.unparse(node.test)
+    if not (is_switched or str(getattr(node, "name", "")).lower().endswith("tta")):
+        for inner in ast.iter_child_nodes(node):
+            yield from _augmentations(inner)
 
 
 def _is_assigned(node: ast.AST) -> bool:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,7 @@ STOCK_RUNTIMES = {
     "import onnxruntime; s = onnxruntime.InferenceSession('model.onnx')\n"
     "run = lambda x: dict(zip([o.name for o in s.get_outputs()], s.run(None, {'image': x})))",
     "openvino": "sys.modules['torch'] = None\n"
-    "import openvino; m = openvino.Core().compile_model('model.xml', 'CPU', "
-    "{'INFERENCE_PRECISION_HINT': 'f32'})\n"
+    "import openvino; m = openvino.Core().compile_model('model.xml', 'CPU')\n"
     "names = ['boxes', 'scores', 'classes', 'mask_probs']\n"
     "run = lambda x: (lambda r: {n: r[n] for n in names})(m(x))",
 }
@@ -54,6 +54,17 @@ def artifact(request, demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     manifest = d2trace.export(demo, folder, format=request.param, sample_images=[DEMO_IMAGE])
     return folder, manifest
+
+
+def test_no_file_names_a_folder_of_this_machine(artifact):
+    folder, manifest = artifact
+    private = [bytes(one) + b"/" for one in (folder.parent, DATA.parents[1], Path(sys.prefix))]
+    for file in (folder / name for name in ("manifest.json", *manifest.checksums)):
+        content = file.read_bytes()
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                content += b"".join(map(archive.read, archive.namelist()))
+        assert content and not [one for one in private if one in content], file.name
 
 
 def test_stock_runtime_alone_gives_eagers_detections(artifact, demo, tmp_path):

@@ -175,6 +175,18 @@ def test_the_scripts_own_resize_is_the_rule(script, code, rule):
     assert describe(script(code)).rule == rule
 
 
+def test_a_scripts_own_augmentation_is_refused_until_it_is_turned_off(script):
+    method = "class T:\n  def test_with_TTA(cfg, m): return GeneralizedRCNNWithTTA(cfg, m)\n"
+    assert not describe(
+        script(method + "if cfg.TEST.AUG.ENABLED: T.test_with_TTA(cfg, 0)")
+    ).augments
+    for call in ("T.test_with_TTA", "GeneralizedRCNNWithTTA"):
+        file = script(f"{method}def main(m): {call}(cfg, m)")
+        with pytest.raises(InputError, match="train.py:10 runs test-time augmentation"):
+            describe(file)
+        assert not describe(file, ["TEST.AUG.ENABLED", False]).augments
+
+
 def test_a_lazy_config_may_use_a_yacs_one(script):
     code = """
         from detectron2.model_zoo import get_config
