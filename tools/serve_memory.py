@@ -70,7 +70,7 @@ def requests() -> Iterator[tuple[str, Request]]:
         tifffile.imwrite(file := io.BytesIO(), deep, photometric="rgb", compression="zstd")
         yield f"64-bit TIFF with 1/{share} of the pixels", ("/predict", file.getvalue(), {})
     deep = np.asarray(picture(PIXELS * 2 // 3).convert("RGBA"), np.float64)
-    layout = {"compression": "zstd", "predictor": True, "rowsperstrip": len(deep)}
+    layout: Any = {"compression": "zstd", "predictor": True, "rowsperstrip": len(deep)}
     tifffile.imwrite(file := io.BytesIO(), deep, photometric="rgb", **layout)
     yield "64-bit TIFF in one strip", ("/predict", file.getvalue(), {})
     raw = np.asarray(largest)

@@ -86,7 +86,7 @@ def labels_of_file(file: Path, sizes: HeadSizes, must_fit: bool) -> Labels:
             if not isinstance(value, kind := int if key == "label_divisor" else list):
                 raise ValueError(f"{key} must be of type {kind.__name__}")
             if key.endswith("_names"):
-                given[key] = [str(name).strip() for name in value]
+                given[key] = [str(name).strip() for name in given[key]]
         labels = Labels(**given)
     except (ValueError, TypeError) as error:
         keys = ", ".join(field.name for field in fields(Labels))

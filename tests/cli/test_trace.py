@@ -44,7 +44,7 @@ def test_the_flags_of_export_model_py_work(tmp_path, capsys):
     for part in ("model.ts (", "detections agree", "100.0", "next: d2trace predict"):
         assert part in printed.out
     assert "tracing" in printed.err
-    assert main(["verify", str(tmp_path / "out")]) == 2
+    assert main(["verify", str(tmp_path / "out"), "--trust-code"]) == 2
     assert "If you trust it, add: --import" in capsys.readouterr().err
 
 

@@ -170,12 +170,12 @@ def test_a_loop_over_images_takes_any_batch_in_every_format(format, tmp_path):
     d2trace.export(Crops(), tmp_path, example_inputs=example, format=format)
     images = ImageList(torch.rand(4, 3, 9, 5), [(9, 5)] * 4)
     rows = {"boxes": Boxes.cat(boxes), "boxes_image_index": [0, 0, 0, 1, 3, 3]}
-    found = d2trace.load(tmp_path)(images=images, **rows)
+    found = d2trace.load(tmp_path, trust_code=True)(images=images, **rows)
     assert found["image_index"].tolist() == [0, 0, 3, 3]
     wanted = torch.cat([one.shade for one in Crops()(images, boxes)])
     np.testing.assert_allclose(found["shade"], wanted, rtol=1e-5)
     with pytest.raises(Exception, match="not in the batch"):
-        d2trace.load(tmp_path)(images=images.tensor[:3], **rows)
+        d2trace.load(tmp_path, trust_code=True)(images=images.tensor[:3], **rows)
 
 
 def test_a_wrong_stand_in_is_caught(tmp_path):
