@@ -97,6 +97,7 @@ def follow_python(patcher: Patcher, findings: Findings) -> None:
             install(kind, f"__{name}__", functools.partial(rules.unary, name))
         for name in ("__repr__", "__format__"):
             install(kind, name, rules.text)
+        install(kind, "__hash__", lambda _value: rules.refuse("a set or a dict's key with", 0))
         patcher.patch(kind, "__deepcopy__", lambda value, _memo: value, default=lambda v, _: v)
 
 
@@ -179,7 +180,7 @@ class _Rules:
             return result
         if not isinstance(top, _FRACTIONS) and not isinstance(bottom, _FRACTIONS):
             quotient, rest = lambda: top // bottom, lambda: top % bottom
-        elif not isinstance(bottom, SYMBOLS) and math.frexp(bottom)[0] == 0.5:  # nothing is rounded
+        elif not isinstance(bottom, SYMBOLS) and abs(math.frexp(bottom)[0]) == 0.5:  # exact
             whole = torch.sym_float(math.floor(top / bottom))
             quotient, rest = lambda: whole, lambda: top - whole * bottom
         else:

@@ -118,7 +118,7 @@ def _merge_state(
 ) -> tuple[list[tuple[Any, Later]], dict[int, str]]:
     """Each holder that a side changed, with its joint contents; and by id, why some have none."""
     contents, spoilt = [], {}
-    for key, after in {**joiner.changes[1], **joiner.changes[0]}.items():
+    for key in {**joiner.changes[1], **joiner.changes[0]}:
         holder, before = heap.saved[key]
         for one in joiner.changes:
             keys = changed_keys(before, one.get(key, before))
@@ -127,5 +127,4 @@ def _merge_state(
             contents.append((holder, joiner.merge_contents(holder, holder)))
         except Unjoinable as reason:
             spoilt[key] = str(reason)
-            refill(holder, after)
     return contents, spoilt

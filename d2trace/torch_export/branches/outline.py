@@ -6,8 +6,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from d2trace.errors import TraceError
-from d2trace.torch_export.branches.markers import JOIN, SIDE
-from d2trace.torch_export.program import owner_of, portable_meta, returns_view, writes_in_place
+from d2trace.torch_export.branches.markers import JOIN, SIDE, branches_of
+from d2trace.torch_export.program import (
+    fake_mode_of,
+    owner_of,
+    portable_meta,
+    returns_view,
+    writes_in_place,
+)
 
 
 class Span:
@@ -79,7 +85,8 @@ def _leave_out_shared(module: fx.GraphModule, span: Span) -> None:
             shared = shared or not _is_function(module, node)
         elif shared and isinstance(node.meta.get("val"), Tensor) and not _is_free(node):
             raise TraceError(
-                f"a tensor from one side of a branch ({node.name}) is used outside it\n"
+                "cannot trace the model: a tensor from one side of this branch is used outside it\n"
+                f"{branches_of(fake_mode_of(module).shape_env)[span.markers[-1].args[2]].where}\n"
                 "  Hand it on in a local variable, not in a cache or a global."
             )
         if shared:
