@@ -12,6 +12,7 @@ import numpy as np
 from torch import fx, nn
 
 from d2trace.capture.capture import capture, inputs_of
+from d2trace.capture.threshold_setting import check_settable, resolve_at
 from d2trace.capture.working_copy import with_repairs, working_copy
 from d2trace.errors import InputError, VerificationError, tell
 from d2trace.formats import check_pass_names, format_for, passes_for
@@ -85,7 +86,7 @@ def trace(
     options = {"weights": weights, "overrides": overrides, "random_weights": random_weights}
     options |= {"imports": imports, "trust_code": trust_code, "ema": ema, "without": without}
     with random_state_kept(), full_precision():
-        model, info = resolve(model, config, options)
+        model, info = resolve_at(score_threshold, model, config, options)
         passes = PassRunner((*PORTABLE, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE), settings)
         captured = capture(model, info, passes)
     tell(*info.notes, *captured.notes, *unchecked(captured.branches))
@@ -166,11 +167,12 @@ def export(
 
     with staged(output, files) as folder, random_state_kept(), full_precision():
         if example_inputs is not None:
+            check_settable(model, score_threshold)
             subject = parts.standalone_part(model, example_inputs, score_threshold)
             return parts.export_part(subject, settings, folder, verify, say)
         if not isinstance(model, nn.Module):
             say("building the model")
-        model, info = resolve(model, config, options, may_augment=part is not None)
+        model, info = resolve_at(score_threshold, model, config, options, part is not None)
         if part is not None:
             subject = parts.part_of(model, info, part, score_threshold, sample_images, pixel_range)
             return parts.export_part(subject, settings, folder, verify, say)

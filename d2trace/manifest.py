@@ -78,12 +78,14 @@ class Manifest:
     branches: list[dict[str, Any]] = field(default_factory=list)
     part: dict[str, Any] | None = None
     tuning: dict[str, Any] | None = None
+    threshold_fixed_by: str | None = None
+    threshold_only_filters: bool = False
 
     def write(self, folder: Path) -> None:
         """With no absolute path, since an artifact is handed to others."""
         content = asdict(self)
         content["source"] = origins.shared(self.source)
-        for key in ("notes", "verification", "tuning"):
+        for key in ("notes", "verification", "tuning", "threshold_fixed_by"):
             content[key] = origins.without_paths(content[key])
         content[SEAL] = seal_of(json.loads(json.dumps(content)))
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"

@@ -31,6 +31,8 @@ def new_manifest(folder: Path, captured: Captured, info: ModelInfo, passes: Pass
         static=list(settings.static) if settings.static else None,
         preprocessing=asdict(info.rule),
         thresholds=captured.thresholds,
+        threshold_fixed_by=captured.threshold_fixed_by,
+        threshold_only_filters=captured.threshold_only_filters,
         source={
             **info.source,
             "features": settings.features,

@@ -18,6 +18,7 @@ from d2trace.rewrites.selection import pad_rows
 from d2trace.settings import MAX_SIDE, ExportSettings
 from d2trace.signature import COUNT
 from d2trace.torch_export.shapes import fresh_size, size_tensor, upper_bound
+from d2trace.tracing.source import own_place
 
 
 @dataclass
@@ -25,7 +26,11 @@ class Findings:
     """What a call has shown. `per` says, for outputs with rows, what a row stands for."""
 
     per: dict[str, str] = field(default_factory=dict)
-    threshold_is_fixed: bool = False
+    threshold_use: str | None = None  # what the model does that fixes its score threshold
+
+    def note_threshold_use(self) -> None:
+        place = f"\n{own_place() or ''}".rstrip()
+        self.threshold_use = self.threshold_use or f"computes with its score threshold{place}"
 
 
 class Adapter(nn.Module):
@@ -56,14 +61,14 @@ class Adapter(nn.Module):
         self.model, self.info, self.settings, self.own_code = model, info, settings, own_code
         as_floats = settings.for_accelerators and not own_code  # stock models cast at once
         self.resize = Resize(replace(info.rule, dtype="float32") if as_floats else info.rule)
-        findings = Findings(threshold_is_fixed=not adjustable)
+        findings = Findings()
         # Reached through a function, as torch.export puts back the containers that a call changed.
         self.findings = lambda: findings
         if adjustable and (holders := final_holders(model)):
             threshold = AdjustableThreshold(
                 holders[-1].test_score_thresh,
                 read=lambda: self.score_threshold,
-                on_fixed=lambda: setattr(findings, "threshold_is_fixed", True),
+                on_fixed=findings.note_threshold_use,
             )
             self.register_buffer("score_threshold", torch.tensor(threshold.value))
             for holder in holders:

@@ -1,6 +1,6 @@
 """Captures a whole detector as one tuned graph of ATen operators."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from d2trace.capture.adapter import Adapter
 from d2trace.capture.memory import check_forgetful
 from d2trace.capture.own_code import Activity, own_functions
 from d2trace.capture.scope import Traced, trace_graph
-from d2trace.capture.threshold import AdjustableThreshold, limits_of, second_copies
+from d2trace.capture.threshold import AdjustableThreshold, limits_of
 from d2trace.capture.transformed import make_traceable
 from d2trace.capture.working_copy import working_copy
 from d2trace.errors import TraceError
@@ -23,6 +23,7 @@ from d2trace.passes.pipeline import run_passes
 from d2trace.passes.runner import PassRunner
 from d2trace.settings import MAX_SIDE, ExportSettings
 from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS, THRESHOLD_NAME, Signature
+from d2trace.tracing.source import own_place
 
 _TRACED_SIZE = (34, 46)  # any will do: the model only ever sees symbols
 _PROBE_SIZES = ((96, 400), (400, 112), (96, 400))  # narrow images are quick
@@ -39,6 +40,9 @@ class Captured:
     rewrites: list[str]
     branches: list[dict[str, Any]]
     notes: list[str]
+    _: KW_ONLY
+    threshold_fixed_by: str | None = None
+    threshold_only_filters: bool = False
 
 
 def inputs_of(info: ModelInfo, settings: ExportSettings) -> Signature:
@@ -66,12 +70,15 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
         adapter = Adapter(copy, info, settings, bool(own_code), adjustable)
         return adapter, trace_graph(copy, adapter, *_examples(signature), settings, eager)
 
+    fixed_by = info.threshold_copy
     try:
-        adapter, traced = attempt(adjustable=True)
+        adapter, traced = attempt(adjustable=not fixed_by)
     except TraceError as error:
         if AdjustableThreshold.__name__ not in f"{error} {error.__cause__}":
             raise
-        adapter, traced = attempt(adjustable=False)  # something insists on a real number
+        place = own_place(error.__cause__) if error.__cause__ else None
+        fixed_by = f"needs its score threshold as a plain number\n{place or ''}".rstrip()
+        adapter, traced = attempt(adjustable=False)
     graph = traced.graph
     passes.run("capture", traced.tunings)
     run_passes(graph, passes)
@@ -81,16 +88,11 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
         [*traced.notes, *accelerator_notes(graph, settings, bool(own_code))],
     )
     notes += graph.meta.pop("notes", ())  # of the passes
-    if findings.threshold_is_fixed:
+    if fixed_by := fixed_by or findings.threshold_use:
         notes.append(
-            "the model's own code computes with `test_score_thresh`, so the threshold is fixed in "
-            "this file; export again to change it"
+            "the score threshold is fixed in this file, and another one needs another export: "
+            f"the model {fixed_by}"
         )
-    notes += [
-        f"{name} equals the score threshold, and stays as it is when you set another one; if they "
-        "are one setting, change it in the config"
-        for name in second_copies(model)
-    ]
     if own_code and (settings.batch or 1) > 1:
         notes.append(
             "the model has code of its own, which may mix the images of a batch, so each image "
@@ -101,10 +103,19 @@ def capture(model: nn.Module, info: ModelInfo, passes: PassRunner) -> Captured:
         _describe(name, node.meta["val"], findings.per.get(name, "image"))
         for name, node in results.items()
     ]
-    adjustable = hasattr(graph, THRESHOLD_NAME) and not findings.threshold_is_fixed
+    adjustable = hasattr(graph, THRESHOLD_NAME) and not fixed_by
     signature = Signature(signature.inputs, tuple(outputs))
+    # Past the threshold, a stock detector treats each detection alone, or by those with more score.
+    only_filters = not own_code and "panoptic" not in results
     return Captured(
-        graph, signature, thresholds[adjustable], traced.rewrites, traced.branches, notes
+        graph,
+        signature,
+        thresholds[adjustable],
+        traced.rewrites,
+        traced.branches,
+        notes,
+        threshold_fixed_by=fixed_by,
+        threshold_only_filters=only_filters,
     )
 
 

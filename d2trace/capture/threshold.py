@@ -1,6 +1,5 @@
 """The model's score threshold, as a named constant of the graph that a loader can change."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,23 +8,36 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from d2trace.capture.ownership import is_own_class
+from d2trace.capture.ownership import is_own
+from d2trace.tracing.source import own_place
 
+ATTRIBUTE = "test_score_thresh"
 # The torch functions that give the same for a number as for a tensor that holds it.
 _TAKE_TENSORS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 _TAKE_TENSORS |= {"add", "sub", "mul", "div", "truediv", "clamp", "clip", "where"}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_OTHER_USES = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "round", "bool", "int", "float")
-_NAMES_A_THRESHOLD = re.compile(
-    r"(score|conf).*thr|thr.*(score|conf)|min_(score|conf)|^thresh", re.I
+_OTHER_USES: tuple[str, ...] = (
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "neg",
+    "abs",
+    "round",
+    "bool",
+    "int",
+    "float",
 )
+_OTHER_USES += ("pos", "trunc", "floor", "ceil", "divmod", "rdivmod")
 
 
 def threshold_holders(model: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in model.modules()
-        if isinstance(getattr(module, "test_score_thresh", None), (int, float))
+        if isinstance(getattr(module, ATTRIBUTE, None), (int, float))
     ]
 
 
@@ -63,18 +75,6 @@ def limits_of(model: nn.Module, adjustable: bool) -> dict[str, float]:
     return {name: value for name, value in found.items() if isinstance(value, (int, float))}
 
 
-def second_copies(model: nn.Module) -> list[str]:
-    """Attributes that seem to hold the same setting under another name, and would not follow it."""
-    values = [holder.test_score_thresh for holder in final_holders(model)]
-    return [
-        f"{path}.{name}"
-        for path, module in model.named_modules(prefix="model")
-        for name, value in vars(module).items()
-        if name != "test_score_thresh" and _NAMES_A_THRESHOLD.search(name)
-        if isinstance(value, float) and value in values and is_own_class(type(module))
-    ]
-
-
 class AdjustableThreshold:
     """Compared with a tensor, it is what `read` gives. Any other use puts `value` into the graph
     for good, and calls `on_fixed`. It only poses as a float: C code would read a real one unseen.
@@ -88,13 +88,24 @@ class AdjustableThreshold:
         self.value, self.read, self.on_fixed = float(value), read, on_fixed
 
     def __hash__(self) -> int:
-        return id(self)
+        return hash(self._shown())
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self._shown())
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        return format(self._shown(), spec)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(float, name):
+            raise AttributeError(name)
+        return getattr(float(self), name)
+
+    def _shown(self) -> float:
+        """The tracer hashes and prints attributes too, to no effect on the graph."""
+        if (place := own_place()) is not None and is_own(place.frame.f_globals):
+            self.on_fixed()
+        return self.value
 
     def __deepcopy__(self, memo: Any) -> "AdjustableThreshold":
         return self

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2trace.capture.threshold import threshold_holders
+from d2trace.capture.threshold import final_holders
 from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.info import ModelInfo
@@ -34,12 +34,12 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
         )
     setattr(model, NOTES_ATTRIBUTE, tuple(notes))
     if score_threshold is not None:
-        if not threshold_holders(model):
+        if not final_holders(model):
             raise InputError(
                 "this model has no score threshold that d2trace can set (`test_score_thresh`)\n"
                 "  Leave the option out, and set the model's own config key instead."
             )
-        for holder in threshold_holders(model):
+        for holder in final_holders(model):
             holder.test_score_thresh = score_threshold
     if features:
         heads = getattr(model, "roi_heads", None)

@@ -27,6 +27,7 @@ from d2trace.models.labels import (
 from d2trace.models.lazy_config import PythonConfig
 from d2trace.models.placeholders import do_without
 from d2trace.models.projects import Project
+from d2trace.models.recipe import Recipe
 from d2trace.models.script_text import check_script
 from d2trace.models.user_code import import_user_code, listed, portable_name, put_project_on_path
 from d2trace.models.yacs_config import YacsConfig
@@ -109,7 +110,8 @@ def load_config(
         labels, notes = _labels(settings, file, given_names, training_set, test_set)
         notes = [*settings.notes(), *_notes_on_pixels(rule, keys, settings.PIXEL_TYPE), *notes]
         evaluation = settings.augments, bool(settings.evaluates_ema)
-        return ModelInfo(rule, labels, settings.proposal_limit, source, (), (*notes,), *evaluation)
+        info = ModelInfo(rule, labels, settings.proposal_limit, source, (), (*notes,), *evaluation)
+        return replace(info, recipe=Recipe(settings))
 
     training_set, test_set = settings.training_set, settings.test_set
     if keys & _TEST_SETS and not keys & _TRAINING_SETS:

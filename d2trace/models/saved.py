@@ -30,7 +30,7 @@ def info_for(model: nn.Module, name: str, info: ModelInfo, names_given: bool) ->
                 "  Leave it out. For the score threshold, use --score-threshold."
             )
     note = f"{name} holds a whole model; the config only says how images are prepared"
-    info = replace(info, notes=(*info.notes, note))
+    info = replace(info, notes=(*info.notes, note), recipe=None)
     if own is None:
         return info
     if (own.rule.channel_order, own.rule.channels) != (info.rule.channel_order, info.rule.channels):

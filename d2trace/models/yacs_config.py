@@ -205,7 +205,7 @@ class YacsConfig:
             is_crop = (
                 key.startswith("INPUT.CROP") and "ASPP_CHANNELS" not in self.cfg.MODEL.SEM_SEG_HEAD
             )
-            if not (is_crop or _INERT.match(key) or _FOR_TRAINING.match(key) and _is_stock(key)):
+            if not (is_crop or _INERT.match(key) or _FOR_TRAINING.match(key) and is_stock_key(key)):
                 raise
         return True
 
@@ -256,10 +256,10 @@ def _code_in(value: Any) -> Iterator[NeedsCode]:
 
 def changes_inference(key: str) -> bool:
     is_data = key.startswith(("DATASETS.", "INPUT.CROP"))
-    return not (is_data or _INERT.match(key) or _FOR_TRAINING.match(key) and _is_stock(key))
+    return not (is_data or _INERT.match(key) or _FOR_TRAINING.match(key) and is_stock_key(key))
 
 
-def _is_stock(key: str) -> bool:
+def is_stock_key(key: str) -> bool:
     return key in dict(_leaves(get_cfg()))
 
 

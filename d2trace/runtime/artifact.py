@@ -82,14 +82,9 @@ class Artifact:
         self._check_kind()
         check_trust(self._path, self.manifest, trust_code)
         file_format = get_format(self.manifest.format)
-        if score_threshold is not None and "score" not in self.manifest.thresholds:
-            fixed = self.manifest.thresholds.get("fixed_score")
-            reason = "" if fixed is None else f": its own code fixed it at {fixed:g} when exported"
-            advice = "" if fixed is None else ", or export again with --score-threshold"
-            raise InputError(
-                f"this model has no score threshold that can be set{reason}\n"
-                f"  Leave the option out and filter `scores` yourself{advice}."
-            )
+        if "score" not in self.manifest.thresholds:
+            self._check_fixed(score_threshold)
+            score_threshold = None
         self.signature = Signature.of(self.manifest)
         passes, identity = tuple(self.manifest.load_passes), f"{self.manifest.checksums} {device}"
         options = LoadOptions(
@@ -103,6 +98,23 @@ class Artifact:
     def __reduce__(self) -> tuple[Any, ...]:
         # Runtime sessions cannot be pickled, so the receiver opens the folder again.
         return _reopen, (self._path, self._options, self.manifest.checksums, type(self))
+
+    def _check_fixed(self, threshold: float | None) -> None:
+        """For a file whose threshold cannot be set."""
+        fixed = self.manifest.thresholds.get("fixed_score")
+        if threshold in (None, fixed):
+            return
+        if fixed is None:
+            raise InputError(
+                "this model has no score threshold that can be set\n"
+                "  Leave the option out and filter `scores` yourself."
+            )
+        cause = self.manifest.threshold_fixed_by
+        raise InputError(
+            f"the score threshold cannot be changed: the export fixed it at {fixed:g}"
+            + (f", as the model {cause}" if cause else "")
+            + f"\n  Export again with --score-threshold {threshold:g}, or filter `scores` yourself."
+        )
 
     def _check_kind(self) -> None:
         """Raises if this class cannot run what the manifest describes."""

@@ -75,6 +75,7 @@ class Predictor(artifact.Artifact):
             score_threshold=score_threshold,
             trust_code=trust_code,
         )
+        self._other: Predictor | None = None  # for calls with a threshold of their own
         self._tiling = Tiling.of(tile, overlap, self.manifest)
         self._options |= {"tile": tile, "overlap": overlap, "pixel_range": self._pixel_range}
 
@@ -94,9 +95,11 @@ class Predictor(artifact.Artifact):
     ) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`.
 
-        `score_threshold` keeps only the scores over it. It cannot be lower than the loaded one.
+        `score_threshold` gives what loading with it would. It cannot be lower than the loaded one.
         """
         self._check_higher(score_threshold)
+        if score_threshold is not None and (other := self._at(score_threshold)) is not None:
+            return other(image, proposals)
         extra = self._side_inputs(proposals)
         pixels = self._read(image)
         if self._tiling:
@@ -129,9 +132,27 @@ class Predictor(artifact.Artifact):
         channels, dtype = self.signature.channels, self.signature.image.dtype
         return read_image(image, channels, max_pixels, dtype=dtype, pixel_range=self._pixel_range)
 
+    def _at(self, threshold: float) -> "Predictor | None":
+        """What runs at this threshold; None where it is enough to drop the lower scores."""
+        stored = self.manifest.thresholds
+        if "fixed_score" in stored:
+            self._check_fixed(threshold)
+            return self
+        if "score" not in stored or self.manifest.threshold_only_filters:
+            return None
+        loaded = self._options["score_threshold"]
+        if threshold == (stored["score"] if loaded is None else loaded):
+            return self
+        other = self._other
+        if other is None or other._options["score_threshold"] != threshold:
+            other = self._other = None  # only the last one is kept
+            options = {**self._options, "score_threshold": threshold}
+            other = self._other = _reopen(self._path, options, self.manifest.checksums)
+        return other
+
     def _check_higher(self, threshold: float | None) -> None:
         loaded, stored = self._options["score_threshold"], self.manifest.thresholds
-        least = stored.get("score", stored.get("fixed_score", 0)) if loaded is None else loaded
+        least = stored.get("score", 0) if loaded is None or "score" not in stored else loaded
         if threshold is not None and not least <= threshold <= 1:
             raise InputError(
                 f"the score threshold of one call must be from {least:g} to 1, not {threshold}\n"

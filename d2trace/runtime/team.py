@@ -19,8 +19,9 @@ _MOST_BY_DEFAULT = 4  # each holds the weights and the layers' results once more
 def release_memory(*predictors: Predictor) -> None:
     """Runtimes keep the memory of their largest call, which makes the next one quicker."""
     for predictor in predictors:
-        if release := getattr(predictor._session, "release_memory", None):
-            release()
+        for one in filter(None, (predictor, predictor._other)):
+            if release := getattr(one._session, "release_memory", None):
+                release()
     release_free_memory()
 
 

@@ -179,16 +179,9 @@ def test_own_code_follows_a_threshold_that_is_changed_at_load(tmp_path):
 @pytest.mark.parametrize("cls", [ComputesWithTheThreshold, HandsItToC, NeedsARealNumber])
 def test_a_threshold_that_python_computes_with_is_not_adjustable(cls, tmp_path, caplog):
     manifest = d2trace.export(toy(cls), tmp_path, format="torchscript")
-    assert "threshold is fixed" in manifest.notes[0] and manifest.notes[0] in caplog.text
-    with pytest.raises(d2trace.InputError, match="threshold"):
+    assert "threshold is fixed" in manifest.notes[0] and "threshold is fixed" in caplog.text
+    with pytest.raises(d2trace.InputError, match=r"test_unseen_by_tracing\.py:\d+"):
         d2trace.load(tmp_path, score_threshold=0.1, trust_code=True)
-
-
-def test_a_second_copy_of_the_threshold_gets_a_note(caplog):
-    model = toy()
-    model.min_score = model.nms_thresh = model.test_score_thresh
-    d2trace.trace(model)
-    assert "model.min_score equals the score threshold" in caplog.text and "nms" not in caplog.text
 
 
 @pytest.mark.parametrize("use", [lambda x, t: x > t, lambda x, t: t < x, torch.ge, torch.mul])
