@@ -68,7 +68,7 @@ def select_instances(self: Instances, item: Any) -> Instances:
         item = size_tensor(item, torch.int64)[None]
     elif isinstance(item, slice):
         rows = torch.arange(self.__len__())
-        is_prefix = not item.start and not item.step and isinstance(item.stop, int)
+        is_prefix = type(item.stop) is int and item.start is None and item.step is None
         item = first(rows, item.stop) if is_prefix and item.stop >= 0 else rows[item]
     chosen = original(Instances, "__getitem__")(self, item)
     if is_view and isinstance(item, Tensor):

@@ -17,7 +17,7 @@ from d2trace.torch_export.branches.facts import is_known
 from d2trace.torch_export.counts import as_count
 from d2trace.torch_export.findings import findings_now
 from d2trace.torch_export.known_values import known_number
-from d2trace.torch_export.symbols import SYMBOLS, as_int, holds_symbols
+from d2trace.torch_export.symbols import SYMBOLS, as_double, as_int, holds_symbols, may_be_nan
 from d2trace.tracing.patcher import unpatched
 
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -32,6 +32,11 @@ _ON_TENSORS = {
     for library in (math, np)
     for name in ("log", "log2", "log10", "exp", "sin", "cos")
 }
+_OF_VALUES = {
+    getattr(library, name): getattr(torch, name)
+    for library in (math, np)
+    for name in ("isnan", "isinf", "isfinite")
+}
 _CONSTRUCTORS = {
     torch.Tensor: torch.float32,
     torch.FloatTensor: torch.float32,
@@ -41,6 +46,7 @@ _CONSTRUCTORS = {
 # These ask what kind of thing their first argument is.
 _ABOUT_TYPES = (isinstance, hasattr, callable, np.isscalar, np.ndim)
 _OF_NUMBERS = (int, float, math.sqrt, math.ceil, math.floor, np.sqrt, *_ROUNDINGS, *_ON_TENSORS)
+_OF_NUMBERS += tuple(_OF_VALUES)
 _OF_TRUTHS = (any, all, bool, operator.truth)
 _KNOWN = {id(one) for one in (type, id, *_ABOUT_TYPES, *_OF_NUMBERS, *_OF_TRUTHS, *_CONSTRUCTORS)}
 
@@ -56,7 +62,10 @@ def _length(value: Any) -> Any:
     )
 
 
-def _choice(plain: Any, of_sizes: Any, of_tensors: Any) -> Callable[..., Any]:
+def _choice(plain: Any, of_sizes: Any, is_better: Any) -> Callable[..., Any]:
+    def of_tensors(one: Tensor, other: Tensor) -> Tensor:
+        return torch.where(is_better(other, one), other, one)  # beside NaN, Python keeps the first
+
     def choose(*args: Any, **kwargs: Any) -> Any:
         args = (list(args[0]),) if len(args) == 1 and isinstance(args[0], Iterator) else args
         values = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
@@ -64,6 +73,8 @@ def _choice(plain: Any, of_sizes: Any, of_tensors: Any) -> Callable[..., Any]:
             return plain(*args, **kwargs)
         if any(isinstance(value, FakeTensor) for value in values):
             return functools.reduce(of_tensors, map(torch.as_tensor, values))
+        if may_be_nan(*values):
+            return functools.reduce(of_tensors, map(as_double, map(as_int, values))).item()
         if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in values):
             chosen = functools.reduce(of_sizes, values)
             kinds = {_PLAIN.get(type(value), type(value)) for value in values}
@@ -77,8 +88,8 @@ def _choice(plain: Any, of_sizes: Any, of_tensors: Any) -> Callable[..., Any]:
 
 BUILTINS: dict[Any, Callable[..., Any]] = {
     len: _length,
-    min: _choice(min, torch.sym_min, torch.minimum),
-    max: _choice(max, torch.sym_max, torch.maximum),
+    min: _choice(min, torch.sym_min, operator.lt),
+    max: _choice(max, torch.sym_max, operator.gt),
 }
 
 
@@ -120,6 +131,8 @@ def equal(one: Any, other: Any) -> Any:
 
 def among(item: Any, items: Any) -> Any:
     """`item in items`, where either may hold symbols."""
+    if isinstance(items, FakeTensor):
+        return truth((items == item).any())
     if isinstance(item, torch.SymInt) and isinstance(items, range) and items.step == 1:
         return _any_is(False, [item >= items.start, item < items.stop])
     is_listed = type(items) in (tuple, torch.Size, list, set, frozenset, dict, range)
@@ -187,7 +200,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return as_bool(_any_is(function is any, value) if function in (any, all) else truth(value))
     if type(value) in (list, tuple) and function in _CONSTRUCTORS:
         return torch.tensor(value, dtype=_CONSTRUCTORS[function])
-    takes_number = function in (int, float, math.sqrt, math.ceil, math.floor)
+    takes_number = function in (int, float, math.sqrt, math.ceil, math.floor, math.isnan)
     if takes_number and isinstance(value, Tensor):
         value = (value.long() if value.dtype == torch.bool else value).item()
     if not isinstance(value, SYMBOLS) or function not in _OF_NUMBERS:
@@ -199,6 +212,8 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return torch.sym_float(value)
     if function in (math.sqrt, np.sqrt):
         return torch.sym_float(value) ** 0.5
+    if function in _OF_VALUES:
+        return as_bool(_OF_VALUES[function](as_double(value).float()))
     if function in _ON_TENSORS:
-        return _ON_TENSORS[function](torch.full((), value, dtype=torch.float64)).item()
+        return _ON_TENSORS[function](as_double(value)).item()
     return _ROUNDINGS[function](value)

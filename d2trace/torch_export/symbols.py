@@ -62,6 +62,19 @@ def as_int(value: Any) -> Any:
     return number
 
 
+def may_be_nan(*values: Any) -> bool:
+    """Whether one holds a fraction that came out of a tensor, such as the mean of no rows."""
+    fractions = (value for value in values if isinstance(value, torch.SymFloat))
+    return any(not symbol.is_integer for one in fractions for symbol in one.node.expr.free_symbols)
+
+
+def as_double(number: Any) -> torch.Tensor:
+    if type(number) is float:  # ONNX's exporter would round the argument of `full` to float32
+        return torch.tensor(number, dtype=torch.float64)
+    is_whole = not isinstance(number, torch.SymFloat)
+    return torch.full((), number, dtype=torch.int64 if is_whole else torch.float64).double()
+
+
 def _item(tensor: torch.Tensor) -> Any:
     return torch.ops.aten.item.default(tensor)  # the method would give back a known value
 
@@ -99,6 +112,7 @@ def follow_python(patcher: Patcher, findings: Findings) -> None:
             install(kind, name, rules.text)
         install(kind, "__hash__", lambda _value: rules.refuse("a set or a dict's key with", 0))
         patcher.patch(kind, "__deepcopy__", lambda value, _memo: value, default=lambda v, _: v)
+    install(torch.SymFloat, "is_integer", lambda value: math.floor(value) == value)
 
 
 def _not_implemented(*_args: Any) -> Any:
@@ -143,12 +157,17 @@ class _Rules:
     def reflected(self, name: str, other: Any, one: Any) -> Any:
         return self.binary(name, one, other)
 
-    def binary(self, name: str, one: Any, other: Any) -> Any:
+    def binary(self, name: str, one: Any, other: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            return self.binary("mod", self.binary(name, one, other), modulus)
         if not isinstance(one, _NUMBERS) or not isinstance(other, _NUMBERS):
             return NotImplemented
         if name in ("and", "or", "xor"):
             return self._bitwise(name, one, other)
         one, other = as_int(one), as_int(other)
+        if name in _COMPARISONS and may_be_nan(one, other):
+            # On tensors, or the tracer would take `not x > 0` for `x <= 0`.
+            return _item(getattr(operator, name)(as_double(one), as_double(other)).long()) != 0
         if name in ("truediv", "floordiv", "mod", "divmod"):
             return self._divide(name, one, other)
         if name in ("lshift", "rshift"):

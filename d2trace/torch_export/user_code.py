@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from d2trace.torch_export import counts, guesses, known_values, noise, schedules, symbols, unsure
 from d2trace.torch_export.branches.aliases import Aliases
 from d2trace.torch_export.branches.facts import forget_sizes_of_ended_sides
+from d2trace.torch_export.branches.views import note_views
 from d2trace.torch_export.findings import Findings, collecting
 from d2trace.torch_export.free_sizes import FORMS
 from d2trace.torch_export.shapes import note_rows
@@ -91,6 +92,11 @@ class _Mode(TorchFunctionMode):
             if name == "__setitem__" and _is_that_part(*args):
                 return None
             args = (args[0], _with_sizes_in_slices(index := args[1]), *args[2:])
+            if _is_one_place(args[1]):  # torch would ask for its value
+                result = func(args[0], args[1][None], *args[2:])
+                if result is not None:
+                    note_views(result := result[0], args[0])
+                return result
         if name.strip("_") in _TAKE_NUMBERS:
             args = tuple(map(_truth_as_tensor, args))
         with unsure.failures_noticed(self.findings, name, args, kwargs):
@@ -135,6 +141,10 @@ class _Mode(TorchFunctionMode):
                 return float(value) if name == "__float__" else getattr(value, name)()
             return guesses.guess(self.findings, name, tensor if value is None else value)
         return None
+
+
+def _is_one_place(index: Any) -> bool:
+    return isinstance(index, FakeTensor) and not index.ndim and index.dtype == torch.int64
 
 
 def _is_that_part(whole: Tensor, index: Any, value: Any) -> bool:

@@ -4,13 +4,15 @@ The graphs are not verified here: capture alone must be right.
 """
 
 import logging
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import d2trace
-from tests.own_code.following import counts_traced
+from tests.own_code.following import counts_found, counts_traced, exported
 from tests.own_code.models import Spots, built
 
 SHARED = {"gain": 1.0}
@@ -94,6 +96,52 @@ class WritesToAGlobal(Spots):
         return scaled(found, SHARED["gain"])
 
 
+class ChainsAComparison(Spots):
+    @torch.inference_mode()
+    def finish(self, found, one):
+        if 1 < len(found) <= 5 and 2 in found.pred_classes:
+            found = super(ChainsAComparison, self).finish(found[len(found) - 2 :], one)  # noqa: UP008
+        return found
+
+
+class ChangesTheBest(Spots):
+    def finish(self, found, one):
+        if len(found):
+            best = found.scores.argmax()
+            found.scores[best] = found.scores[best] / 2
+            found.scores[:1] -= 0.125
+        return found
+
+
+class WritesBeforeItRaises(Spots):
+    def finish(self, found, one):
+        try:
+            found.scores *= 0.5
+            if len(found) == 5:
+                raise ValueError
+        except ValueError:
+            found = found[:2]
+        return found
+
+
+class MeanOfNothing(Spots):
+    """The mean of no rows is NaN, which fails every comparison."""
+
+    def finish(self, found, one):
+        mean = found.scores[found.scores > 0.98].mean()
+        votes = bool(mean > 0.5) + 2 * bool(mean <= 0.5) + 4 * math.isnan(number := mean.item())
+        if not number > 0.5:
+            votes += 8 if number <= 0.5 else 16
+        return scaled(found, votes / 64 + max(0.25, number / 2))
+
+
+class ChangesASlice(Spots):
+    def finish(self, found, one):
+        first = found[:2]  # refused
+        first.scores *= 0.5
+        return found
+
+
 class LogsItsSize(Spots):
     def finish(self, found, one):
         logging.getLogger(__name__).debug(f"{one['width']} wide, {len(found)} found")
@@ -123,7 +171,8 @@ class RemembersACrowd(Spots):
 
 
 FOLLOWED = [NoneThenAFallback, FlagByIdentity, FlagsAsNumbers, NegativeNumbers, WritesToObjects]
-FOLLOWED += [WritesToAGlobal, LogsItsSize, CatchesItsOwnRaise]
+FOLLOWED += [WritesToAGlobal, LogsItsSize, CatchesItsOwnRaise, ChainsAComparison]
+FOLLOWED += [ChangesTheBest, WritesBeforeItRaises, MeanOfNothing]
 
 
 @pytest.mark.parametrize("cls", FOLLOWED)
@@ -131,10 +180,23 @@ def test_the_graph_does_what_python_does(cls):
     assert sum(counts_traced(built(cls), [0, 1, 2, 5, 11, 40], [(48, 64), (56, 80)])) > 10
 
 
-@pytest.mark.parametrize("cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, Squeezes])
+@pytest.mark.parametrize(
+    "cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, Squeezes, ChangesASlice]
+)
 def test_what_no_graph_can_hold_is_refused_with_its_line(cls):
     with pytest.raises(d2trace.TraceError, match=r"test_python_meaning.py:\d+\n.*# refused"):
         d2trace.trace(built(cls))
+
+
+@pytest.mark.parametrize("format", ["onnx", "openvino"])
+def test_the_mean_of_no_rows_is_nan_in_every_runtime(format, tmp_path):
+    model, _ = exported(MeanOfNothing, tmp_path, format, verify=False)
+    assert counts_found(model, tmp_path, [1, 40]) == [1, 40]
+
+
+def test_a_file_opens_although_its_fractions_live_on_only_in_sums(tmp_path):
+    exported(WritesToObjects, tmp_path, verify=False)
+    assert torch.export.load(tmp_path / "model.pt2").module()(torch.zeros(9, 9, 3).byte())
 
 
 def test_no_symbol_stays_in_a_global():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from d2trace.passes.editing import aten
 
@@ -57,6 +58,18 @@ def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 @form_of(aten.all.default, aten.all.dim, aten.all.dims, when=lambda x, *_: x.ndim)
 def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _count(x.logical_not(), dim, keepdim) == 0
+
+
+def _may_be_empty(x: Tensor, *_rest: Any) -> bool:
+    return not all(statically_known_true(size > 0) for size in x.shape)
+
+
+@form_of(aten.mean.default, aten.mean.dim, when=_may_be_empty)
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    """ONNX Runtime gives 0 for no elements, and torch gives NaN, which fails every comparison."""
+    axes = dim or list(range(x.ndim))
+    total = x.sum(axes, keepdim, dtype=dtype)
+    return total / torch.full((), math.prod(x.shape[axis] for axis in axes), dtype=total.dtype)
 
 
 def _has_no_axes(x: Tensor, axes: Any = (), *_rest: Any) -> bool:

@@ -9,6 +9,7 @@ from openvino import opset13 as op
 from d2trace.formats.openvino.pin_precision import bodies
 from d2trace.settings import ExportSettings
 
+_REVERSED = {"Greater": op.less, "GreaterEqual": op.less_equal}  # the first are true for NaN
 _HALF_THE_BITS = np.float32(2**12)
 
 
@@ -25,7 +26,9 @@ def apply(model: Any, _settings: ExportSettings) -> bool:
 
 
 def _exact_form(node: Any) -> Any:
-    if (name := node.get_type_name()) not in ("Abs", "Divide", "FloorMod", "Mod"):
+    if (name := node.get_type_name()) in _REVERSED and node.get_input_element_type(0).is_real():
+        return _REVERSED[name](*node.input_values()[::-1])
+    if name not in ("Abs", "Divide", "FloorMod", "Mod"):
         return None
     given, result = node.input_values(), node.output(0)
     kind, rank = result.get_element_type(), result.get_partial_shape().rank

@@ -185,7 +185,7 @@ def run_side(
     declared = [f"{'nonlocal' if name in cells else 'global'} {name}; " for name in blocks.shared]
     tree: Any = ast.parse(
         f"def _({', '.join(cells)}):\n"
-        f" class {blocks.class_name or '_'}:\n"  # for the spelling of private names
+        f" class ___{blocks.class_name or ''}:\n"  # private names are spelt as in the class
         f"  def side({', '.join([*arguments, '*', others + '_d2trace_locals'])}):\n"
         f"   {''.join(declared)}pass\n"
         f"   if False: {' = '.join([*filter(str.isidentifier, unbound), '_d2trace_no'])} = 0\n"

@@ -21,6 +21,7 @@ from d2trace.torch_export.branches.heap import (
 )
 from d2trace.torch_export.branches.markers import JOIN, SIDE, EitherSize, branches_of
 from d2trace.torch_export.numbers import as_bool
+from d2trace.torch_export.symbols import as_double
 
 Later = Callable[[], Any]  # gives the merged value, once `Joiner.finish` has run
 UNSET = object()  # a variable that one side does not assign: eager could not read it there
@@ -236,8 +237,8 @@ def _left_in(held: Any, changes: Changes) -> Any:
 
 
 def _holding(number: Any, dtype: torch.dtype) -> Tensor:
-    if type(number) is float:  # ONNX's exporter would round the argument of `full` to float32
-        return torch.tensor(number, dtype=torch.float64).to(dtype)
+    if isinstance(number, (float, torch.SymFloat)):
+        return as_double(number)
     return torch.full((), number, dtype=_dtype_of_number(number)).to(dtype)
 
 
