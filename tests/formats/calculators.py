@@ -54,3 +54,8 @@ class OwnResize(Calculator):
     def numbers(self, h, w, count):
         scale = 800 / min(h, w)
         return [int(w * scale + 0.5)]
+
+
+class Hashed(Calculator):
+    def numbers(self, h, w, count):
+        return [(h * w) ** 2 % 1009]

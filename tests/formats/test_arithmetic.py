@@ -52,3 +52,10 @@ def test_a_product_with_a_decimal_has_the_errors_of_float64(factor):
         ratio = product(Ratio(torch.tensor(number)), ratio_of(factor))
         for rounding in (math.floor, math.ceil, math.trunc, round):
             assert OPERATIONS[rounding](ratio) == rounding(number * factor), (number, rounding)
+
+
+def test_a_product_that_openvino_would_wrap_is_an_error(tmp_path):
+    model, _ = exported(calculators.Hashed, tmp_path, "openvino", samples=(), verify=False)
+    assert_follows(model, tmp_path)
+    with pytest.raises(d2trace.InputError, match="32 bits"):
+        d2trace.load(tmp_path)(np.zeros((300, 300, 3), np.uint8))

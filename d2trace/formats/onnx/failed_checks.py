@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from d2trace.errors import InputError
 
+TOO_WIDE = "a number that the model computes from sizes does not fit in OpenVINO's 32 bits"
 _NAME = re.compile(r'model check [\d.]+: ("(?:[^"\\]|\\.)*")')
 
 
@@ -21,7 +22,8 @@ def naming_failed_checks() -> Iterator[None]:
     except Exception as error:
         if (found := _NAME.search(str(error))) is None:
             raise
+        if (message := json.loads(found[1])) == TOO_WIDE:
+            raise InputError(f"{message}\n  For this input, export with --format onnx.") from error
         raise InputError(
-            f"the model's own check failed: {json.loads(found[1])}\n"
-            "  The original model refuses this input too."
+            f"the model's own check failed: {message}\n  The original model refuses this input too."
         ) from error

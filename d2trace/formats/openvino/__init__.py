@@ -25,6 +25,7 @@ class OpenVino(Format):
     passes = (
         *SPELL,
         Pass("exact_roundings", "graph", lazily(_HERE + "exact_roundings"), optional=False),
+        Pass("check_products", "graph", lazily(_HERE + "check_products"), optional=False),
         *TRANSLATE,
         Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
         Pass("pool_channels_last", "file", lazily(_HERE + "pool_channels_last"), for_cpu),

@@ -10,14 +10,16 @@ from d2trace.formats.openvino.pin_precision import bodies
 from d2trace.settings import ExportSettings
 
 _REVERSED = {"Greater": op.less, "GreaterEqual": op.less_equal}  # the first are true for NaN
+_TAKE_SIZES = ("Reshape", "Broadcast", "Slice", "Pad", "Range", "Interpolate", "TopK", "Tile")
 _HALF_THE_BITS = np.float32(2**12)
 
 
 def apply(model: Any, _settings: ExportSettings) -> bool:
     changed = False
     for body in bodies(model):
+        values = _value_nodes(body)
         for node in body.get_ordered_ops():
-            if (exact := _exact_form(node)) is not None:
+            if (exact := _exact_form(node, node in values)) is not None:
                 node.output(0).replace(exact.output(0))
                 changed = True
     if changed:
@@ -25,20 +27,35 @@ def apply(model: Any, _settings: ExportSettings) -> bool:
     return changed
 
 
-def _exact_form(node: Any) -> Any:
+def _value_nodes(body: Any) -> set[Any]:
+    """All but those that only compute sizes, which are small, and from which it infers shapes."""
+    found: set[Any] = set()
+    for node in body.get_ordered_ops()[::-1]:
+        readers = (one for output in node.outputs() for one in output.get_target_inputs())
+        if node.get_type_name() == "Result" or any(
+            one.get_node() in found and not _takes_sizes(one) for one in readers
+        ):
+            found.add(node)
+    return found
+
+
+def _takes_sizes(port: Any) -> bool:
+    return port.get_index() > 0 and port.get_node().get_type_name() in _TAKE_SIZES
+
+
+def _exact_form(node: Any, is_value: bool) -> Any:
     if (name := node.get_type_name()) in _REVERSED and node.get_input_element_type(0).is_real():
         return _REVERSED[name](*node.input_values()[::-1])
     if name not in ("Abs", "Divide", "FloorMod", "Mod"):
         return None
-    given, result = node.input_values(), node.output(0)
-    kind, rank = result.get_element_type(), result.get_partial_shape().rank
+    given, kind = node.input_values(), node.output(0).get_element_type()
     if not kind.is_signed():
         return None
     if name == "Abs":
         return _magnitude(*given)
     if kind.is_real():
         return _rest_of_floats(*given) if (name, kind) == ("Mod", Type.f32) else None
-    if rank.is_static and not rank.get_length():  # a size, which it divides as an integer
+    if not is_value:
         return None
     floor, truncated, rest = _divide_integers(*given)
     if name == "Divide":

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from d2trace.formats.onnx.failed_checks import TOO_WIDE
+
 _LONGEST_DECIMAL = 10_000
 _LARGEST = 2**31 - 256  # the last float32 that surely stands for an int32
 _WIDE = 2**29  # numbers are doubled until they reach it
@@ -47,13 +49,17 @@ def ratio_of(number: float) -> Ratio:
     return Ratio(*near.as_integer_ratio(), Rounded.NEVER if near == number else Rounded.ONCE)
 
 
-def _checked(operation: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
-    sizes = [part.float() if isinstance(part, Tensor) else float(part) for part in (one, other)]
-    fits = abs(operation(*sizes)) < _LARGEST
+def check_fits(estimate: Tensor | float) -> None:
+    fits = abs(estimate) < _LARGEST
     if isinstance(fits, Tensor):
-        torch._assert_async(fits, "a number computed from sizes is too large for OpenVINO")
+        torch._assert_async(fits, TOO_WIDE)
     elif not fits:
         raise Inexact
+
+
+def _checked(operation: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
+    sizes = [part.float() if isinstance(part, Tensor) else float(part) for part in (one, other)]
+    check_fits(operation(*sizes))
     return operation(one, other)
 
 
