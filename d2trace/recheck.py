@@ -10,7 +10,6 @@ import PIL
 from d2trace.errors import InputError, VerificationError
 from d2trace.formats import get_format
 from d2trace.manifest import RECORD_NAME
-from d2trace.models.recorded import check_recorded_source
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import check_trust, intact_artifact
 from d2trace.runtime.predictor import load
@@ -57,7 +56,6 @@ def verify_artifact(
             "  Export it again: every export is verified."
         )
     say("building the model")
-    check_recorded_source(manifest.source, model, model_options)
     reference = reference_for(manifest, model, **model_options)
 
     from d2trace.parts.export import part_of

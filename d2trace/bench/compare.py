@@ -9,7 +9,6 @@ from typing import Any
 from d2trace.bench import contenders
 from d2trace.bench.race import Contender, Result, race
 from d2trace.errors import InputError
-from d2trace.models.recorded import check_recorded_source
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import Folders, listed_folders
@@ -58,7 +57,6 @@ def benchmark(
     entries: dict[str, Contender] = {}
     if eager:
         require_detectron2("\n  To time the artifact alone, add --no-eager.")
-        check_recorded_source(manifest.source, config, model_options)
         # The model as it was trained, without what `tune` took from it.
         trained = replace(manifest, source={**manifest.source, "shortcuts": None})
         make_reference = partial(reference_for, trained, config, **model_options)

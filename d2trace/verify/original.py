@@ -3,11 +3,11 @@
 import os
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest
+from d2trace.models.recorded import check_recorded_source
 from d2trace.origins import HIDDEN, is_hidden, recalled, without_paths
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 def reference_for(manifest: Manifest, model: Any = None, **options: Any) -> "Reference":
     """The eager model of an artifact. Takes what `verify_artifact` takes."""
+    check_recorded_source(manifest.source, model, options)
     source = recalled(manifest.source)
     if model is None or isinstance(model, (str, os.PathLike)):
         model, options = _completed(source, model, options)
@@ -79,11 +80,6 @@ def _completed(
         if source.get("imports") and not given.get("imports"):
             flags = shlex.join(word for name in source["imports"] for word in ("--import", name))
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
-        if isinstance(config, str) and config.endswith(".py") and Path(config).is_file():
-            raise InputError(
-                "this model's config is Python code\n"
-                f"  If you trust it, add: --config {shlex.quote(config)}"
-            )
     if config == source.get("config") or _same_file(config, source.get("config")):
         options["overrides"] = [*source.get("overrides", []), *given.get("overrides", ())]
     options["without"] = given.get("without") or source.get("without", ())
