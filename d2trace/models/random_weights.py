@@ -26,6 +26,7 @@ _OUTPUT_SIZES = {
 _BOX_DELTAS = 0.2
 _CENTRED = ("cls_score", "objectness_logits", "predictor", "anchor_deltas")
 _SIDE = 192
+_TRIES_FOR_QUERIES = 4
 
 
 class ZerosForEmpty(TorchFunctionMode):
@@ -42,7 +43,8 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
     """Redraw `model`'s weights in place, scaling each layer by what it gives on one image."""
     names = {module: name for name, module in model.named_modules()}
     pending = {m for m in names if getattr(getattr(m, "weight", None), "ndim", 0) >= 2}
-    pending = {m for m in pending if not isinstance(m, nn.Embedding)}
+    embeddings = [m for m in names if isinstance(m, nn.Embedding)]
+    pending -= set(embeddings)
 
     def rescale(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if layer not in pending or not isinstance(output, torch.Tensor) or not output.numel():
@@ -64,10 +66,23 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
                     layer.norm.weight.fill_(_OUTPUT_SIZES["conv3"])
         hooks = [m.register_forward_hook(rescale, with_kwargs=True) for m in pending]
         try:
-            model.eval()([_sample_input(info)])
+            results = model.eval()([sample := _sample_input(info)])
         finally:
             for hook in hooks:
                 hook.remove()
+        # Queries that are all alike give a map of one class, which verification refuses.
+        for _ in range(_TRIES_FOR_QUERIES):
+            if not embeddings or not _has_one_class(results):
+                break
+            for embedding in embeddings:
+                embedding.weight.mul_(4)
+            results = model([sample])
+
+
+def _has_one_class(results: Any) -> bool:
+    first = results[0] if isinstance(results, list) and results else None
+    logits = first.get("sem_seg") if isinstance(first, dict) else None
+    return logits is not None and len(logits.argmax(0).unique()) == 1
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:

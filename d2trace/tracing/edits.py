@@ -1,13 +1,16 @@
 """Changes to a model's code that lead it to a side of a branch which no image reaches."""
 
 import ast
+import linecache
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
 from d2trace.tracing.recompiling import Codes, Compiler, changed_codes, recompiled
+from d2trace.tracing.source import syntax_of
 from d2trace.tracing.watch import Test, short_path, span_of
 
 # A file, a line of a function there, an expression in that function, and its new value.
@@ -36,9 +39,8 @@ class _Replacer(ast.NodeTransformer):
 def limits_in(test: Test) -> list[str]:
     """The names and whole numbers that a test compares, such as the 300 of `len(x) > 300`."""
     texts = []
-    for space in _spaces({test[0]}):
-        with open(space["__file__"], "rb") as source:
-            nodes = list(ast.walk(ast.parse(source.read())))
+    for file in [name for name in linecache.cache if PurePath(name).as_posix().endswith(test[0])]:
+        nodes = list(ast.walk(syntax_of(file)))
         whole = [n for n in nodes if isinstance(n, ast.expr) and tuple(span_of(n)) == test[1:]]
         for node in (n for one in whole[:1] for n in ast.walk(one) if isinstance(n, ast.Compare)):
             for term in (*node.comparators, node.left):
@@ -104,6 +106,7 @@ def _spaces(files: Collection[str]) -> list[dict[str, Any]]:
     return [
         space
         for space in spaces
-        if str(space.get("__file__")).endswith(endings)
+        if space.get("__name__") == "__main__"  # a notebook's cells are files of their own
+        or str(space.get("__file__")).endswith(endings)
         and short_path(space["__file__"], space["__name__"]) in files
     ]

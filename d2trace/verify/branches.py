@@ -13,8 +13,13 @@ from d2trace.tracing.overrides import has_overrides, overrides_applied
 from d2trace.tracing.watch import Side, Test
 
 Branches = Sequence[dict[str, Any]]
-# An empty result counts as a side of no branch, so that one twin can reach both kinds.
-WITHOUT: dict[str, Side] = {"detections": (-1, False), "segments": (-2, False)}
+# These results count as sides of no branch, so that one twin can reach both kinds.
+NO_DETECTIONS, NO_SEGMENTS, ONE_DETECTION = (-1, False), (-2, False), (-3, False)
+_RESULTS = {
+    NO_DETECTIONS: "without detections",
+    NO_SEGMENTS: "without segments",
+    ONE_DETECTION: "with exactly one detection",
+}
 _OUTCOMES = {"checked": (), "and": (True,), "or": (True,)}  # the other side raises, or has no code
 _NOT_REACHED = "no image got there"
 
@@ -38,7 +43,7 @@ def required(branches: Branches) -> set[Side]:
 
 def is_for_no_rows(branches: Branches, side: Side) -> bool:
     if side[0] < 0 or side in required(branches):
-        return True
+        return side != ONE_DETECTION
     return branches[side[0]].get("empty_side") == str(side[1]).lower()
 
 
@@ -72,7 +77,7 @@ def sides_in_stand_ins(
 
 def described(branches: Branches, side: Side) -> str:
     if side[0] < 0:
-        return f"a result without {next(what for what in WITHOUT if WITHOUT[what] == side)}"
+        return f"a result {_RESULTS[side]}"
     branch, word = branches[side[0]], str(side[1]).lower()
     place = f"`{branch['code']}` at {branch['file']}:{branch['line']}"
     if branch["handling"] in ("and", "or"):

@@ -9,7 +9,15 @@ from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.signature import Signature
 from d2trace.tracing.watch import Side
-from d2trace.verify.branches import WITHOUT, Seen, account, proven_at_export, untaken
+from d2trace.verify.branches import (
+    NO_DETECTIONS,
+    NO_SEGMENTS,
+    ONE_DETECTION,
+    Seen,
+    account,
+    proven_at_export,
+    untaken,
+)
 from d2trace.verify.candidates import Route
 from d2trace.verify.cases import Case
 from d2trace.verify.judges import judge_for
@@ -53,7 +61,7 @@ class Suite:
         self.judge, self.at_depth = judge_for(manifest, max_loss), reference.info.rule.at_depth
         self.notes = list(dict.fromkeys(reference.info.reference_notes))
         self.not_covered: list[str] = []
-        self.never_empty: set[Side] = set()
+        self.unseen: set[Side] = set()
         self.rows: list[dict[str, Any]] = []
         self.seen: dict[Case, _Summary] = {}
 
@@ -72,7 +80,7 @@ class Suite:
             self._insist(lambda one: one.has_two_labels, "gives every pixel the same label in")
         if "panoptic" in self.signature.names():
             self._insist(lambda one: one.segments > 0, "gives no panoptic segment for")
-            self._try_for_nothing("segments", lambda one: not one.segments)
+            self._try_for(NO_SEGMENTS, blanks(self._smallest()))
         sides = self._compare_every_side()
         figures = self.judge.report()
         self.not_covered += [*sides["not_covered"], *figures.pop("not_covered", ())]
@@ -160,7 +168,7 @@ class Suite:
                 f"the model finds nothing in any image, so nothing is proven\n  {_MORE_SAMPLES}"
             )
         self._try_for_one()
-        self._try_for_nothing("detections", lambda one: not len(one.scores))
+        self._try_for(NO_DETECTIONS, blanks(self._smallest()))
         limit = self.manifest.thresholds.get("max_detections", -1)
         if limit > 0 and not self._reached_limit():
             most = max(len(one.scores) for one in self.seen.values())
@@ -202,11 +210,7 @@ class Suite:
 
     def _try_for_one(self) -> None:
         """An axis of length one is squeezed and broadcast as no other is."""
-
-        def is_one(one: _Summary) -> bool:
-            return len(one.scores) == 1
-
-        if any(map(is_one, self.seen.values())):
+        if any(len(one.scores) == 1 for one in self.seen.values()):
             return
         ties = {
             c: np.count_nonzero(s.scores == s.scores.max())
@@ -217,8 +221,7 @@ class Suite:
         if "score" in self.manifest.thresholds:
             self._raise_to_one(case)
         box = self.seen[case].best_box
-        if not self._find(is_one, () if box is None else cut_outs(case.image, box)):
-            self.not_covered.append("a result with exactly one detection: no image gave one")
+        self._try_for(ONE_DETECTION, () if box is None else cut_outs(case.image, box))
 
     def _raise_to_one(self, start: Case) -> None:
         """By halving, as a model may change its scores after the threshold."""
@@ -235,9 +238,9 @@ class Suite:
                 return self._check(case, expected)
             low, high = (cut, high) if len(scores) else (low, cut)
 
-    def _try_for_nothing(self, what: str, is_empty: Callable[[_Summary], bool]) -> None:
-        if not self._find(is_empty, blanks(self._smallest())):
-            self.never_empty.add(WITHOUT[what])
+    def _try_for(self, result: Side, images: Iterable[tuple[str, Any]]) -> None:
+        if not self._find(lambda one: result in one.seen.sides, images):
+            self.unseen.add(result)
 
     def _untaken(self, *more: _Summary, with_a_result: bool = True) -> set[Side]:
         runs = [one.seen for one in (*self.seen.values(), *more)]
@@ -254,7 +257,7 @@ class Suite:
             if not self._untaken():
                 break
             self._check_if(Case(name, self.at_depth(image)), is_new)
-        missing = self._untaken(with_a_result=False) | self.never_empty
+        missing = self._untaken(with_a_result=False) | self.unseen
         if self.twins is None:
             proven = proven_at_export(self.manifest, missing)
         else:

@@ -16,7 +16,13 @@ from d2trace.runtime.detections import Detections
 from d2trace.signature import Signature
 from d2trace.tracing.source import own_place
 from d2trace.tracing.watch import sides_taken
-from d2trace.verify.branches import WITHOUT, Seen, sides_in_stand_ins
+from d2trace.verify.branches import (
+    NO_DETECTIONS,
+    NO_SEGMENTS,
+    ONE_DETECTION,
+    Seen,
+    sides_in_stand_ins,
+)
 from d2trace.verify.candidates import Route, routes_to
 from d2trace.verify.cases import Case, Mismatch, Trial
 from d2trace.verify.judges import judge_for
@@ -53,8 +59,9 @@ class Bench:
 
     def seen(self, case: Case, expected: Expected, stand_ins: bool = True) -> Seen:
         has_result = bool(len(expected)) or not self.signature.names("detection")
-        sides = {*expected.sides, *[WITHOUT["detections"]] * (not has_result)}
-        sides |= set() if expected.segments else {WITHOUT["segments"]}
+        results = {NO_DETECTIONS: not has_result, NO_SEGMENTS: not expected.segments}
+        results[ONE_DETECTION] = len(expected) == 1
+        sides = {*expected.sides, *filter(results.get, results)}
         if stand_ins:
             sides |= sides_in_stand_ins(
                 self.branches, self.eager, lambda: self.expected(case).sides

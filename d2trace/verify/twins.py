@@ -22,9 +22,18 @@ from d2trace.settings import ExportSettings
 from d2trace.torch_export.branches.heap import has_own_attributes
 from d2trace.tracing.edits import Number, Switches, limits_in
 from d2trace.tracing.watch import Side, Test
-from d2trace.verify.branches import Seen, described, is_for_no_rows, refusal, required, test_of
+from d2trace.verify.branches import (
+    ONE_DETECTION,
+    Seen,
+    described,
+    is_for_no_rows,
+    refusal,
+    required,
+    test_of,
+)
 
 _THRESHOLD = re.compile(r"thr|_th(_|$)|conf|min_score|cutoff", re.IGNORECASE)
+_HALVINGS = 14
 _MOST_CASES = 6  # that one change is tried on
 
 
@@ -51,7 +60,7 @@ class Twin:
     def __str__(self) -> str:
         changes = ["its test overridden"] * bool(self.forced)
         changes += [f"`{text}` at {value}" for *_, text, value in sorted(self.numbers)]
-        changes += [f"`{name}` at {value:g}" for name, value in sorted(self.thresholds)]
+        changes += [f"`{name}` at {value:.4g}" for name, value in sorted(self.thresholds)]
         return " and ".join(changes)
 
 
@@ -90,6 +99,8 @@ class Twins:
         self.runs = [_Run(Twin(), case, seen) for case, seen in cases.items()]
         self.taken = {side for seen in cases.values() for side in seen.sides}
         with self._wiring:
+            if ONE_DETECTION in wanted:
+                self._thin_out()
             self._search(self._starved)
             self._search(self._forced, together=True)
             for changes in (self._forced, self._lowered, self._other_thresholds):
@@ -97,6 +108,18 @@ class Twins:
             for side in required(self.branches):
                 self._refuse_a_fallback(side)
         return {side: str(twin) for side, twin in self.proven.items()}
+
+    def _thin_out(self) -> None:
+        """Looks by halving for a threshold that leaves one detection."""
+        case = self._starts(ONE_DETECTION)[0].case
+        for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
+            low, high, value = 0.0, 1.0, 1.0
+            for _ in range(_HALVINGS):
+                run = self._run(Twin(thresholds=frozenset({(name, value)})), case)
+                if run and ONE_DETECTION in run.seen.sides:
+                    return self._export(run)
+                low, high = (value, high) if run and run.seen.has_result else (low, value)
+                value = (low + high) / 2
 
     def _refuse_a_fallback(self, side: Side) -> None:
         """In a loop, a dropped side may matter only once every round has taken it."""
@@ -114,7 +137,7 @@ class Twins:
     def _other_thresholds(
         self, twin: Twin, side: Side, values: Sequence[float] = (1.0, 0.0)
     ) -> Iterator[Twin]:
-        if side not in self.taken and not twin.thresholds:
+        if side not in (*self.taken, ONE_DETECTION) and not twin.thresholds:
             for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
                 yield from (replace(twin, thresholds=frozenset({(name, v)})) for v in values)
 

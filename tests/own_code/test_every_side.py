@@ -124,3 +124,16 @@ class OneLabel(nn.Module):
 def test_a_semantic_map_of_one_class_proves_nothing(tmp_path):
     with pytest.raises(d2trace.VerificationError, match="every pixel the same label"):
         exported(OneLabel, tmp_path)
+
+
+class AlwaysFindsSeveral(models.NeverEmptyWithoutABranch):
+    def detect(self, one):
+        image = one["image"].clone()
+        image[:, :16, :16] = 255
+        return super().detect({**one, "image": image})
+
+
+def test_a_threshold_of_the_models_own_is_raised_until_one_detection_is_left(tmp_path):
+    report = exported(AlwaysFindsSeveral, tmp_path)[1].verification
+    assert report["forced"][0].startswith("a result with exactly one detection: `score_thr` at 0.9")
+    assert report["not_covered"] == []
