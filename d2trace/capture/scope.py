@@ -103,7 +103,7 @@ class _Tracer:
                 failure = findings.unexplained(error)
             unconverted = findings.modules_to_convert() - self.modules
             if helped and not unconverted and self.plan.size() == known:
-                self.plan.drop_what_may_go()
+                self.plan.give_up(self.plan.may_go)
                 if self.plan.size() == known:
                     raise refusal(self.model, findings.obstacles, failure) from failure
             helped = True

@@ -62,7 +62,7 @@ class Findings:
         if visit.empty_side is None or visit.site.key in self.plan.dropped:
             self.add("branch", reason, visit.place)
         else:
-            self.plan.dropped.add(visit.site.key)
+            self.plan.give_up([visit.site.key])
 
     def start_over(self, visit: Visit, reason: str) -> None:
         """As `cannot_join`. Returns only where there is no other way, to look for more."""

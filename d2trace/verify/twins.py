@@ -99,8 +99,7 @@ class Twins:
         self.runs = [_Run(Twin(), case, seen) for case, seen in cases.items()]
         self.taken = {side for seen in cases.values() for side in seen.sides}
         with self._wiring:
-            if ONE_DETECTION in wanted:
-                self._thin_out()
+            self._thin_out()
             self._search(self._starved)
             self._search(self._forced, together=True)
             for changes in (self._forced, self._lowered, self._other_thresholds):
@@ -110,16 +109,25 @@ class Twins:
         return {side: str(twin) for side, twin in self.proven.items()}
 
     def _thin_out(self) -> None:
-        """Looks by halving for a threshold that leaves one detection."""
-        case = self._starts(ONE_DETECTION)[0].case
+        """Raises each threshold, by halving, until one detection is left.
+
+        That passes under the model's limits. To force such a test could lift a limit on memory.
+        """
+        if all(is_for_no_rows(self.branches, side) for side in self.wanted - self.taken):
+            return
+        case, runs = self._starts(ONE_DETECTION)[0].case, []
         for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
             low, high, value = 0.0, 1.0, 1.0
             for _ in range(_HALVINGS):
                 run = self._run(Twin(thresholds=frozenset({(name, value)})), case)
-                if run and ONE_DETECTION in run.seen.sides:
-                    return self._export(run)
+                runs += [run] if run and run.seen.has_result else []
                 low, high = (value, high) if run and run.seen.has_result else (low, value)
+                if low == high or run and ONE_DETECTION in run.seen.sides:
+                    break
                 value = (low + high) / 2
+        best = max(runs, key=lambda run: len(self._gain(run)), default=None)
+        if best and self._gain(best):
+            self._export(best)
 
     def _refuse_a_fallback(self, side: Side) -> None:
         """In a loop, a dropped side may matter only once every round has taken it."""

@@ -22,6 +22,7 @@ class Visit:
     site: Any
     place: Place
     empty_side: bool | None  # the outcome that means no rows
+    rows_in: frozenset[str]  # the variables that may have rows although the test has found none
     blocks: Any  # whose sides could take in more
     outward: tuple[Statement, ...]  # those that it could split, the nearest first
 
@@ -36,21 +37,29 @@ class Plan:
     # For each split statement: which of the tensors that it can reach it changes in place.
     written: dict[Statement, set[int]] = field(default_factory=lambda: defaultdict(set))
     may_go: set[Any] = field(default_factory=set)
+    joinable: set[Any] = field(default_factory=set)  # by making up what the empty side lacks
+    joined: set[Any] = field(default_factory=set)  # so, as taking in more did not help
     dropped: set[Any] = field(default_factory=set)
     fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up
 
     def size(self) -> int:
-        parts = self.to_end, *self.splits.values(), self.dropped, self.fields_asked_for
+        parts = self.to_end, *self.splits.values(), self.joined, self.dropped, self.fields_asked_for
         return sum(map(len, parts))
 
     def statements(self) -> frozenset[Statement]:
-        return frozenset().union(*(v for key, v in self.splits.items() if key not in self.dropped))
+        return frozenset().union(*(v for key, v in self.splits.items() if self.is_wide(key)))
+
+    def is_wide(self, key: Any) -> bool:
+        """Whether its `to_end` and `splits` still hold."""
+        return key not in self.dropped and key not in self.joined
 
     def widen(self, visit: Visit) -> bool:
         """Lets the sides take in more code, if there is any."""
         if visit.empty_side is not None:
             self.may_go.add(visit.site.key)
         blocks = visit.blocks
+        if not self.is_wide(visit.site.key):
+            return False
         if blocks is None or blocks.to_end is None or blocks.key in self.to_end:
             return self.split(visit, visit.outward)
         while blocks is not None and blocks.to_end is not None:
@@ -62,11 +71,13 @@ class Plan:
         """At the first of `statements` that it has not tried."""
         tried = self.splits[visit.site.key]
         for statement in statements:
-            if statement not in tried and visit.site.key not in self.dropped:
+            if statement not in tried and self.is_wide(visit.site.key):
                 tried.add(statement)
                 return True
         return False
 
-    def drop_what_may_go(self) -> None:
-        """The code after a side for no rows may be more than can be traced."""
-        self.dropped |= self.may_go
+    def give_up(self, keys: Iterable[Any]) -> None:
+        """For sides that are only for no rows: what follows may be more than can be traced."""
+        for key in keys:
+            is_joinable = key in self.joinable and key not in self.joined
+            (self.joined if is_joinable else self.dropped).add(key)

@@ -30,7 +30,6 @@ from d2trace.tracing.recompiling import Compiler
 from d2trace.tracing.source import Place
 from d2trace.tracing.watch import short_path, span_of
 
-Report = Callable[[bool | None, bool], None]  # takes the side that eager must take, and how
 _MOST_FORKS_TO_END = 64  # each traces the code after it twice
 
 
@@ -100,8 +99,7 @@ class Site:
         visit = replace(self._visit(test, frame), blocks=None, outward=tuple(split.outward))
         rare = getattr(self.blocks, "raises", None)
         first = not (visit.empty_side if rare is None else rare)
-        report = self._reporter(handling, test, frame)
-        split.fork(test, first, visit, partial(self._conclude, visit, report, first))
+        split.fork(test, first, visit, partial(self._conclude, visit, handling, first))
         return first
 
     def _test(self, value: Any) -> Any:
@@ -125,7 +123,7 @@ class Site:
         return tree_leaves([caught() for caught in _findings().handlers])
 
     def goes_to_end(self) -> bool:
-        return self.key in _findings().plan.to_end
+        return self.key in (plan := _findings().plan).to_end and self.key not in plan.joined
 
     def fork(self, test: Any, shared: Any) -> dict[str, Any]:
         """`shared` is a function that names the variables which other functions see too."""
@@ -169,7 +167,8 @@ class Site:
         blocks, outward = self.blocks, [*statements_around(frame)]
         if blocks is not None and (blocks.to_end or blocks).returns:  # they take in the function
             del outward[:1]
-        return Visit(self, Place(frame, self.line), side, blocks, tuple(outward))
+        rows_in = () if side is None else rows_elsewhere(sizes_of(test), fact_of(test), frame)
+        return Visit(self, Place(frame, self.line), side, frozenset(rows_in), blocks, (*outward,))
 
     def choose(self, value: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """`a if value else b`."""
@@ -232,10 +231,10 @@ class Site:
         except Exception as error:
             findings.raised_on_a_side(error, replace(visit(), outward=(*statements_around(frame),)))
             raise
-        self._conclude(visit(), self._reporter(handling, test, frame), True, joined)
+        self._conclude(visit(), handling, True, joined)
         return joined
 
-    def _conclude(self, visit: Visit, report: Report, first: bool, joined: Joined) -> None:
+    def _conclude(self, visit: Visit, handling: str, first: bool, joined: Joined) -> None:
         """`first` is the outcome on the fork's first side."""
         findings, joiner = _findings(), joined.joiner
         if reason := joined.unjoined.pop(STATE, None) or joined.unjoined.pop("", None):
@@ -244,21 +243,23 @@ class Site:
         findings.made_up |= joiner.made_up
         # Python can tell such a side from one that has tensors with no rows.
         differs = joiner.stood_in or bool(joiner.made_up & findings.plan.fields_asked_for)
-        if differs and findings.plan.widen(visit):
-            raise TraceAgain
+        if differs and (visit.empty_side is None or visit.rows_in):
+            findings.plan.joinable.add(self.key)
+            if findings.plan.widen(visit):
+                raise TraceAgain
         if differs and visit.empty_side is None:
             findings.add(
                 "branch", "it leaves a tensor on one side, and none on the other", visit.place
             )
         filled_in = None if joiner.filled_in is None else joiner.filled_in == first
-        report(visit.empty_side if differs else filled_in, differs)
+        self._report(handling, visit, visit.empty_side if differs else filled_in, differs)
 
     def _one_side(self, test: Any, frame: FrameType) -> bool:
         """The side with rows serves for both. Verification must make eager take the other."""
         visit = self._visit(test, frame)
         if visit.empty_side is None and not _findings().obstacles:
             _findings().add("branch", "it does not always test for no rows", visit.place)
-        self._reporter("empty side dropped", test, frame)(visit.empty_side, True)
+        self._report("empty side dropped", visit, visit.empty_side, True)
         return visit.empty_side is False
 
     def _code(self) -> str:
@@ -268,27 +269,22 @@ class Site:
         entry = {"file": self.file, "line": self.line, "code": self._code(), **self.spans}
         return _findings().branches.setdefault(self, entry)
 
-    def _reporter(self, handling: str, test: Any, frame: FrameType) -> Report:
-        empty_side = side_without_rows(sizes_of(test), fact_of(test))
-        names = (
-            set() if empty_side is None else rows_elsewhere(sizes_of(test), fact_of(test), frame)
-        )
-
-        def report(must_take: bool | None, with_rows_elsewhere: bool) -> None:
-            if not self.spans["body"]:
-                return
-            entry = self._entry()
-            entry["handling"] = handling
-            if handling in ("and", "or"):
-                return
-            if empty_side is not None:
-                entry["empty_side"] = str(empty_side).lower()
-            if must_take is not None:
-                entry["must_take"] = str(must_take).lower()
-            if must_take is not None and with_rows_elsewhere:
-                entry["rows_in"] = sorted(names.intersection(entry.get("rows_in", names)))
-
-        return report
+    def _report(self, handling: str, visit: Visit, must_take: bool | None, with_rows: bool) -> None:
+        """Eager must take the side `must_take`; if `with_rows`, while there are rows elsewhere."""
+        if not self.spans["body"]:
+            return
+        entry = self._entry()
+        entry["handling"] = handling
+        if handling in ("and", "or"):
+            return
+        if visit.empty_side is not None:
+            entry["empty_side"] = str(visit.empty_side).lower()
+        if must_take is not None:
+            entry["must_take"] = str(must_take).lower()
+        if must_take is not None and with_rows:
+            entry["rows_in"] = sorted(
+                visit.rows_in.intersection(entry.get("rows_in", visit.rows_in))
+            )
 
 
 def _findings() -> Findings:

@@ -157,7 +157,7 @@ class Split:
 
 def split_for(findings: Findings, key: Any) -> Split | None:
     """The outermost running statement that a site splits, or one whose fork is open within it."""
-    statements = findings.plan.splits.get(key, ())
+    statements = findings.plan.splits.get(key, ()) if findings.plan.is_wide(key) else ()
     for split in findings.splits:
         if split.statement in statements:
             within = findings.open_forks[split.forks_before :]
