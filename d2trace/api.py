@@ -31,7 +31,7 @@ from d2trace.settings import ExportSettings
 from d2trace.torch_export.exporting import require_capture_support
 from d2trace.tracing.precision import full_precision
 from d2trace.tracing.state import random_state_kept
-from d2trace.verify.branches import unchecked
+from d2trace.verify.branches import assumptions, unchecked
 from d2trace.verify.candidates import routes_to
 from d2trace.verify.cases import Mismatch
 from d2trace.verify.extremes import range_examples
@@ -279,4 +279,5 @@ def _verify(
             raise
         say("the results differ; finding the stage")
         stage = failing_stage(model, reference, manifest, settings, mismatch.case)
-        raise VerificationError(f"{mismatch}\n  {stage}\n  Nothing was published.") from mismatch
+        lines = [str(mismatch), stage, *assumptions(manifest.branches), "Nothing was published."]
+        raise VerificationError("\n  ".join(lines)) from mismatch

@@ -7,12 +7,14 @@ its place: if that one never touches the marker, every path sets the value befor
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import fx
 
 from d2trace.capture.memory import refuse_state
-from d2trace.capture.uses import deciding_use
+from d2trace.capture.ownership import is_own_class
+from d2trace.capture.uses import deciding_use, first_mention
 from d2trace.torch_export.branches.heap import Heap, changed_keys, contents_of, refill
 from d2trace.torch_export.findings import Findings
 from d2trace.torch_export.shapes import content_symbols
@@ -45,12 +47,18 @@ class State:
         self.roots, self.varying = list(roots), varying
         self.carried: list[Carried] = []
         self.marked: list[Carried] = []
-        self.functions: list[Any] = []
+        self.codes: list[CodeType] = []
 
     @contextmanager
     def taken_back(self, findings: Findings) -> Iterator[None]:
         heap = Heap(self.roots)
-        self.functions = heap.functions
+        self.codes = [function.__code__ for function in heap.functions]
+
+        def is_only_logged(holder: Any, key: Any) -> bool:
+            one = Carried(holder, key, str(heap.names.get(id(holder), key)))
+            return self._use(one, {one.name}) is None
+
+        findings.lasting, findings.is_only_logged = heap.saved.keys(), is_only_logged
         for one in self.marked:
             refill(one.holder, {**contents_of(one.holder), one.key: _Marker()})
         try:
@@ -68,11 +76,20 @@ class State:
                     ):
                         self.carried.append(Carried(holder, key, str(name)))
 
+    def _use(self, one: Carried, names: set[str]) -> tuple[str, int] | None:
+        """A line from which it may reach the results."""
+        if use := deciding_use(one.name, names, self.codes):
+            return use
+        stock = (vars(cls) for cls in type(one.holder).__mro__ if not is_own_class(cls))
+        codes = [f.__code__ for space in stock for f in space.values() if type(f) is FunctionType]
+        if first_mention(one.name, codes):  # detectron2 reads it, or torch
+            return first_mention(one.name, [*self.codes, *codes])
+        return None
+
     def check(self, graph: fx.GraphModule, again: Callable[[], fx.GraphModule | None]) -> None:
         """Raises if the results may depend on the image before. `again` traces once more."""
-        codes = [function.__code__ for function in self.functions]
         names = {one.name for one in self.carried}
-        uses = {one: use for one in self.carried if (use := deciding_use(one.name, names, codes))}
+        uses = {one: use for one in self.carried if (use := self._use(one, names))}
         if not uses:
             return
         self.marked = list(uses)

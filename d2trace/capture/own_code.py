@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ from torch import nn
 
 from d2trace.capture.ownership import is_own
 from d2trace.capture.patches import patches_near_stand_ins
-from d2trace.capture.uses import has_handler
+from d2trace.capture.uses import hides_a_handler
 from d2trace.errors import TraceError
 from d2trace.torch_export.findings import findings_now
 from d2trace.tracing.source import is_installed, shown
@@ -71,19 +71,19 @@ class Activity:
 
     functions: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     errors: list[BaseException] = field(default_factory=list)
-    intended: list[BaseException] = field(default_factory=list)  # eager raises them on some images
     varying: set[str] = field(default_factory=set)
+
+    def note(self, error: BaseException) -> None:
+        """A `raise` on a side of a branch is left out: eager gets there on some images."""
+        if not _is_raised_on_a_side(error):
+            self.errors.append(error)
 
     def swallowed(self) -> dict[tuple[str, int, str], BaseException]:
         """By file, line and kind: the errors that a handler in the user's code has ended."""
         caught = {}
         for error in self.errors:
             top = error.__traceback__  # a traceback reaches up to the frame that caught it
-            if (
-                top is not None
-                and top.tb_frame.f_code in self.functions
-                and error not in self.intended
-            ):
+            if top is not None and is_own(top.tb_frame.f_globals):
                 kind = f"{type(error).__name__}: {error}"[:60]
                 caught[top.tb_frame.f_code.co_filename, top.tb_lineno, kind] = error
         return caught
@@ -123,9 +123,7 @@ def watching(
             nonlocal theirs
             theirs = theirs and theirs(frame, event, argument)
             if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
-                if _is_raised_on_a_side(frame):
-                    activity.intended.append(argument[1])
-                activity.errors.append(argument[1])
+                activity.note(argument[1])
             return on_event
 
         return on_event
@@ -137,28 +135,33 @@ def watching(
         sys.settrace(outer)
 
 
-def _is_raised_on_a_side(frame: FrameType) -> bool:
-    is_raise = frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
-    return is_raise and bool((findings := findings_now()) and findings.open_forks)
+def _is_raised_on_a_side(error: BaseException) -> bool:
+    last: Any = error.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    is_on_a_side = bool((findings := findings_now()) and findings.open_forks)
+    return is_raise and is_on_a_side and is_own(last.tb_frame.f_globals)
 
 
 @contextmanager
-def nothing_swallowed(known: list[FunctionType], eager: Activity) -> Iterator[None]:
-    """An error that only the trace meets sends the graph down a path that eager does not take."""
-    if not _may_catch(known, eager):  # watching makes a trace several times as slow
-        yield
-        return
-    try:
-        with watching(known) as traced:
-            yield
-    except TraceError:  # torch may not recover from the hidden error, and fail further on
-        _refuse_swallowed(traced, eager)
-        raise
+def nothing_swallowed(known: list[FunctionType], eager: Activity) -> Iterator[Activity]:
+    """An error that only the trace meets sends the graph down a path that eager does not take.
+
+    Recompiled code reports its errors to the activity that this yields.
+    """
+    # Watching makes a trace several times as slow.
+    with watching(known) if _may_catch(known, eager) else nullcontext(Activity()) as traced:
+        try:
+            yield traced
+        except TraceError:  # torch may not recover from the hidden error, and fail further on
+            _refuse_swallowed(traced, eager)
+            raise
     _refuse_swallowed(traced, eager)
 
 
 def _may_catch(known: list[FunctionType], eager: Activity) -> bool:
-    """Whether there is a handler in the functions that ran, or in those that they name."""
+    """Whether a handler hides in the functions that ran, or in those that they name."""
     near = [*known, *(v for space in eager.functions.values() for v in space.values())]
     by_name = defaultdict(list)
     for function in filter(_is_own_function, near):
@@ -168,7 +171,7 @@ def _may_catch(known: list[FunctionType], eager: Activity) -> bool:
         if (code := pending.pop()) not in seen:
             seen.add(code)
             pending += [found for name in code.co_names for found in by_name[name]]
-    return any(map(has_handler, seen))
+    return any(map(hides_a_handler, seen))
 
 
 def _refuse_swallowed(traced: Activity, eager: Activity) -> None:

@@ -57,7 +57,8 @@ def trace_graph(
     tracer = _Tracer(model, adapter, export, settings, State([model, *own], eager.varying))
     tracer.modules = modules_near([*own, *registered_stand_ins()])
     tracer.modules |= {space["__name__"] for space in eager.functions.values()}
-    with nothing_swallowed(own, eager):
+    with nothing_swallowed(own, eager) as activity:
+        tracer.on_error = activity.note
         traced = tracer.trace()
 
     def again() -> fx.GraphModule | None:
@@ -85,6 +86,7 @@ class _Tracer:
         self.model, self.adapter, self.export, self.state = model, adapter, export, state
         self.skip, self.plan = settings.skip_passes, Plan(dict(settings.forced))
         self.numbers = settings.numbers
+        self.on_error: Callable[[Exception], None] = lambda _error: None
         self.modules: set[str] = set()  # those whose code is converted
 
     def trace(self) -> Traced:
@@ -123,6 +125,7 @@ class _Tracer:
             _inside_export(self.adapter, around_the_call()) if helped else nullcontext(),
         ):
             findings.on_call = partial(self._convert_when_called, stack)
+            findings.on_error = self.on_error
             graph = self.export()
         for place in findings.noise.left_in(graph):
             findings.add("random", place=place)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 
+from d2trace.torch_export.branches.convert import READS_ITS_FRAME
+from d2trace.torch_export.branches.heap import names_in
 from d2trace.tracing.source import syntax_of
 
 Place = tuple[str, int]
@@ -20,7 +22,7 @@ def deciding_use(name: str, state: set[str], functions: Iterable[CodeType]) -> P
     It does not where it only goes into a log, or into `name` or other `state` again.
     """
     for code in functions:
-        if name not in (*code.co_names, *code.co_freevars):
+        if name not in (*names_in(code), *code.co_freevars, *code.co_consts):
             continue
         definition = _definition(code)
         if definition is None:
@@ -71,13 +73,12 @@ def first_mention(name: str, functions: Iterable[CodeType]) -> Place | None:
     return next(((code.co_filename, code.co_firstlineno) for code in codes), None)
 
 
-def has_handler(code: CodeType) -> bool:
-    """Whether a function can end an exception, with `except` or `contextlib.suppress`."""
-    if "suppress" in code.co_names:
-        return True
-    if (definition := _definition(code)) is None:
-        return any(step.opname == "POP_EXCEPT" for step in dis.get_instructions(code))
-    return any(isinstance(node, ast.ExceptHandler) for node in ast.walk(definition))
+def hides_a_handler(code: CodeType) -> bool:
+    """Whether a function can end an exception, and cannot be recompiled to say when it does."""
+    if _definition(code) is not None and not READS_ITS_FRAME.intersection(code.co_names):
+        return False
+    steps = (step.opname for step in dis.get_instructions(code))
+    return "suppress" in code.co_names or "POP_EXCEPT" in steps
 
 
 def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
@@ -122,7 +123,17 @@ def _reads(node: ast.AST, names: set[str]) -> bool:
         _name(part) in names and isinstance(part.ctx, ast.Load)
         for part in ast.walk(node)
         if isinstance(part, (ast.Name, ast.Attribute))
-    )
+    ) or any(_asks_for(part, names) for part in ast.walk(node))
+
+
+def _asks_for(node: ast.AST, names: set[str]) -> bool:
+    """As `getattr(self, "name")` and `vars(self).get("name")` do."""
+    if isinstance(node, ast.Call) and _name(node.func) in ("getattr", "hasattr", "get"):
+        texts = node.args[:2]
+    else:
+        is_lookup = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)
+        texts = [node.slice] if isinstance(node, ast.Subscript) and is_lookup else []
+    return any(isinstance(text, ast.Constant) and text.value in names for text in texts)
 
 
 def _name(node: ast.AST) -> str | None:

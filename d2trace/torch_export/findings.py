@@ -33,6 +33,9 @@ class Findings:
     plan: Plan = field(default_factory=Plan)
     converted: Collection[str] = ()  # modules
     on_call: Callable[[Any], None] = lambda _function: None  # sees what converted code calls
+    on_error: Callable[[Exception], None] = lambda _error: None  # and what comes to its handlers
+    lasting: Collection[int] = ()  # the ids of the holders that outlive the call
+    is_only_logged: Callable[[Any, Any], bool] = lambda _holder, _key: False
     branches: dict[Any, dict[str, Any]] = field(default_factory=dict)
     obstacles: list[Obstacle] = field(default_factory=list)
     unset: list[tuple[str, Visit, str]] = field(default_factory=list)  # variables, and why

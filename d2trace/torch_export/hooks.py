@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from d2trace.torch_export import numbers
+from d2trace.torch_export.branches.unread import notice_reads
 from d2trace.torch_export.findings import Findings, TraceAgain, findings_now
 from d2trace.torch_export.symbols import SYMBOLS, as_int, holds_symbols
 from d2trace.tracing.stand_ins import switched
@@ -69,6 +70,7 @@ def compare(one: Any, other: Any, kind: str) -> Any:
 
 
 def _is(findings: Findings, one: Any, other: Any) -> Any:
+    notice_reads(one, other)
     findings.aliases.check_identity(one, other)
     if one is other or not any(isinstance(value, SYMBOLS) for value in (one, other)):
         return NotImplemented
@@ -103,6 +105,7 @@ def class_of(value: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """For `match` and the like, which would look at the symbol and not at its value."""
+    notice_reads(value)
     if (findings := findings_now()) is not None and holds_symbols(value):
         findings.add("symbol", "`match` or `is`")
     return value
@@ -115,6 +118,10 @@ def catching(kinds: Callable[[], Any]) -> Iterator[None]:
     handlers.append(kinds)
     try:
         yield
+    except Exception as error:
+        if findings:
+            findings.on_error(error)
+        raise
     finally:
         handlers.remove(kinds)
 
@@ -128,5 +135,5 @@ class _Suppressing(contextlib.suppress):
         self.scope.__enter__()
 
     def __exit__(self, *error: Any) -> Any:
-        self.scope.__exit__(None, None, None)
+        self.scope.__exit__(*error)
         return super().__exit__(*error)

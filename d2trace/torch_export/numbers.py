@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from d2trace.torch_export.branches.facts import is_known
+from d2trace.torch_export.branches.unread import notice_reads
 from d2trace.torch_export.counts import as_count
 from d2trace.torch_export.findings import findings_now
 from d2trace.torch_export.known_values import known_number
@@ -186,7 +187,7 @@ def stand_in_for(function: Any) -> Callable[..., Any] | None:
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or not args:
         return function(*args, **kwargs)
-    value = args[0]
+    notice_reads(value := args[0])
     if function in _ABOUT_TYPES and isinstance(value, SYMBOLS):
         asks_for_symbols = function is isinstance and isinstance(*args)
         return asks_for_symbols or function(plain_type(value)(), *args[1:])

@@ -131,11 +131,15 @@ def refusal(branches: Branches, side: Side) -> str:
     )
 
 
-def unchecked(branches: Branches) -> list[str]:
-    """Notes for a graph that is not verified, on what only verification would have shown."""
+def assumptions(branches: Branches) -> list[str]:
     return [
         f"the graph assumes that the code after `{branch['code']}` ({branch['file']}:"
-        f"{branch['line']}) does the same for no rows; only verification checks that"
+        f"{branch['line']}) does the same for no rows"
         for branch in branches
         if "must_take" in branch
     ]
+
+
+def unchecked(branches: Branches) -> list[str]:
+    """Notes for a graph that is not verified."""
+    return [f"{line}; only verification checks that" for line in assumptions(branches)]

@@ -10,12 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from detectron2.modeling import StandardROIHeads
+from detectron2.structures import Instances
 
 import d2trace
 from tests.own_code.following import counts_found, counts_traced, exported
 from tests.own_code.models import Spots, built
 
-SHARED = {"gain": 1.0}
+SHARED, SEEN = {"gain": 1.0}, {}
 
 
 def scaled(found, factor):
@@ -31,6 +33,17 @@ class NoneThenAFallback(Spots):
         if chosen is None:
             chosen = found[:5]
         return chosen
+
+
+class NoneInAnAttribute(Spots):
+    def choose(self, found):
+        self.chosen = None
+        if (found.scores > 0.98).any():
+            self.chosen = found[found.scores > 0.98]
+
+    def finish(self, found, one):
+        self.choose(found)
+        return self.chosen if isinstance(self.chosen, Instances) else found[:5]
 
 
 class FlagByIdentity(Spots):
@@ -170,9 +183,30 @@ class RemembersACrowd(Spots):
         return found  # refused
 
 
+class RemembersByName(RemembersACrowd):
+    def finish(self, found, one):
+        factor = getattr(self, "gain", 1)
+        if len(found) > 1000:
+            self.gain = 0.5
+        return scaled(found, factor)  # refused
+
+
+class KeepsALog(Spots):
+    def __init__(self):
+        super().__init__()
+        self.reason, self.crowds = None, []
+
+    def finish(self, found, one):
+        if len(found) > 10:
+            self.reason, SEEN["crowd"] = "crowded", len(found)
+            self.crowds.append(len(found))
+            found = found[:10]
+        return found
+
+
 FOLLOWED = [NoneThenAFallback, FlagByIdentity, FlagsAsNumbers, NegativeNumbers, WritesToObjects]
 FOLLOWED += [WritesToAGlobal, LogsItsSize, CatchesItsOwnRaise, ChainsAComparison]
-FOLLOWED += [ChangesTheBest, WritesBeforeItRaises, MeanOfNothing]
+FOLLOWED += [ChangesTheBest, WritesBeforeItRaises, MeanOfNothing, KeepsALog, NoneInAnAttribute]
 
 
 @pytest.mark.parametrize("cls", FOLLOWED)
@@ -181,7 +215,7 @@ def test_the_graph_does_what_python_does(cls):
 
 
 @pytest.mark.parametrize(
-    "cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, Squeezes, ChangesASlice]
+    "cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, RemembersByName, Squeezes, ChangesASlice]
 )
 def test_what_no_graph_can_hold_is_refused_with_its_line(cls):
     with pytest.raises(d2trace.TraceError, match=r"test_python_meaning.py:\d+\n.*# refused"):
@@ -202,3 +236,18 @@ def test_a_file_opens_although_its_fractions_live_on_only_in_sums(tmp_path):
 def test_no_symbol_stays_in_a_global():
     d2trace.trace(built(WritesToAGlobal))
     assert type(SHARED["gain"]) is float
+
+
+class LowersALimit(StandardROIHeads):
+    def _forward_box(self, features, proposals):
+        (found,) = super()._forward_box(features, proposals)
+        if len(found) == 17:
+            self.box_predictor.test_topk_per_image = 5
+        return [found]
+
+
+def test_state_that_only_detectron2_reads_is_refused_too():
+    model = d2trace.build_model("demo")
+    model.roi_heads.__class__ = LowersALimit
+    with pytest.raises(d2trace.TraceError, match=r"(?s)`test_topk_per_image`.*meaning.py:\d+"):
+        d2trace.trace(model)

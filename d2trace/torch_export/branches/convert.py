@@ -27,7 +27,7 @@ from d2trace.tracing.recompiling import Compiler, changed_codes, recompiled
 from d2trace.tracing.watch import short_path, span_of
 
 _OUTCOME, _A, _B = "_d2trace_outcome", "_d2trace_a", "_d2trace_b"
-_READS_ITS_FRAME = {"locals", "eval", "exec"}
+READS_ITS_FRAME = {"locals", "eval", "exec"}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
 
 
@@ -93,7 +93,7 @@ class _Converter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
-        if not any(isinstance(n, ast.Name) and n.id in _READS_ITS_FRAME for n in ast.walk(node)):
+        if not any(isinstance(n, ast.Name) and n.id in READS_ITS_FRAME for n in ast.walk(node)):
             outer, self.function = self.function, node
             self._add_guards(node)
             self.blocks.update(blocks_of(node, self.class_name, self.nonlocals))

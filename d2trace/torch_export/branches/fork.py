@@ -1,9 +1,9 @@
 """Traces both sides of a branch, and gives back what either may have left."""
 
-import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from d2trace.torch_export.branches.joining import UNSET, Joiner, Later, Unjoinab
 from d2trace.torch_export.branches.markers import SIDE, Branch, branches_of
 from d2trace.torch_export.branches.plan import Visit
 from d2trace.torch_export.branches.reach import live_roots
+from d2trace.torch_export.branches.unread import Unread
 from d2trace.torch_export.findings import Findings
 
 Side = Callable[[], dict[str, Any]]
@@ -81,10 +82,10 @@ class Fork:
     def join(self, left: dict[str, Any]) -> Joined:
         self._end_side(left)
         heap, aliases, unjoined = self.heap, self.findings.aliases, self.unjoined
-        live = functools.cache(lambda: Heap(live_roots(self.findings)).reached)
+        live = cache(lambda: Heap(live_roots(self.findings)).reached)
         with aliases.joining(self.intact):
             joiner = Joiner(self.sizes, self.number, self.outer, self.changes)
-            contents, spoilt = _merge_state(joiner, heap, self.findings)
+            contents, spoilt = self._merge_state(joiner)
             for key, why in spoilt.items():  # no harm where only the sides' variables lead
                 others = [v for one in self.changes for other, v in one.items() if other != key]
                 if key in live() or key in Heap(others).reached:
@@ -112,19 +113,38 @@ class Fork:
                 self.unjoined[name] = str(reason)
         return values
 
+    def _merge_state(self, joiner: Joiner) -> tuple[list[tuple[Any, Later]], dict[int, str]]:
+        """Each changed holder with its joint contents; and by id, why some have none."""
+        contents, spoilt = [], {}
+        for key in {**self.changes[1], **self.changes[0]}:
+            holder, before = self.heap.saved[key]
+            afters = [one.setdefault(key, before) for one in self.changes]
+            names = {name for after in afters for name in changed_keys(before, after)}
+            self.findings.written_on_a_side.update((key, name) for name in names)
+            for name in names if key in self.findings.lasting else ():
+                self._set_aside(joiner, key, name)
+            try:
+                contents.append((holder, joiner.merge_contents(holder, holder)))
+            except Unjoinable as reason:
+                spoilt[key] = str(reason)
+        return contents, spoilt
 
-def _merge_state(
-    joiner: Joiner, heap: Heap, findings: Findings
-) -> tuple[list[tuple[Any, Later]], dict[int, str]]:
-    """Each holder that a side changed, with its joint contents; and by id, why some have none."""
-    contents, spoilt = [], {}
-    for key in {**joiner.changes[1], **joiner.changes[0]}:
-        holder, before = heap.saved[key]
-        for one in joiner.changes:
-            keys = changed_keys(before, one.get(key, before))
-            findings.written_on_a_side.update((key, name) for name in keys)
-        try:
-            contents.append((holder, joiner.merge_contents(holder, holder)))
-        except Unjoinable as reason:
-            spoilt[key] = str(reason)
-    return contents, spoilt
+    def _set_aside(self, joiner: Joiner, key: int, name: Any) -> None:
+        """A log or a note in the model need not be joined. `name` is None for a list or a set."""
+        holder, before = self.heap.saved[key]
+        afters = [one[key] for one in self.changes]
+        if name is not None and all(name in after for after in afters):
+            try:
+                joiner.merge(*(after[name] for after in afters))
+            except Unjoinable as reason:
+                unread = Unread(
+                    partial(self.findings.start_over, self.visit, f"it leaves {reason}")
+                )
+                afters = [{**after, name: unread} for after in afters]
+        elif self.findings.is_only_logged(holder, name):
+            if name is None:
+                afters = [before, before] if len(afters[0]) != len(afters[1]) else afters
+            else:
+                afters = [{k: v for k, v in after.items() if k != name} for after in afters]
+        for one, after in zip(self.changes, afters):
+            one[key] = after
