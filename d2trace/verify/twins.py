@@ -5,11 +5,10 @@ was, and its file must agree with the twin in eager. The search only suggests ch
 is that eager took the side, and that the file then agreed.
 """
 
-import re
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,9 +18,8 @@ from d2trace.capture.working_copy import working_copy
 from d2trace.errors import D2TraceError, VerificationError
 from d2trace.manifest import Manifest
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.branches.heap import has_own_attributes
-from d2trace.tracing.edits import Number, Switches, limits_in
-from d2trace.tracing.watch import Side, Test
+from d2trace.tracing.edits import limits_in
+from d2trace.tracing.watch import Side
 from d2trace.verify.branches import (
     ONE_DETECTION,
     Seen,
@@ -31,8 +29,8 @@ from d2trace.verify.branches import (
     required,
     test_of,
 )
+from d2trace.verify.changes import Changer, Twin, threshold_names, thresholds_set
 
-_THRESHOLD = re.compile(r"thr|_th(_|$)|conf|min_score|cutoff", re.IGNORECASE)
 _HALVINGS = 14
 _MOST_CASES = 6  # that one change is tried on
 
@@ -49,19 +47,6 @@ class Subject(Protocol):
 
     def compare(self, case: Any, folder: Path, manifest: Manifest) -> None:
         """Raises `VerificationError` unless the artifact gives what eager gives."""
-
-
-@dataclass(frozen=True)
-class Twin:
-    forced: frozenset[Side] = frozenset()
-    numbers: frozenset[Number] = frozenset()
-    thresholds: frozenset[tuple[str, float]] = frozenset()  # attributes, by name
-
-    def __str__(self) -> str:
-        changes = ["its test overridden"] * bool(self.forced)
-        changes += [f"`{text}` at {value}" for *_, text, value in sorted(self.numbers)]
-        changes += [f"`{name}` at {value:.4g}" for name, value in sorted(self.thresholds)]
-        return " and ".join(changes)
 
 
 class _Run(NamedTuple):
@@ -84,12 +69,10 @@ class Twins:
         write: Callable[[nn.Module, ExportSettings, Path], Manifest],
     ) -> None:
         self.model, self.settings, self.write = model, settings, write
-        self.branches, self.switches = manifest.branches, Switches()
+        self.branches, self.changer = manifest.branches, Changer(manifest.branches)
         self.proven: dict[Side, Twin] = {}
         self._seen: dict[tuple[Twin, Hashable], Seen | None] = {}
         self._exported = {Twin()}
-        self._wiring = ExitStack()
-        self._wired_for: list[frozenset[Number]] = []  # empty while the code is as it was
 
     def prove(
         self, subject: Subject, wanted: set[Side], cases: dict[Any, Seen], say: Callable[..., None]
@@ -98,7 +81,7 @@ class Twins:
         self.subject, self.wanted, self.say = subject, wanted, say
         self.runs = [_Run(Twin(), case, seen) for case, seen in cases.items()]
         self.taken = {side for seen in cases.values() for side in seen.sides}
-        with self._wiring:
+        with closing(self.changer):
             self._thin_out()
             self._search(self._starved)
             self._search(self._forced, together=True)
@@ -116,7 +99,7 @@ class Twins:
         if all(is_for_no_rows(self.branches, side) for side in self.wanted - self.taken):
             return
         case, runs = self._starts(ONE_DETECTION)[0].case, []
-        for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
+        for name in threshold_names(self.subject.eager):
             low, high, value = 0.0, 1.0, 1.0
             for _ in range(_HALVINGS):
                 run = self._run(Twin(thresholds=frozenset({(name, value)})), case)
@@ -146,7 +129,7 @@ class Twins:
         self, twin: Twin, side: Side, values: Sequence[float] = (1.0, 0.0)
     ) -> Iterator[Twin]:
         if side not in (*self.taken, ONE_DETECTION) and not twin.thresholds:
-            for name in dict.fromkeys(name for _, name in _thresholds(self.subject.eager)):
+            for name in threshold_names(self.subject.eager):
                 yield from (replace(twin, thresholds=frozenset({(name, v)})) for v in values)
 
     def _forced(self, twin: Twin, side: Side) -> Iterator[Twin]:
@@ -204,14 +187,12 @@ class Twins:
         if (twin, case) not in self._seen:
             self._seen[twin, case] = None
             try:
-                with self._eager_as(twin):
+                with self.changer.applied(twin, self.subject.eager):
                     # A change to a stand-in's code would not be made in what it stands for.
                     seen = self.subject.observe(case, not (twin.forced or twin.numbers))
             except Exception:  # the model cannot run with that change
                 return None
-            # Python 3.10 cannot be watched within a line.
-            forced = {s for s in twin.forced if self._test(s) in self.switches.reached}
-            self._seen[twin, case] = seen._replace(sides=seen.sides | forced)
+            self._seen[twin, case] = seen._replace(sides=seen.sides | self.changer.reached(twin))
         known = self._seen[twin, case]
         return known and _Run(twin, case, known)
 
@@ -223,11 +204,12 @@ class Twins:
             if known < set(self._left()) and (other := self._run(twin, case)):
                 runs += [other] if self._gain(other) - known else []
         self.say(f"exporting a copy with {twin}, for code that no image reached")
-        self._unwire()
+        self.changer.close()
+        settings = self.changer.settings_for(twin, self.settings)
         model = working_copy(self.model, self.settings.score_threshold, False)
-        with tempfile.TemporaryDirectory() as folder, _thresholds_set(model, twin):
+        with tempfile.TemporaryDirectory() as folder, thresholds_set(model, twin):
             try:
-                manifest = self.write(model, self._settings_for(twin), Path(folder))
+                manifest = self.write(model, settings, Path(folder))
             except D2TraceError:  # the change leads to code that the model itself never runs
                 return
             for run in runs:
@@ -237,7 +219,7 @@ class Twins:
     def _compare(self, run: _Run, folder: Path, manifest: Manifest) -> None:
         sides = {side for side in self._gain(run) if self._is_alike(side, manifest)}
         try:
-            with self._eager_as(run.twin):
+            with self.changer.applied(run.twin, self.subject.eager):
                 self.subject.compare(run.case, folder, manifest)
         except VerificationError as error:
             places = "; ".join(described(self.branches, side) for side in sorted(self._gain(run)))
@@ -254,63 +236,6 @@ class Twins:
         keys = ["file", "test", "handling", *["must_take"] * (side in required(self.branches))]
         return any(all(one.get(key) == branch[key] for key in keys) for one in manifest.branches)
 
-    def _settings_for(self, twin: Twin) -> ExportSettings:
-        settings = replace(
-            self.settings,
-            score_threshold=None,
-            forced=tuple(self._truths(twin).items()),
-            numbers=twin.numbers,
-        )
-        if settings.quantized:
-            return settings
-        return replace(settings, precision="fp32", calibrate=None, max_loss=None)  # a finer check
-
-    def _test(self, side: Side) -> Test:
-        return test_of(self.branches[side[0]])
-
-    def _truths(self, twin: Twin) -> dict[Test, bool]:
-        """What follows an `or` runs where its test is false."""
-        return {
-            self._test(side): side[1] != (self.branches[side[0]]["handling"] == "or")
-            for side in twin.forced
-        }
-
-    @contextmanager
-    def _eager_as(self, twin: Twin) -> Iterator[None]:
-        if (twin.forced or twin.numbers or self._wired_for) and self._wired_for != [twin.numbers]:
-            self._unwire()
-            tests = set(map(test_of, self.branches))
-            self._wiring.enter_context(self.switches.installed(tests, twin.numbers))
-            self._wired_for = [twin.numbers]
-        self.switches.truths, self.switches.reached = self._truths(twin), set()
-        with _thresholds_set(self.subject.eager, twin):
-            yield
-
-    def _unwire(self) -> None:
-        self._wiring.close()
-        self._wired_for = []
-
 
 def _visits(run: _Run, side: Side) -> bool:
     return side[0] < 0 or any(number == side[0] for number, _ in run.seen.sides)
-
-
-def _thresholds(model: nn.Module) -> Iterator[tuple[Any, str]]:
-    for module in model.modules():
-        for holder in (module, *filter(has_own_attributes, vars(module).values())):
-            for name, value in vars(holder).items():
-                if isinstance(value, float) and 0 <= value < 1 and _THRESHOLD.search(name):
-                    yield holder, name
-
-
-@contextmanager
-def _thresholds_set(model: nn.Module, twin: Twin) -> Iterator[None]:
-    values = dict(twin.thresholds)
-    before = [(vars(h), name, vars(h)[name]) for h, name in _thresholds(model) if name in values]
-    for space, name, _ in before:
-        space[name] = values[name]
-    try:
-        yield
-    finally:
-        for space, name, value in before:
-            space[name] = value

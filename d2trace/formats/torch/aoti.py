@@ -52,7 +52,7 @@ class Aoti(Format):
         except Exception as error:
             raise TraceError(
                 f"AOTInductor cannot compile this graph: {str(error).strip().splitlines()[0]}\n"
-                "  It needs a C++ compiler. --traceback shows torch's report; or use --format onnx."
+                "  --traceback shows torch's report. Use --format onnx, which needs no compiler."
             ) from error
         blank_paths(folder / self.files[0])
 
