@@ -129,6 +129,7 @@ class _Tracer:
             graph = self.export()
         for place in findings.noise.left_in(graph):
             findings.add("random", place=place)
+        findings.refuse_lost_branches()
         _refuse_texts(findings)
         roundings = {str(result.node.expr): place for result, place in findings.roundings}
         graph.meta.update(helped=helped, roundings=roundings)

@@ -1,7 +1,4 @@
-"""Leaves out the blocks that change no result: autocast that is idle on a CPU, and inference mode.
-
-The first would become a graph of its own, and the second hides changes in place.
-"""
+"""Leaves out the autocast blocks that do nothing on a CPU. Each would become a graph of its own."""
 
 from typing import Any
 
@@ -10,7 +7,6 @@ import torch
 from d2trace.rewrites.registry import original, rewrite
 
 _AUTOCAST = "torch.amp.autocast_mode:autocast."
-_INFERENCE = "torch.autograd.grad_mode:inference_mode."
 
 
 def _is_idle(block: Any) -> bool:
@@ -26,13 +22,3 @@ def enter(self: Any) -> Any:
 @rewrite(_AUTOCAST + "__exit__")
 def leave(self: Any, *error: Any) -> Any:
     return False if self.was_idle else original(torch.autocast, "__exit__")(self, *error)
-
-
-@rewrite(_INFERENCE + "__enter__")
-def enter_inference(self: Any) -> Any:
-    return None if self.mode else original(torch.inference_mode, "__enter__")(self)
-
-
-@rewrite(_INFERENCE + "__exit__")
-def leave_inference(self: Any, *error: Any) -> Any:
-    return None if self.mode else original(torch.inference_mode, "__exit__")(self, *error)

@@ -37,6 +37,7 @@ class Findings:
     lasting: Collection[int] = ()  # the ids of the holders that outlive the call
     is_only_logged: Callable[[Any, Any], bool] = lambda _holder, _key: False
     branches: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    met: set[Any] = field(default_factory=set)  # the keys of the tests on data
     obstacles: list[Obstacle] = field(default_factory=list)
     unset: list[tuple[str, Visit, str]] = field(default_factory=list)  # variables, and why
     several_cases: set[tuple[Any, bool]] = field(default_factory=set)  # sides that branch again
@@ -80,6 +81,14 @@ class Findings:
             if is_mended and not self.obstacles:
                 raise TraceAgain from None
             self.add("caught", "one side of this branch", visit.place)
+
+    def refuse_lost_branches(self) -> None:
+        """A dropped side that branches again is several cases, which no eager run stands for."""
+        for key, place in self.plan.met.items() if self.plan.dropped else ():
+            if key not in self.met:
+                self.add(
+                    "branch", "only a side for no rows leads here, and it cannot be kept", place
+                )
 
     def may_raise(self, what: str, *kinds: type[BaseException]) -> None:
         """The model may raise one of `kinds` here, on some images. A graph cannot catch it."""

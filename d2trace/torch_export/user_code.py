@@ -18,7 +18,7 @@ from d2trace.torch_export.branches.views import note_views
 from d2trace.torch_export.findings import Findings, collecting
 from d2trace.torch_export.free_sizes import FORMS
 from d2trace.torch_export.shapes import note_rows
-from d2trace.tracing.patcher import Patcher
+from d2trace.tracing.patcher import Patcher, unpatched
 
 # Functions that read an integer tensor among their arguments as a size.
 _MAKERS = {"zeros", "ones", "empty", "full", "arange", "linspace", "eye"}
@@ -59,8 +59,20 @@ def running_user_code(model: nn.Module, findings: Findings) -> Iterator[None]:
         symbols.follow_python(patcher, findings)
         guesses.guess_at_conversions(patcher, findings)
         forget_sizes_of_ended_sides(patcher)
+        _leave_out_inference_mode(patcher)
         patcher.enter_context(model.register_forward_pre_hook(lambda *_: findings.noise.restart()))
         yield
+
+
+def _leave_out_inference_mode(patcher: Patcher) -> None:
+    """It changes no result, and would hide which tensors are changed in place."""
+
+    def unless_on(stock: Any) -> Any:
+        return lambda block, *args: None if block.mode else stock(block, *args)
+
+    for name in ("__enter__", "__exit__"):
+        stock = unpatched(getattr(torch.inference_mode, name))
+        patcher.patch(torch.inference_mode, name, unless_on(stock))
 
 
 class _Mode(TorchFunctionMode):

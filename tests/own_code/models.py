@@ -334,6 +334,20 @@ class AllKept(EmptySideInPython):
         return len(found[found.scores > 0.85]) == len(found)
 
 
+class EmptySideBranchesAgain(Spots):
+    """The side for no rows cannot be traced, and is more than one case."""
+
+    def finish(self, found, one):
+        if (found.scores > 0.98).any():
+            return found
+        return self.fallback(found, one)
+
+    def fallback(self, found, one):
+        if one["width"] == 1280:  # refused
+            return None
+        return found
+
+
 class FieldOnOneSide(Spots):
     def finish(self, found, one):
         if len(found) > 30:  # refused
@@ -345,24 +359,26 @@ class Unreachable(Spots):
     def finish(self, found, one):
         if found.scores.sum() > 1000:
             found.scores = found.scores / 2
-            if len(found) > 500 and found.scores.max() > 0.1:
+            if found.scores.sum() > 500 and found.scores.max() > 0.1:
                 found.scores = found.scores - 0.125
         return found
 
 
-class CapsAtThreeHundred(Spots):
+class CapsAtFifty(Spots):
     """Forcing the test is not enough: the side needs as many rows as the test promises."""
 
     def finish(self, found, one):
-        if len(found) > 300:
-            found = found[found.scores.topk(300).indices]
+        found = found[found.pred_classes != 2]
+        if len(found) > 50:
+            found = found[found.scores.topk(50).indices]
         return found
 
 
 class CannotBeForced(Spots):
     def finish(self, found, one):
+        found = found[found.pred_classes != 2]
         if found.scores.sum() > 1000:
-            found.scores = found.scores * found.scores[999]
+            found.scores = found.scores * found.scores[60]
         return found
 
 

@@ -92,7 +92,9 @@ def test_sides_that_differ_in_python_take_in_the_rest_of_the_function(name):
     assert all(counts_traced(model, [0, 1, 30, 31, 48])[2:])
 
 
-@pytest.mark.parametrize("name", ["CrowdedInPython", "AllKept", "FieldOnOneSide"])
+@pytest.mark.parametrize(
+    "name", ["CrowdedInPython", "AllKept", "FieldOnOneSide", "EmptySideBranchesAgain"]
+)
 def test_any_other_branch_that_cannot_be_joined_is_refused_with_its_line(name):
     with pytest.raises(d2trace.TraceError, match=r"(?s)cannot be joined.*models.py:\d+.*# refused"):
         d2trace.trace(models.built(getattr(models, name)))

@@ -7,7 +7,7 @@ from torch import nn
 import d2trace
 from d2trace.capture import scope
 from tests.own_code import models
-from tests.own_code.following import exported
+from tests.own_code.following import counts_found, exported
 
 
 def test_sides_that_no_image_reaches_are_forced_together(tmp_path):
@@ -39,9 +39,7 @@ def wrong_on_the_rare_side(monkeypatch):
 
 
 def test_a_fault_on_a_forced_side_stops_the_export(tmp_path, wrong_on_the_rare_side):
-    with pytest.raises(
-        d2trace.VerificationError, match=r"(?s)scores.*to reach.*len\(found\) > 500"
-    ):
+    with pytest.raises(d2trace.VerificationError, match=r"(?s)scores.*to reach.*> 500"):
         exported(models.Unreachable, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -63,16 +61,9 @@ def test_a_parts_sides_are_forced_too(tmp_path, request):
 
 
 def test_a_limit_is_lowered_for_a_side_that_counts_on_it(tmp_path):
-    model, manifest = exported(models.CapsAtThreeHundred, tmp_path)
-    assert manifest.verification["forced"][0].endswith("where it is true: `300` at 2")
-    assert (
-        len(
-            model([{"image": torch.full((3, 64, 64), 255), "height": 64, "width": 64}])[0][
-                "instances"
-            ]
-        )
-        == 64
-    )
+    model, manifest = exported(models.CapsAtFifty, tmp_path)
+    assert manifest.verification["forced"][0].endswith("where it is true: `50` at 2")
+    assert counts_found(model, tmp_path, [48]) == [36]
 
 
 def test_a_side_that_cannot_be_reached_is_refused_with_its_line(tmp_path):

@@ -178,7 +178,7 @@ class RemembersACrowd(Spots):
 
     def finish(self, found, one):
         found = scaled(found, self.gain)
-        if len(found) > 1000:
+        if found.scores.sum() > 1000:
             self.gain = 0.5
         return found  # refused
 
@@ -186,7 +186,7 @@ class RemembersACrowd(Spots):
 class RemembersByName(RemembersACrowd):
     def finish(self, found, one):
         factor = getattr(self, "gain", 1)
-        if len(found) > 1000:
+        if found.scores.sum() > 1000:
             self.gain = 0.5
         return scaled(found, factor)  # refused
 

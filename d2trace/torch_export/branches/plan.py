@@ -32,6 +32,7 @@ class Plan:
     """Branches go by their site's `key`."""
 
     forced: Mapping[Test, bool] = field(default_factory=dict)  # by verification
+    met: dict[Any, Place] = field(default_factory=dict)  # every test on data, in any trace
     to_end: set[Any] = field(default_factory=set)
     splits: dict[Any, set[Statement]] = field(default_factory=lambda: defaultdict(set))
     # For each split statement: which of the tensors that it can reach it changes in place.

@@ -104,6 +104,9 @@ class Site:
 
     def _test(self, value: Any) -> Any:
         test, findings = _truth(value), findings_now()
+        if findings and not isinstance(test, bool):
+            findings.met.add(self.key)
+            findings.plan.met.setdefault(self.key, Place(sys._getframe(2), self.line))
         forced = findings.plan.forced if findings and self.spans["body"] else {}
         if (outcome := forced.get((self.file, *self.span))) is None:
             return test
