@@ -183,6 +183,9 @@ class _Rules:
             return self.refuse("a bitwise operator on", one)
         if name == "xor":
             return as_int(one) != as_int(other)
+        for known, open_ in ((one, other), (other, one)):
+            if type(known) is bool:  # ONNX's exporter takes no constant here
+                return open_ if known == (name == "and") else known
         return getattr(operator, f"{name}_")(one, other)
 
     def _divide(self, name: str, top: Any, bottom: Any) -> Any:

@@ -54,7 +54,7 @@ class FlagByIdentity(Spots):
 
 class FlagsAsNumbers(Spots):
     def finish(self, found, one):
-        votes = bool(len(found) > 3) + bool((found.scores > 0.9).any()) - (one["width"] > 70)
+        votes = bool(len(found) > 3) + bool((found.scores > 0.9).any()) - ((one["width"] > 70) & True)
         return scaled(found, 0.25 + votes / 8)
 
 
@@ -155,6 +155,16 @@ class ChangesASlice(Spots):
         return found
 
 
+class SharesAfterAWrite(Spots):
+    def finish(self, found, one):
+        kept = found.scores
+        if len(found) > 5:  # refused
+            kept = found.scores[:3] + 0
+            found.scores.mul_(0.75)
+        found.scores.mul_(0.5)
+        return scaled(found, kept.sum() / 9)
+
+
 class LogsItsSize(Spots):
     def finish(self, found, one):
         logging.getLogger(__name__).debug(f"{one['width']} wide, {len(found)} found")
@@ -215,7 +225,16 @@ def test_the_graph_does_what_python_does(cls):
 
 
 @pytest.mark.parametrize(
-    "cls", [SizeInAKey, SizeIsHashed, RemembersACrowd, RemembersByName, Squeezes, ChangesASlice]
+    "cls",
+    [
+        SizeInAKey,
+        SizeIsHashed,
+        RemembersACrowd,
+        RemembersByName,
+        Squeezes,
+        ChangesASlice,
+        SharesAfterAWrite,
+    ],
 )
 def test_what_no_graph_can_hold_is_refused_with_its_line(cls):
     with pytest.raises(d2trace.TraceError, match=r"test_python_meaning.py:\d+\n.*# refused"):

@@ -22,7 +22,6 @@ def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> None:
     values += [size for one in values if isinstance(one, torch.Tensor) for size in one.shape]
     expressions = {one.node.expr for one in values if hasattr(one, "node")}
     symbols = {symbol for one in expressions for symbol in one.free_symbols} - known
-    known |= symbols
     with graph.inserting_before(graph.output_node()), mode:
         for symbol in sorted(symbols - expressions, key=str):
             if symbol.name.startswith(("u", "zuf")):  # torch's names for what has no example value
@@ -34,4 +33,4 @@ def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> None:
                 number.meta = portable_meta(number, {"val": make(symbol, hint=None)})
     for child in module.children():
         if isinstance(child, fx.GraphModule):
-            _bind(child, mode, known)
+            _bind(child, mode, known | {symbol for symbol in symbols if symbol.is_integer})

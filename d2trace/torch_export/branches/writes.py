@@ -20,8 +20,7 @@ aten = torch.ops.aten
 def isolate_writes(module: fx.GraphModule) -> None:
     """A side that writes to an older tensor writes to a copy, which is copied back afterwards."""
     graph, branches = module.graph, branches_of(fake_mode_of(module).shape_env)
-    if views := take_views(graph):
-        _refuse_lost_aliases(graph, branches, views)
+    _refuse_lost_aliases(graph, branches, take_views(graph))  # the copies below hide some
     for join in joins(graph):
         span = Span(join)
         written = {owner_of(node): None for node in span.side_of if writes_in_place(node)}
