@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 from torch import nn
@@ -73,9 +73,9 @@ class Activity:
     errors: list[BaseException] = field(default_factory=list)
     varying: set[str] = field(default_factory=set)
 
-    def note(self, error: BaseException) -> None:
+    def note(self, error: BaseException, trail: TracebackType | None = None) -> None:
         """A `raise` on a side of a branch is left out: eager gets there on some images."""
-        if not _is_raised_on_a_side(error):
+        if not _is_raised_on_a_side(trail or error.__traceback__):
             self.errors.append(error)
 
     def swallowed(self) -> dict[tuple[str, int, str], BaseException]:
@@ -123,7 +123,7 @@ def watching(
             nonlocal theirs
             theirs = theirs and theirs(frame, event, argument)
             if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
-                activity.note(argument[1])
+                activity.note(*argument[1:])  # before Python 3.12 the error has no traceback yet
             return on_event
 
         return on_event
@@ -135,8 +135,7 @@ def watching(
         sys.settrace(outer)
 
 
-def _is_raised_on_a_side(error: BaseException) -> bool:
-    last: Any = error.__traceback__
+def _is_raised_on_a_side(last: Any) -> bool:
     while last.tb_next is not None:
         last = last.tb_next
     is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]

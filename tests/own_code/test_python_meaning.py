@@ -54,7 +54,9 @@ class FlagByIdentity(Spots):
 
 class FlagsAsNumbers(Spots):
     def finish(self, found, one):
-        votes = bool(len(found) > 3) + bool((found.scores > 0.9).any()) - ((one["width"] > 70) & True)
+        votes = (
+            bool(len(found) > 3) + bool((found.scores > 0.9).any()) - ((one["width"] > 70) & True)
+        )
         return scaled(found, 0.25 + votes / 8)
 
 
