@@ -7,12 +7,16 @@ ROOT = Path(__file__).parent
 README = ROOT / "README.md"
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "d2trace" / "__init__.py").read_text())[0]
 
-ONNX = ["onnx", "onnx-ir", "onnxscript", "onnxruntime"]
-OPENVINO = [*ONNX, "openvino", "nncf"]  # an OpenVINO model is converted from the ONNX one
-RAY = ["ray[data]"]
-QAT = ["torchao"]
-SERVE = ["fastapi", "uvicorn", "python-multipart"]
-VIDEO = ["av"]
+# Each lower bound is the oldest release that has been tested: see docs/versions.md.
+ONNX_RUNTIME = "onnxruntime>=1.23.2"
+TO_ONNX = ["onnx>=1.18", "onnx-ir>=0.1.13", "onnxscript>=0.5.7"]
+ONNX = [*TO_ONNX, ONNX_RUNTIME]
+OPENVINO = [*ONNX, "openvino>=2026.5", "nncf>=3.4"]  # its model is converted from the ONNX one
+RAY = ["ray[data]>=2.44"]
+QAT = ["torchao>=0.15"]
+SERVE = ["fastapi>=0.115.12", "starlette>=0.46", "uvicorn>=0.30", "python-multipart>=0.0.18"]
+VIDEO = ["av>=18"]
+SUPERVISION = ["supervision>=0.25"]
 
 setup(
     name="d2trace",
@@ -31,28 +35,28 @@ setup(
     },
     # Not detectron2, which is not on PyPI, nor torch: running an ONNX artifact needs neither.
     install_requires=[
-        "contourpy",
-        "imagecodecs",  # tifffile's decoders, and 16-bit colour
-        "numpy",
-        "pillow",
-        "pycocotools",
-        "pyyaml",
-        "safetensors",
-        "tabulate",
-        "tifffile",
-        "tqdm",
+        "contourpy>=1.0.7",
+        "imagecodecs>=2023.7.10",  # tifffile's decoders, and 16-bit colour
+        "numpy>=1.24",
+        "pillow>=9.2",
+        "pycocotools>=2.0.7",
+        "pyyaml>=6",
+        "safetensors>=0.4",
+        "tabulate>=0.9",
+        "tifffile>=2023.7.10",
+        "tqdm>=4.64",
     ],
     extras_require={
-        "onnxruntime": ["onnxruntime"],  # only to run an ONNX artifact
+        "onnxruntime": [ONNX_RUNTIME],  # only to run an ONNX artifact
         "onnx": ONNX,
-        "onnx-gpu": [*ONNX[:-1], "onnxruntime-gpu"],
+        "onnx-gpu": [*TO_ONNX, "onnxruntime-gpu>=1.23.2"],
         "openvino": OPENVINO,
         "ray": RAY,
         "qat": QAT,
         "serve": SERVE,
         "video": VIDEO,
-        "lvis": ["lvis"],
-        "supervision": ["supervision"],
+        "lvis": ["lvis>=0.5.3"],
+        "supervision": SUPERVISION,
         "reference": ["huggingface_hub"],  # for tools/train_reference.py
         # detectron2's PointRend imports OpenCV without declaring it.
         "test": [
@@ -61,7 +65,7 @@ setup(
             *QAT,
             *SERVE,
             *VIDEO,
-            "supervision",
+            *SUPERVISION,
             "tritonclient[http,grpc]",
             "torch-pruning",
             "hypothesis",

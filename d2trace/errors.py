@@ -47,3 +47,8 @@ def tell(*notes: str) -> None:
     """What the user should know, and is no error. By default it goes to stderr."""
     for note in notes:
         logging.getLogger("d2trace").warning("note: %s", note)
+
+
+def first_line(error: object) -> str:
+    """Libraries follow their reason with pages of detail."""
+    return str(error).strip().partition("\n")[0]

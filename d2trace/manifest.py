@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 RECORD_NAME = "recorded.npz"  # eager's results, for `verify --recorded`
 SEAL = "seal"  # the key that proves that d2trace wrote a manifest, and that nobody edited it
+Side = tuple[int, bool]  # a branch's place in the list, and the outcome of its test
+Test = tuple[Any, ...]  # a branch's `file`, and the four numbers of its `test`
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -294,3 +295,12 @@ def _flush(path: Path) -> None:
     except OSError:
         if not is_folder:  # Not every system can flush a folder.
             raise
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        yield (draft := Path(scratch, path.name))
+        draft.replace(path)

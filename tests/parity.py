@@ -5,8 +5,8 @@ import numpy as np
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.torch.session import session_for
 from d2trace.runtime.detections import Detections
-from d2trace.verify.compare import compare
-from d2trace.verify.reference import Reference
+from d2trace.verify.detector.reference import Reference
+from d2trace.verify.judges.compare import compare
 
 
 def as_predictor(graph):

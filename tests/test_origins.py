@@ -15,7 +15,8 @@ from d2trace.manifest import Labels, Manifest
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.origins import without_paths
-from d2trace.verify.original import reference_for
+from d2trace.settings import ModelOptions
+from d2trace.workflows.original import reference_for
 
 
 @pytest.mark.parametrize(
@@ -71,11 +72,14 @@ def test_verify_finds_the_files_here_and_asks_for_them_elsewhere(tmp_path, monke
     text = (tmp_path / "manifest.json").read_text()
     assert str(tmp_path.parent) not in text and json.loads(text)["source"]["class_names"] == names
     manifest = Manifest.read(tmp_path)
-    assert reference_for(manifest).info.source["state_sha256"] == source["state_sha256"]
+    assert (
+        reference_for(manifest, None, ModelOptions()).info.source["state_sha256"]
+        == source["state_sha256"]
+    )
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     with pytest.raises(InputError, match="(?s)mine.yaml.*--config"):
-        reference_for(manifest)
+        reference_for(manifest, None, ModelOptions())
     with pytest.raises(InputError, match="(?s)final.safetensors.*--weights"):
-        reference_for(manifest, config)
-    assert reference_for(manifest, config, weights=weights).info.rule.min_size == 96
+        reference_for(manifest, config, ModelOptions())
+    assert reference_for(manifest, config, ModelOptions(weights=weights)).info.rule.min_size == 96

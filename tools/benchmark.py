@@ -23,11 +23,11 @@ import benchmark_rivals as rivals  # noqa: E402
 from PIL import Image  # noqa: E402
 
 import d2trace  # noqa: E402
-from d2trace.bench import contenders  # noqa: E402
-from d2trace.bench.race import Contender, Result, race, table  # noqa: E402
 from d2trace.cli.console import Progress  # noqa: E402
 from d2trace.formats import FORMATS  # noqa: E402
-from d2trace.verify.scenes import drawn_scene  # noqa: E402
+from d2trace.models.scenes import drawn_scene  # noqa: E402
+from d2trace.workflows.bench import runners  # noqa: E402
+from d2trace.workflows.bench.timing import Contender, Result, race, table  # noqa: E402
 
 MODELS = {
     "mask_rcnn": "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
@@ -35,15 +35,12 @@ MODELS = {
     "retinanet": "COCO-Detection/retinanet_R_50_FPN_1x.yaml",
     "demo": "demo",
 }
-OURS = [(format, "fp32") for format in FORMATS] + [
-    ("onnx", "int8"),
-    ("openvino", "int8"),
-]
+OURS = [(format, "fp32") for format in FORMATS] + [("onnx", "int8"), ("openvino", "int8")]
 SIZE = (800, 1067)
 
 
 def reference_of(name: str, weights: Path | None) -> Any:
-    from d2trace.verify.reference import Reference
+    from d2trace.verify.detector.reference import Reference
 
     overrides = ["TEST.DETECTIONS_PER_IMAGE", "20"]
     random = name != "demo" and weights is None
@@ -61,11 +58,9 @@ def prepare(
         weights = work / "weights.pth"
         torch.save({"model": reference.model.state_dict()}, weights)
     make_reference = partial(reference_of, name, weights)
-    entries: dict[str, Contender] = {"eager": partial(contenders.eager, make_reference)}
+    entries: dict[str, Contender] = {"eager": partial(runners.eager, make_reference)}
     if wanted.search("torch.compile"):
-        entries["torch.compile"] = partial(
-            contenders.eager, partial(rivals.compiled, make_reference)
-        )
+        entries["torch.compile"] = partial(runners.eager, partial(rivals.compiled, make_reference))
     for runtime in ("torchscript", "onnx", "openvino"):
         if wanted.search(label := f"TracingAdapter {runtime}"):
             if not (work / "by-hand" / "model.onnx").exists():
@@ -94,9 +89,9 @@ def prepare(
             options |= {"static": SIZE} if FORMATS[format].is_compiled else {}
             d2trace.export(reference.model, folder, format=format, precision=precision, **options)
             print(f"exported {label} in {time.monotonic() - started:.0f} s", file=sys.stderr)
-        entries[label] = partial(contenders.artifact, str(folder), trust_code=True)
+        entries[label] = partial(runners.artifact, str(folder), trust_code=True)
         if format == "graphmodule" and wanted.search(label := f"{label}, stock torch"):
-            entries[label] = partial(contenders.artifact, str(folder), stock=True)
+            entries[label] = partial(runners.artifact, str(folder), stock=True)
     return entries
 
 

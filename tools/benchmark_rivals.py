@@ -47,7 +47,7 @@ def by_hand(runtime: str, folder: Path, rule: Any, threads: int) -> Detect:
     from detectron2.structures import Boxes, Instances
 
     from d2trace.models.info import ModelInfo
-    from d2trace.verify.reference import Reference
+    from d2trace.verify.detector.reference import Reference
 
     torch.set_num_threads(threads)
     network = _open(runtime, folder, threads)

@@ -49,7 +49,7 @@ def generated(name: str) -> Any:
     if "tests" not in sys.modules:
         sys.modules["tests"] = package = type(sys)("tests")
         package.__path__ = [str(ROOT / "tests")]
-    return importlib.import_module(f"tests.generated.{name}")
+    return importlib.import_module(f"tests.capture.own_code.generated.{name}")
 
 
 def keep(file: Path, source: str, outcome: Any) -> None:

@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tabulate import tabulate
 
 import d2trace
-from d2trace.bench import contenders
-from d2trace.bench.race import race, table
-from d2trace.runtime.images import read_image
+from d2trace.runtime.images.reading import read_image
+from d2trace.workflows.bench import runners
+from d2trace.workflows.bench.timing import race, table
 
 ROUTES = ("fp32", "calibrated", "qat", "pruned", "pruned-qat")
 # The layers whose outputs are scores, offsets, masks or keypoints, by the end of their path.
@@ -150,7 +150,7 @@ def make_artifacts(args: argparse.Namespace) -> None:
 def time_artifacts(args: argparse.Namespace) -> None:
     first = json.loads(Path(args.test).read_bytes())["images"][0]["file_name"]
     entries: dict[str, Any] = {
-        route: functools.partial(contenders.artifact, str(args.output / route))
+        route: functools.partial(runners.artifact, str(args.output / route))
         for route in ROUTES
         if (args.output / route).is_dir()
     }

@@ -27,7 +27,7 @@ import numpy as np  # noqa: E402
 from PIL import Image  # noqa: E402
 
 import d2trace  # noqa: E402
-from d2trace.bulk.files import find_images  # noqa: E402
+from d2trace.runtime.bulk.files import find_images  # noqa: E402
 
 CLIENTS = 8
 

@@ -26,7 +26,7 @@ import numpy as np  # noqa: E402
 import tifffile  # noqa: E402
 from PIL import Image  # noqa: E402
 
-from d2trace.runtime.images import MAX_SIDE  # noqa: E402
+from d2trace.runtime.images.reading import MAX_SIDE  # noqa: E402
 from d2trace.serving.limits import Limits  # noqa: E402
 from d2trace.serving.protocol import JSON_LENGTH  # noqa: E402
 

@@ -19,7 +19,7 @@ PINS = {
     "2.10": ["python=3.12"],
 }
 SYMBOLIC_TESTS = ["tests/tracing", "tests/symbolic"]
-CAPTURE_TESTS = ["tests/capture/test_versions.py"]
+CAPTURE_TESTS = ["tests/capture/test_versions.py", "tests/capture/test_torch_private.py"]
 
 
 def environment(version: str) -> Path:

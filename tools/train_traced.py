@@ -17,7 +17,7 @@ from detectron2.engine import DefaultTrainer, default_argument_parser, default_s
 from torch import nn
 
 import d2trace
-from d2trace.training.processes import launch
+from d2trace.workflows.training.launch import launch
 
 
 class TracedTrainer(DefaultTrainer):

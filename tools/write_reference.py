@@ -31,7 +31,8 @@ def api() -> Iterator[str]:
     yield f"# Python API\n\n{_MADE} Every name is an attribute of `d2trace`."
     for name in sorted(set(dir(d2trace)) - {"__version__"}, key=str.lower):
         value = getattr(d2trace, name)
-        members = vars(value) if inspect.isclass(value) else {}
+        bases = [one for one in getattr(value, "__mro__", ()) if "runtime" in one.__module__]
+        members = {key: v for one in [*bases[::-1], value] for key, v in vars(one).items()}
         yield f"## {name}"
         if inspect.isfunction(function := members.get("__init__", value)):
             yield call_of(name, function)

@@ -1,1 +1,1 @@
-"""The whole detector as one graph: image in, named tensors out."""
+"""From an eager model, or a part of one, to one graph of ATen operators."""

@@ -4,40 +4,29 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from d2trace.capture.carried import State
-from d2trace.capture.explain import refusal
-from d2trace.capture.own_code import Activity, nothing_swallowed, own_functions
-from d2trace.capture.ownership import is_own
-from d2trace.capture.patches import hidden_by_patches
-from d2trace.capture.uses import text_matters
+from d2trace.capture.captured import Captured
+from d2trace.capture.graph.exporting import export_graph
+from d2trace.capture.own_code.branches.convert import converted, modules_near
+from d2trace.capture.own_code.branches.plan import Plan
+from d2trace.capture.own_code.branches.writes import isolate_writes
+from d2trace.capture.own_code.carried import State
+from d2trace.capture.own_code.discovery import Activity, nothing_swallowed, own_functions
+from d2trace.capture.own_code.explain import refusal
+from d2trace.capture.own_code.findings import Findings, TraceAgain
+from d2trace.capture.own_code.ownership import is_own
+from d2trace.capture.own_code.torch_calls import running_user_code
+from d2trace.capture.own_code.user_patches import hidden_by_patches
+from d2trace.capture.own_code.uses import text_matters
+from d2trace.capture.rewrites.registry import registered_stand_ins, rewrites_applied
 from d2trace.errors import D2TraceError, TraceError
-from d2trace.rewrites.registry import registered_stand_ins, rewrites_applied
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.branches.convert import converted, modules_near
-from d2trace.torch_export.branches.plan import Plan
-from d2trace.torch_export.branches.writes import isolate_writes
-from d2trace.torch_export.exporting import export_graph
-from d2trace.torch_export.findings import Findings, TraceAgain
-from d2trace.torch_export.user_code import running_user_code
 from d2trace.tracing.overrides import overrides_applied
 from d2trace.tracing.source import is_installed
-
-
-@dataclass(frozen=True)
-class Traced:
-    """`graph` runs only after `torch_export.finishing.finish`."""
-
-    graph: fx.GraphModule
-    rewrites: list[str]  # the stand-ins that were called, for the manifest
-    tunings: set[str]  # the "capture" passes that took effect
-    branches: list[dict[str, Any]]  # each branch on data: file, line, code, handling
-    notes: list[str]
 
 
 def trace_graph(
@@ -47,7 +36,7 @@ def trace_graph(
     free_axes: dict[str, dict[int, tuple[str, int, int]]],
     settings: ExportSettings,
     eager: Activity,
-) -> Traced:
+) -> Captured:
     """Trace `adapter`, which calls `model`. Its `forward` may run more than once.
 
     `eager` is what the model's own code did on real inputs.
@@ -89,7 +78,7 @@ class _Tracer:
         self.on_error: Callable[[Exception], None] = lambda _error: None
         self.modules: set[str] = set()  # those whose code is converted
 
-    def trace(self) -> Traced:
+    def trace(self) -> Captured:
         helped = bool(self.modules)
         while True:
             findings, known, failure = Findings(self.plan, self.modules), self.plan.size(), None
@@ -111,7 +100,7 @@ class _Tracer:
             helped = True
             self.modules |= unconverted
 
-    def _attempt(self, findings: Findings, helped: bool) -> Traced:
+    def _attempt(self, findings: Findings, helped: bool) -> Captured:
         @contextmanager
         def around_the_call() -> Iterator[None]:
             with running_user_code(self.model, findings), self.state.taken_back(findings):
@@ -136,7 +125,7 @@ class _Tracer:
         rewrites = {one.name for one in overridden} | {one.name for one in used if not one.tuning}
         tunings = {entry.tuning for entry in used if entry.tuning}
         branches = sorted(findings.branches.values(), key=lambda one: (one["file"], one["test"]))
-        return Traced(graph, sorted(rewrites), tunings, branches, findings.noise.notes())
+        return Captured(graph, sorted(rewrites), tunings, branches, findings.noise.notes())
 
     def _convert_when_called(self, stack: ExitStack, function: Any) -> None:
         """Code that runs only on a side of a branch has not been seen before."""

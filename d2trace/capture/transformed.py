@@ -11,12 +11,13 @@ from detectron2.modeling.poolers import ROIPooler
 from torch import fx, nn
 from torch.nn.utils import prune
 
-from d2trace.quantized.simulate import simulate_in_float
+from d2trace.capture.quantized.simulate import simulate_in_float
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.trace import symbolic_trace
 from d2trace.tracing import nodes
-from d2trace.tracing.patcher import Patcher, unpatched
+from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.probes import assert_fx_safe
+from d2trace.tracing.torch_private import assert_, patches
 
 
 def make_traceable(model: nn.Module) -> None:
@@ -53,13 +54,12 @@ def _is_unedited_pooler(module: nn.Module) -> bool:
 
 def _guards_as_checks(guards: Callable[..., None], *inputs: Any) -> None:
     """What torch.export assumed of a part's sizes becomes a check in the graph."""
-    stock = unpatched(torch._assert)
 
-    def check(condition: Any, message: str) -> None:
-        (assert_fx_safe if isinstance(condition, torch.SymBool) else stock)(condition, message)
+    def checked(condition: Any, message: str) -> None:
+        (assert_fx_safe if isinstance(condition, torch.SymBool) else assert_)(condition, message)
 
     with Patcher() as patcher:
-        patcher.patch(torch, "_assert", check)
+        patches.GUARDS.apply(patcher, lambda *_: checked)
         guards(*inputs)
 
 
@@ -83,7 +83,7 @@ def _under_capture(function: Callable[..., Any]) -> Callable[..., Any]:
         return _length
     if function is torch.ops.aten.batch_norm.default:
         return _batch_norm
-    if function is torch._assert:
+    if function is assert_:
         return assert_fx_safe
     home, name = sys.modules.get(function.__module__), function.__name__
     if not inspect.isfunction(function) or getattr(home, name, None) is not function:

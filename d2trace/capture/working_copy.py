@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2trace.capture.threshold import final_holders
+from d2trace.capture.quantized.observers import freeze_scales
+from d2trace.capture.threshold.constant import final_holders
 from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.info import ModelInfo
-from d2trace.quantized.observers import freeze_scales
 
 NOTES_ATTRIBUTE = "d2trace_repairs"
 _LOW_PRECISION = (torch.float16, torch.bfloat16)

@@ -3,12 +3,8 @@
 import argparse
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import (
-    add_model_arguments,
-    add_pixel_range,
-    artifacts_named,
-    model_keywords,
-)
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range, artifacts_named
+from d2trace.cli.values import keywords
 from d2trace.errors import D2TraceError
 
 
@@ -20,26 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="for both sides (default: all cores)")
     add("--rounds", type=int, default=7, help="timed runs of each side (default: 7)")
     add("--device", default="cpu", help="for both sides")
-    add("--no-eager", action="store_true", help="time the artifact alone; needs no detectron2")
+    add(
+        "--no-eager",
+        dest="eager",
+        action="store_false",
+        help="time the artifact alone; needs no detectron2",
+    )
     add_model_arguments(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    from d2trace.bench.compare import benchmark
-    from d2trace.bench.race import table
+    from d2trace.workflows.bench.run import benchmark
+    from d2trace.workflows.bench.timing import table
 
-    results = benchmark(
-        artifacts_named(args),
-        args.config,
-        image=args.image,
-        pixel_range=args.pixel_range,
-        threads=args.threads,
-        rounds=args.rounds,
-        device=args.device,
-        eager=not args.no_eager,
-        progress=Progress(),
-        **model_keywords(args),
-    )
+    folders = artifacts_named(args)
+    results = benchmark(folders, progress=Progress(), **keywords(args, "artifact"))
     print(table(results))
     if failed := [name for name, result in results.items() if result.error]:
         raise D2TraceError(f"{failed[0]} did not run: {results[failed[0]].error}")

@@ -50,11 +50,8 @@ def write_any_text() -> None:
 def hide_false_alarms() -> None:
     warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2 v0.6 omits an argument
     # Some builds of iopath log a traceback on first use, for a telemetry package that they lack.
-    logging.getLogger("iopath.common.file_io").addFilter(_is_not_about_telemetry)
-
-
-def _is_not_about_telemetry(record: logging.LogRecord) -> bool:
-    return "telemetry" not in record.getMessage()
+    iopath = logging.getLogger("iopath.common.file_io")
+    iopath.addFilter(lambda record: "telemetry" not in record.getMessage())
 
 
 def size_in_words(size: float) -> str:

@@ -2,24 +2,21 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
-from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range
+from d2trace.cli.values import keywords
 from d2trace.models.zoo import require_detectron2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--graph", type=Path, metavar="FILE", help="draw a .svg, .png, .pdf or .dot"
-    )
-    parser.add_argument(
-        "--depth", type=int, default=3, help="how many parts of a module path to show (default: 3)"
-    )
-    parser.add_argument(
-        "--sample-image", metavar="IMAGE", help="the picture to run (default: the demo's)"
-    )
+    add = parser.add_argument
+    add("--graph", type=Path, metavar="FILE", help="draw a .svg, .png, .pdf or .dot")
+    add("--depth", type=int, default=3, help="how many parts of a module path to show (default: 3)")
+    add("--sample-image", metavar="IMAGE", help="the picture to run (default: the demo's)")
     add_pixel_range(parser)
-    parser.add_argument(
+    add(
         "--forward-only",
         action="append",
         default=[],
@@ -32,17 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_detectron2()
 
-    from d2trace.analysis.inspection import inspect_model
+    from d2trace.workflows.inspection.run import inspect_model
 
-    inspection = inspect_model(
-        args.config,
-        graph=args.graph,
-        depth=args.depth,
-        sample_image=args.sample_image,
-        pixel_range=args.pixel_range,
-        forward_only=args.forward_only,
-        progress=lambda message: print(message, file=sys.stderr),
-        **model_keywords(args),
-    )
+    say = partial(print, file=sys.stderr)
+    inspection = inspect_model(args.config, progress=say, **keywords(args, "config"))
     print(inspection)
     return 0

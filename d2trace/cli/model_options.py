@@ -2,39 +2,33 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from d2trace.cli import values
-from d2trace.models.user_code import make_findable
-
-if TYPE_CHECKING:
-    from torch import nn
+from d2trace.models.config.imports import make_findable
+from d2trace.settings import ModelOptions, pick
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Call this after adding the command's own positional arguments."""
-    group = parser.add_argument_group("model")
-    group.add_argument(
+    add = parser.add_argument_group("model").add_argument
+    add(
         "--config",
         "--config-file",
         required=required,
         help="a .yaml or .py file, a model-zoo name, or a preset such as demo",
     )
-    group.add_argument(
+    add(
         "--weights",
         metavar="FILE_OR_URL",
         help="the checkpoint (default: the trained one of a zoo name or preset, else the config's)",
     )
-    group.add_argument(
+    add(
         "--random-weights", action="store_true", help="use seeded random weights, to try things out"
     )
-    group.add_argument(
-        "--ema", action="store_true", help="use the checkpoint's averaged (EMA) weights"
-    )
-    group.add_argument(
-        "--class-names", metavar="A,B,C_OR_FILE", help="the names, or a file with one on each line"
-    )
-    group.add_argument(
+    add("--ema", action="store_true", help="use the checkpoint's averaged (EMA) weights")
+    add("--class-names", metavar="A,B,C_OR_FILE", help="the names, or a file with one on each line")
+    add(
         "--import",
         dest="imports",
         type=_findable,
@@ -43,19 +37,19 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         metavar="MODULE_OR_FILE",
         help="import your code first, and call its add_*_config(cfg); may be repeated",
     )
-    group.add_argument(
+    add(
         "--without",
         action="append",
         default=[],
         metavar="MODULE",
         help="import your code although this module, such as a CUDA extension, is missing",
     )
-    group.add_argument(
+    add(
         "--trust-code",
         action="store_true",
         help="let the YAML file, the checkpoint, and a torchscript or aoti artifact run code",
     )
-    group.add_argument(
+    add(
         "overrides",
         nargs="*",
         default=[],
@@ -73,6 +67,18 @@ def add_pixel_range(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_sample_images(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--sample-image",
+        dest="sample_images",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="check on this image too; may be repeated",
+    )
+    add_pixel_range(parser)
+
+
 def _findable(name: str) -> str:
     """Commands import detectron2 right after parsing, and a project may bring its own copy."""
     make_findable(name)
@@ -81,8 +87,7 @@ def _findable(name: str) -> str:
 
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `build_model`, which are all of these options but `--config`."""
-    names = "weights overrides random_weights imports trust_code class_names ema without"
-    return {name: getattr(args, name) for name in names.split()}
+    return dict(vars(pick(ModelOptions, args)))
 
 
 def artifacts_named(args: argparse.Namespace) -> list[str]:
@@ -93,9 +98,3 @@ def artifacts_named(args: argparse.Namespace) -> list[str]:
     ):
         folders.append(args.overrides.pop(0))
     return folders
-
-
-def model_from_arguments(args: argparse.Namespace) -> "nn.Module":
-    from d2trace.models.build import build_model
-
-    return build_model(args.config, **model_keywords(args))

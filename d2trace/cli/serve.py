@@ -2,7 +2,8 @@
 
 import argparse
 
-from d2trace.cli.predict import add_load_arguments, add_team_arguments
+from d2trace.cli.predict import add_load_arguments, add_pool_arguments
+from d2trace.cli.values import keywords
 from d2trace.serving.limits import Limits
 
 
@@ -34,14 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests that may wait; more get 503 (default: %(default)s)",
     )
     add_load_arguments(parser)
-    add_team_arguments(parser)
+    add_pool_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from d2trace.serving.run import serve
 
-    names = "host port name tile overlap device threads workers score_threshold"
-    names += " pixel_range trust_code"
     limits = Limits(args.max_megabytes, args.max_megapixels, args.max_queue)
-    serve(args.artifact, limits=limits, **{name: getattr(args, name) for name in names.split()})
+    serve(limits=limits, **keywords(args, "max_megabytes", "max_megapixels", "max_queue"))
     return 0

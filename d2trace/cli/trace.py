@@ -4,20 +4,20 @@ import argparse
 import gc
 import shlex
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from d2trace.cli import values
 from d2trace.cli.console import Progress, size_in_words
-from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
+from d2trace.cli.model_options import add_model_arguments, add_sample_images, model_keywords
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS, get_format, optional_passes
 from d2trace.manifest import RECORD_NAME
 from d2trace.models.zoo import require_detectron2
-from d2trace.settings import PRECISIONS
+from d2trace.settings import PRECISIONS, ModelOptions, pick
 
-_FOR_ARTIFACTS = "score_threshold target skip_pass no_verify"
-_FOR_WHOLE_MODELS = """precision paste_masks features batch static calibrate max_loss run_eval
-class_names record_samples"""
+_FOR_PICKLES = ("config", "output", "part", "sample_images", "pixel_range", "export_method")
+_FOR_ARTIFACTS = ("score_threshold", "target", "skip_passes", "verify")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", default="cpu", choices=("cpu", "gpu"), help="gpu leaves out CPU-only tuning")
     add(
         "--skip-pass",
+        dest="skip_passes",
         action="append",
         default=[],
         choices=optional_passes(),
@@ -47,20 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = (group := parser.add_argument_group("verification")).add_argument
-    add(
-        "--sample-image",
-        action="append",
-        default=[],
-        metavar="IMAGE",
-        help="check on this image too; may be repeated",
-    )
-    add_pixel_range(group)
+    add_sample_images(group)
     add(
         "--record-samples",
         action="store_true",
         help="store those images in the artifact, for `verify --recorded`",
     )
-    add("--no-verify", action="store_true", help="publish it unchecked; the manifest says so")
+    add(
+        "--no-verify",
+        dest="verify",
+        action="store_false",
+        help="publish it unchecked; the manifest says so",
+    )
     add("--max-loss", type=float, metavar="L", help="for precisions below fp32 (default: 0.15)")
     add("--run-eval", action="store_true", help="then measure AP on the config's test set")
     add("--export-method", metavar="METHOD", help="accepted from export_model.py; has no effect")
@@ -80,42 +79,21 @@ def run(args: argparse.Namespace) -> int:
     if args.part is not None:
         if not (args.format or args.standalone):
             return _save_part(args, progress)
-        _refuse_flags(args, "run_eval class_names", "Leave it out.")
+        _refuse_flags(args, ("run_eval", "class_names"), "Leave it out.")
     elif args.standalone:
         raise InputError("--standalone is for a part\n  Add --part PATH, or leave it out.")
     args.format = args.format or "graphmodule"
 
-    from d2trace.api import export
     from d2trace.verify.report import describe
+    from d2trace.workflows.export import export
 
     test_set = None
     if args.run_eval:  # asked for before the export, which takes a while
         from d2trace.evaluation.test_set import test_set_of
 
-        names = ("overrides", "imports", "trust_code", "without")
-        test_set = test_set_of(args.config, **{name: getattr(args, name) for name in names})
-    manifest = export(
-        args.config,
-        args.output,
-        **model_keywords(args),
-        format=args.format,
-        sample_images=args.sample_image,
-        pixel_range=args.pixel_range,
-        verify=not args.no_verify,
-        paste_masks=args.paste_masks,
-        features=args.features,
-        batch=args.batch,
-        static=args.static,
-        score_threshold=args.score_threshold,
-        precision=args.precision,
-        calibrate=args.calibrate,
-        max_loss=args.max_loss,
-        target=args.target,
-        skip_passes=args.skip_pass,
-        progress=progress,
-        part=args.part,
-        record_samples=args.record_samples,
-    )
+        test_set = test_set_of(args.config, pick(ModelOptions, args))
+    options = values.keywords(args, "config", "standalone", "run_eval", "export_method")
+    manifest = export(args.config, progress=progress, **options)
     files = [Path(args.output, name) for name in manifest.checksums if name != RECORD_NAME]
     size = size_in_words(sum(file.stat().st_size for file in files))
     weights = ", RANDOM weights" if manifest.source.get("random_weights") else ""
@@ -123,8 +101,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"wrote {main_file} ({size}{weights}) in {time.monotonic() - started:.0f} s")
     print(describe(manifest.verification, told=manifest.notes))
     if test_set is not None:
-        from d2trace.accuracy import evaluate
         from d2trace.evaluation.coco_ap import format_scores
+        from d2trace.workflows.evaluate import evaluate
 
         scores = evaluate(args.output, *test_set, pixel_range=args.pixel_range, trust_code=True)
         print(format_scores(scores))
@@ -134,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
         keyword = ", trust_code=True" * is_code
         print(f"next, in Python: d2trace.load({args.output!r}{keyword})({arguments})")
         return 0
-    image = args.sample_image[0] if args.sample_image else "IMAGE"
+    image = args.sample_images[0] if args.sample_images else "IMAGE"
     words = ["d2trace", "predict", args.output, image, "--draw", "pictures"]
     if args.pixel_range:
         words.append("--pixel-range={:g},{:g}".format(*args.pixel_range))
@@ -142,25 +120,26 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse_flags(args: argparse.Namespace, names: str, advice: str) -> None:
+def _refuse_flags(args: argparse.Namespace, names: Collection[str], advice: str) -> None:
     add_arguments(parser := argparse.ArgumentParser())
-    for name in names.split():
-        if getattr(args, name) != parser.get_default(name):
-            raise InputError(f"--{name.replace('_', '-')} has no effect on a part\n  {advice}")
+    for flag in parser._actions:
+        if flag.dest in names and getattr(args, flag.dest) != flag.default:
+            raise InputError(f"{flag.option_strings[0]} has no effect on a part\n  {advice}")
 
 
 def _save_part(args: argparse.Namespace, progress: Progress) -> int:
-    _refuse_flags(args, _FOR_ARTIFACTS, "Leave it out, or add --standalone.")
-    _refuse_flags(args, _FOR_WHOLE_MODELS, "Leave it out, or leave out --part.")
-
-    from d2trace.verify.part import save_part
-
     options = model_keywords(args)
+    others = values.keywords(args, *_FOR_PICKLES, *options.keys() - {"class_names"})
+    _refuse_flags(args, _FOR_ARTIFACTS, "Leave it out, or add --standalone.")
+    _refuse_flags(args, others, "Leave it out, or leave out --part.")
+
+    from d2trace.workflows.save_part import save_part
+
     saved = save_part(
         args.config,
         args.part,
         args.output,
-        sample_images=args.sample_image,
+        sample_images=args.sample_images,
         pixel_range=args.pixel_range,
         progress=progress,
         **options,

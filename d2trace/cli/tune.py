@@ -4,10 +4,11 @@ import argparse
 import gc
 import shlex
 from pathlib import Path
+from typing import Any
 
 from d2trace.cli.console import Progress
-from d2trace.cli.model_options import add_model_arguments, add_pixel_range, model_keywords
-from d2trace.cli.values import integers
+from d2trace.cli.model_options import add_model_arguments, add_pixel_range
+from d2trace.cli.values import integers, keywords
 from d2trace.formats import FORMATS, get_format
 from d2trace.models.zoo import require_detectron2
 from d2trace.settings import PRECISIONS
@@ -25,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-images", type=int, default=150, metavar="N", help="to use (default: 150)")
     add("--time-limit", type=float, metavar="MINUTES", help="try fewer candidates to keep to it")
     only = "try only this one; may be repeated"
-    add("--format", action="append", default=[], choices=list(FORMATS), help=only)
-    add("--precision", action="append", default=[], choices=PRECISIONS, help=only)
+    several: dict[str, Any] = {"action": "append", "default": [], "help": only}
+    add("--format", dest="formats", metavar="FORMAT", choices=list(FORMATS), **several)
+    add("--precision", dest="precisions", metavar="PRECISION", choices=PRECISIONS, **several)
     add("--threads", type=int, metavar="N", help="that you will run it on (default: all cores)")
 
 
@@ -34,25 +36,10 @@ def run(args: argparse.Namespace) -> int:
     require_detectron2()
     gc.set_threshold(100_000)  # as for `d2trace trace`
 
-    from d2trace.tuning.report import summary
-    from d2trace.tuning.run import REPORT_FOLDER, tune
+    from d2trace.workflows.tuning.report import summary
+    from d2trace.workflows.tuning.run import REPORT_FOLDER, tune
 
-    manifest = tune(
-        args.config,
-        args.output,
-        images=args.images,
-        annotations=args.annotations,
-        max_ap_loss=args.max_ap_loss,
-        max_images=args.max_images,
-        time_limit=args.time_limit,
-        formats=args.format,
-        precisions=args.precision,
-        category_ids=args.category_ids,
-        pixel_range=args.pixel_range,
-        threads=args.threads,
-        progress=Progress(),
-        **model_keywords(args),
-    )
+    manifest = tune(args.config, progress=Progress(), **keywords(args, "config"))
     print(summary(manifest.tuning or {}))
     print(f"\nall candidates: {Path(args.output, REPORT_FOLDER, 'report.md')}")
     words = ["d2trace", "predict", args.output, args.images, "--draw", "pictures"]

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import Any
 
 
 def integers(text: str) -> list[int | None]:
@@ -33,3 +34,8 @@ def size(text: str) -> tuple[int, int]:
 
 def size_or_side(text: str) -> tuple[int, int]:
     return size(f"{text}x{text}" if text.isdecimal() else text)
+
+
+def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """All options but the command's `own`. Each has the name of a keyword of its function."""
+    return {name: v for name, v in vars(args).items() if name not in (*own, "run", "traceback")}

@@ -6,7 +6,7 @@ from torch import nn
 
 from d2trace.errors import InputError
 from d2trace.evaluation.instances import to_outputs
-from d2trace.runtime.coco import check_size
+from d2trace.runtime.coco.results import check_size
 from d2trace.runtime.predictor import Predictor
 
 

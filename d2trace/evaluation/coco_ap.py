@@ -10,14 +10,14 @@ import numpy as np
 from tabulate import tabulate
 from tqdm import tqdm
 
-from d2trace.bulk.files import read_proposals
-from d2trace.bulk.stream import Reader, describe
 from d2trace.errors import InputError, tell
 from d2trace.evaluation.lvis_rules import MOST_DETECTIONS
 from d2trace.evaluation.matches import Matches
 from d2trace.evaluation.truth import read_truth
 from d2trace.manifest import Manifest
-from d2trace.runtime import coco
+from d2trace.runtime.bulk.files import read_proposals
+from d2trace.runtime.bulk.stream import describe
+from d2trace.runtime.coco import results as coco
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 from d2trace.signature import Signature
@@ -30,7 +30,7 @@ _METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "APr", "APc", "APf", "F1"
 
 
 def evaluate(
-    predictor: Predictor,
+    predictor: Predictor | Mapping[str, Predictor],
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str],
     *,
@@ -39,42 +39,22 @@ def evaluate(
     proposals: str | os.PathLike[str] | None = None,
     keypoint_sigmas: Sequence[float] | None = None,
     max_detections: int | None = None,
+    details: bool = False,
 ) -> dict[str, Scores]:
     """The AP of `predictor` under "artifact", and that of `reference` under "eager".
 
-    An image that cannot be read is an error: leaving it out would change the score.
+    Several predictors, given by name, have their scores under those names. `details` adds classes
+    and F1. An image that cannot be read is an error: leaving it out would change the score.
     Every detection counts, or the best `max_detections` of each class in an image. An LVIS file
     has LVIS's rules, by which that number is for all classes together and is 300 by default.
     """
-    models: dict[str, tuple[Model, Manifest]] = {"artifact": (predictor, predictor.manifest)}
-    if reference is not None:
-        models["eager"] = reference, predictor.manifest
-    return compare(
-        models,
-        predictor.read,
-        annotations,
-        images,
-        category_ids,
-        proposals,
-        keypoint_sigmas,
-        max_detections,
-    )
-
-
-def compare(
-    models: Mapping[str, tuple[Model, Manifest]],
-    read: Reader,
-    annotations: str | os.PathLike[str],
-    images: str | os.PathLike[str],
-    category_ids: Sequence[int | None] | None,
-    proposals: str | os.PathLike[str] | None,
-    keypoint_sigmas: Sequence[float] | None,
-    max_detections: int | None,
-    details: bool = False,
-) -> dict[str, Scores]:
-    """Each model comes with a manifest that describes it. `details` adds classes and F1."""
     if max_detections is not None and max_detections < 1:
         raise InputError(f"--max-detections must be 1 or more, not {max_detections}")
+    predictors = dict(predictor) if isinstance(predictor, Mapping) else {"artifact": predictor}
+    models: dict[str, tuple[Model, Manifest]] = {n: (p, p.manifest) for n, p in predictors.items()}
+    leader = next(iter(predictors.values()))
+    if reference is not None:
+        models["eager"] = reference, leader.manifest
     first, *others = signatures = [Signature.of(manifest) for _, manifest in models.values()]
     takes = (first.channels, first.image.dtype, len(first.side_inputs))
     if any((one.channels, one.image.dtype, len(one.side_inputs)) != takes for one in others):
@@ -93,7 +73,7 @@ def compare(
     boxes_of = read_proposals(proposals, first)
 
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in models}
-    pictures = truth.pictures(read)
+    pictures = truth.pictures(leader.read)
     for id_, file, pixels in tqdm(pictures, total=len(truth.files), unit="image", mininterval=1):
         try:
             inputs = (pixels, _boxes(boxes_of[file])) if boxes_of else (pixels,)
@@ -105,7 +85,8 @@ def compare(
         except InputError as error:
             raise InputError(describe(error, file)) from error
 
-    for limit in {manifest.thresholds.get("max_detections") for _, manifest in models.values()}:
+    whole = [one for one in predictors.values() if not one.tiling]  # a limit is for each tile
+    for limit in {one.manifest.thresholds.get("max_detections") for one in whole}:
         _note_crowds(truth.data["annotations"], limit)
     return {
         name: {

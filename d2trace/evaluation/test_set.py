@@ -4,15 +4,16 @@ import os
 from typing import Any
 
 from d2trace.errors import InputError
+from d2trace.settings import ModelOptions
 
 
-def test_set_of(config: Any, **options: Any) -> tuple[str, str]:
-    """The annotation file and the image folder. `options` are `load_config`'s."""
+def test_set_of(config: Any, options: ModelOptions) -> tuple[str, str]:
+    """The annotation file and the image folder."""
     from detectron2.data import MetadataCatalog
 
-    from d2trace.models.config import load_config
+    from d2trace.models.config.loading import load_config
 
-    name = load_config(config, **options).settings.test_set
+    name = load_config(config, options).settings.test_set
     known = MetadataCatalog.get(name).as_dict() if name in MetadataCatalog.list() else {}
     annotations, images = known.get("json_file"), known.get("image_root")
     if not annotations or not images or not os.path.isfile(annotations):

@@ -9,11 +9,11 @@ import numpy as np
 from pycocotools import mask as coco_mask
 from pycocotools.cocoeval import Params
 
-from d2trace.bulk.stream import Reader, decode_ahead, describe
 from d2trace.errors import InputError, tell
 from d2trace.evaluation.lvis_rules import FREQUENCIES, lvis_package
-from d2trace.runtime import coco
-from d2trace.runtime.annotations import read_annotations
+from d2trace.runtime.bulk.stream import Reader, decode_ahead, describe
+from d2trace.runtime.coco import results as coco
+from d2trace.runtime.coco.annotations import read_annotations
 
 # The kind of output that each task measures, and the key of its annotations.
 TASKS = {"bbox": ("box", "bbox"), "segm": ("mask", "segmentation"), "keypoints": ("keypoints",) * 2}

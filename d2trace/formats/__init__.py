@@ -4,11 +4,11 @@ from d2trace.errors import InputError
 from d2trace.formats.base import Format, require_extra
 from d2trace.formats.onnx import Onnx
 from d2trace.formats.openvino import OpenVino
+from d2trace.formats.passes import PORTABLE
+from d2trace.formats.passes.runner import PassRunner
 from d2trace.formats.torch.aoti import Aoti
 from d2trace.formats.torch.graphmodule import GraphModule
 from d2trace.formats.torch.torchscript import TorchScript
-from d2trace.passes import PORTABLE
-from d2trace.passes.runner import PassRunner
 from d2trace.settings import ExportSettings
 
 FORMATS: dict[str, Format] = {
@@ -34,7 +34,7 @@ def optional_passes() -> list[str]:
 
 
 def check_pass_names(settings: ExportSettings) -> None:
-    for name in sorted(settings.skip_passes - set(optional_passes())):
+    for name in sorted({*settings.skip_passes} - {*optional_passes()}):
         raise InputError(
             f"no pass is named {name!r}\n  Choose from: {', '.join(optional_passes())}"
         )

@@ -11,16 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from d2trace.errors import InputError
+from d2trace.formats.passes.runner import Pass, PassRunner
 from d2trace.manifest import Labels
-from d2trace.passes.runner import Pass, PassRunner
 from d2trace.settings import ExportSettings
-from d2trace.signature import THRESHOLD_NAME as THRESHOLD_NAME
 from d2trace.signature import Signature
 
 Arrays = dict[str, np.ndarray]
 # A loaded model file: named arrays in, named arrays out. Safe to call from several threads.
 # One that keeps memory between calls may have `release_memory()`.
 Session = Callable[[Arrays], Arrays]
+Calibration = Callable[[], Iterator[Arrays]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Draft:
     signature: Signature
     labels: Labels
     passes: PassRunner
-    calibration: Callable[[], Iterator[Arrays]] | None = None
+    calibration: Calibration | None = None
 
     @property
     def settings(self) -> ExportSettings:
@@ -68,7 +68,6 @@ class Format(Protocol):
     extra: str
     libraries: Sequence[str]
     precisions: Sequence[str]
-    devices: Sequence[str]
     passes: Sequence[Pass]
     has_own_loader: bool = False
     is_compiled: bool = False

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
 from d2trace.models import zoo
+from d2trace.models.config.imports import describe_failure, listed, make_findable, next_step
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
-from d2trace.models.user_code import describe_failure, listed, make_findable, next_step
+from d2trace.settings import ModelOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from d2trace.models.checkpoints import Checkpoint
-    from d2trace.models.config import LoadedConfig
+    from d2trace.models.config.loading import LoadedConfig
+    from d2trace.models.weights.checkpoints import Checkpoint
 
 ClassNames = str | os.PathLike | Sequence[str] | None
 
@@ -38,21 +39,12 @@ def _working_folder_kept() -> Iterator[None]:
 
 
 @_working_folder_kept()
-def describe(
-    config: Any,
-    overrides: Sequence[Any] = (),
-    imports: Sequence[Any] = (),
-    trust_code: bool = False,
-    class_names: ClassNames = None,
-    without: Sequence[str] = (),
-    own_weights: bool = False,
-) -> ModelInfo:
+def describe(config: Any, options: ModelOptions, own_weights: bool = False) -> ModelInfo:
     """What `config` says about a model, without building it."""
-    loaded = _load(config, overrides, imports, trust_code, class_names, without)
+    loaded = _load(config, options)
     return loaded.info_for_own_weights if own_weights else loaded.info
 
 
-@_working_folder_kept()
 def build_model(
     config: Any,
     weights: str | os.PathLike | None = None,
@@ -74,21 +66,41 @@ def build_model(
     also where the config does not ask for them.
     `without` names modules, such as a CUDA extension, that the imported code must do without.
     """
+    options = ModelOptions(
+        weights=weights,
+        overrides=overrides,
+        random_weights=random_weights,
+        imports=imports,
+        trust_code=trust_code,
+        class_names=class_names,
+        ema=ema,
+        without=without,
+    )
+    model = build(config, options)
+    try:
+        return model.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use device {device}: {error}") from error
+
+
+@_working_folder_kept()
+def build(config: Any, options: ModelOptions) -> "nn.Module":
+    weights, random_weights, ema = options.weights, options.random_weights, options.ema
     if random_weights and weights is not None:
         raise InputError("both --weights and --random-weights were given\n  Choose one.")
     if random_weights and ema:
         raise InputError("--ema chooses among a checkpoint's weights\n  Pass --weights with it.")
     start = os.getcwd()
-    loaded = _load(config, overrides, imports, trust_code, class_names, without)
+    loaded = _load(config, options)
 
     import torch
 
-    from d2trace.models.checkpoints import read_checkpoint
-    from d2trace.models.fingerprint import state_digest
-    from d2trace.models.lazy_config import PythonConfig
-    from d2trace.models.random_weights import ZerosForEmpty, initialise
-    from d2trace.models.saved import info_for
-    from d2trace.models.weights import load_weights
+    from d2trace.models.config.lazy_config import PythonConfig
+    from d2trace.models.weights.checkpoints import read_checkpoint
+    from d2trace.models.weights.fingerprint import state_digest
+    from d2trace.models.weights.loading import load_weights
+    from d2trace.models.weights.random_weights import ZerosForEmpty, initialise
+    from d2trace.models.weights.saved import info_for
 
     source = {**loaded.info.source, "random_weights": random_weights, "ema": ema}
     checkpoint = None
@@ -97,7 +109,7 @@ def build_model(
         is_given = weights is not None or loaded.weights_overridden
         if is_given and os.getcwd() != start and "://" not in location:
             location = os.path.join(start, os.path.expanduser(location))
-        checkpoint = read_checkpoint(location, trust_code)
+        checkpoint = read_checkpoint(location, options.trust_code)
         if not (is_given or loaded.name):
             _refuse_starting_point(loaded, checkpoint)
         if "://" not in location:
@@ -114,7 +126,7 @@ def build_model(
         if ema:
             checkpoint.averaged()  # says that it has none
         model, info = checkpoint.whole, replace(loaded.info, notes=tuple(notes))
-        info = info_for(model, checkpoint.name, info, class_names is not None)
+        info = info_for(model, checkpoint.name, info, options.class_names is not None)
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(_SEED)
@@ -130,25 +142,22 @@ def build_model(
         info = replace(loaded.info, reference_notes=repairs, notes=tuple(notes))
     info = replace(info, source={**source, "state_sha256": state_digest(model)})
     setattr(model, INFO_ATTRIBUTE, info)
-    try:
-        return model.to(device).eval()
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use device {device}: {error}") from error
+    return model.cpu().eval()
 
 
-def _load(config: Any, overrides: Any, imports: Any, *options: Any) -> "LoadedConfig":
-    for name in listed(imports):
+def _load(config: Any, options: ModelOptions) -> "LoadedConfig":
+    for name in listed(options.imports):
         make_findable(name)  # the project may bring its own detectron2
     zoo.require_detectron2()
-    from d2trace.models.config import load_config
+    from d2trace.models.config.loading import load_config
 
-    return load_config(config, overrides, imports, *options)
+    return load_config(config, options)
 
 
 def _refuse_starting_point(loaded: "LoadedConfig", checkpoint: "Checkpoint") -> None:
-    from d2trace.models.labels import is_built_in
-    from d2trace.models.script_text import replaces_its_weights
-    from d2trace.models.yacs_config import YacsConfig
+    from d2trace.models.config.labels import is_built_in
+    from d2trace.models.config.script_text import replaces_its_weights
+    from d2trace.models.config.yacs_config import YacsConfig
 
     file, data = loaded.file, loaded.settings.training_set
     is_script = isinstance(loaded.settings, YacsConfig) and file and file.suffix.lower() == ".py"

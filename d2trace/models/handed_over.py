@@ -7,19 +7,20 @@ from typing import Any
 from torch import nn
 
 from d2trace.errors import InputError
-from d2trace.models.build import build_model, describe
-from d2trace.models.checkpoints import read_checkpoint
+from d2trace.models.build import build, describe
 from d2trace.models.copies import unwrapped
-from d2trace.models.fingerprint import state_digest
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
+from d2trace.models.weights.checkpoints import read_checkpoint
+from d2trace.models.weights.fingerprint import state_digest
+from d2trace.settings import ModelOptions
 
 _NO_WEIGHTS = {"weights": None, "weights_sha256": None, "random_weights": False, "ema": False}
 
 
 def resolve(
-    model: Any, config: Any, options: dict[str, Any], may_augment: bool = False
+    model: Any, config: Any, options: ModelOptions, may_augment: bool = False
 ) -> tuple[nn.Module, ModelInfo]:
-    """`model` is a config, a live model or a DefaultPredictor. `options` are `build_model`'s.
+    """`model` is a config, a live model or a DefaultPredictor.
 
     `may_augment` is for uses to which test-time augmentation makes no difference.
     """
@@ -40,26 +41,21 @@ def resolve(
 
 
 def _of_model(
-    model: Any, config: Any, options: dict[str, Any], own_weights: bool = False
+    model: Any, config: Any, options: ModelOptions, own_weights: bool = False
 ) -> tuple[nn.Module, ModelInfo]:
     if not isinstance(model, nn.Module):
-        model = build_model(model, **options)
+        model = build(model, options)
         return model, getattr(model, INFO_ATTRIBUTE)
 
-    with_config = ("imports", "trust_code", "class_names", "without")
-    model, saved = unwrapped(model), None
-    if options.get("weights"):
-        saved = weights_record(model, options["weights"], options.get("trust_code", False))
-    allowed = (*with_config, *["weights"] * bool(saved))
-    given = [name for name, value in options.items() if value and name not in allowed]
-    given += ["class_names"] * bool(options.get("class_names") and config is None)
-    if given:
+    model = unwrapped(model)
+    saved = weights_record(model, options.weights, options.trust_code) if options.weights else None
+    allowed = ["weights"] * bool(saved) + ["class_names"] * (config is not None)
+    if given := options.given("imports", "trust_code", "without", *allowed):
         raise InputError(
             f"a live model is exported as it is\n  Pass {' and '.join(given)} to build_model."
         )
     own: ModelInfo | None = getattr(model, INFO_ATTRIBUTE, None)
-    keywords = {name: options[name] for name in with_config if name in options}
-    info = own if config is None else describe(config, **keywords, own_weights=own_weights)
+    info = own if config is None else describe(config, options, own_weights)
     if info is None:
         raise InputError(
             "a model does not know how its images are resized, nor their channel order\n"
@@ -89,10 +85,10 @@ def weights_record(model: nn.Module, file: Any, trust_code: bool) -> dict[str, A
 
 
 def _of_predictor(
-    predictor: Any, config: Any, options: dict[str, Any]
+    predictor: Any, config: Any, options: ModelOptions
 ) -> tuple[nn.Module, ModelInfo]:
     """A DefaultPredictor makes one pass, whatever its config says."""
-    from d2trace.models.own_loaders import rule_of_predictor
+    from d2trace.models.config.own_loaders import rule_of_predictor
 
     rule_of_predictor(predictor, InputRule())  # says so if it is something else
     cfg = predictor.cfg if config is None else config

@@ -1,16 +1,13 @@
 """What a config knows about a model that the `nn.Module` itself does not."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.manifest import Labels
 from d2trace.signature import at_depth
-
-if TYPE_CHECKING:
-    from d2trace.models.recipe import Recipe
 
 INFO_ATTRIBUTE = "d2trace_info"
 
@@ -77,8 +74,8 @@ class ModelInfo:
     `reference_notes` says where the eager model had to differ from stock detectron2 to run.
     `notes` says what the user should know of it. `augments` is set if its config asks for test-time
     augmentation, and `evaluates_ema` if it asks for averaged weights.
-    `recipe` can build it again in this process. `threshold_copy` says why its score threshold
-    cannot change once it is built.
+    `recipe`, a `config.recipe.Recipe`, can build it again in this process. `threshold_copy` says
+    why its score threshold cannot change once it is built.
     """
 
     rule: InputRule
@@ -89,5 +86,5 @@ class ModelInfo:
     notes: tuple[str, ...] = ()
     augments: bool = False
     evaluates_ema: bool = False
-    recipe: "Recipe | None" = field(default=None, compare=False, repr=False)
+    recipe: Any = field(default=None, compare=False, repr=False)
     threshold_copy: str | None = None

@@ -13,8 +13,8 @@ from d2trace.origins import is_hidden, recalled
 _MAY_NAME_CODE = re.compile(r"_target_|[{\\]")
 
 
-def check_recorded_source(source: dict[str, Any], model: Any, options: dict[str, Any]) -> None:
-    """Before the model of `source` is built again. `model` and `options` are the user's own."""
+def check_recorded_source(source: dict[str, Any], model: Any, trust_code: bool) -> None:
+    """Before the model of `source` is built again. `model` is the user's own choice."""
     if not (model is None or isinstance(model, str | os.PathLike)):
         return
     source = recalled(source)
@@ -30,7 +30,7 @@ def check_recorded_source(source: dict[str, Any], model: Any, options: dict[str,
         raise InputError(
             f"this model's config is Python code\n  If you trust it, add: {shlex.join(words)}"
         )
-    for override in () if options.get("trust_code") else source.get("overrides", ()):
+    for override in () if trust_code else source.get("overrides", ()):
         if _MAY_NAME_CODE.search(str(override)):
             raise InputError(
                 f"this artifact was made with the override {override}, which can run code\n"

@@ -104,17 +104,13 @@ def _drop_finest_level(model: Any) -> None:
 
     pyramid, rpn, heads = model.backbone, model.proposal_generator, model.roi_heads
     # Its own lists run from coarse to fine. The layers stay registered, and are no longer called.
-    pyramid.lateral_convs, pyramid.output_convs = (
-        pyramid.lateral_convs[:-1],
-        pyramid.output_convs[:-1],
-    )
+    pyramid.lateral_convs = pyramid.lateral_convs[:-1]
+    pyramid.output_convs = pyramid.output_convs[:-1]
     pyramid.in_features, pyramid._out_features = pyramid.in_features[1:], pyramid._out_features[1:]
     anchors = rpn.anchor_generator
     rpn.in_features, anchors.strides = rpn.in_features[1:], anchors.strides[1:]
-    anchors.num_features, anchors.cell_anchors = (
-        len(anchors.strides),
-        BufferList([*anchors.cell_anchors][1:]),
-    )
+    anchors.num_features = len(anchors.strides)
+    anchors.cell_anchors = BufferList([*anchors.cell_anchors][1:])
     for levels, pooler in _poolers(model).items():
         setattr(heads, levels, getattr(heads, levels)[1:])
         pooler.level_poolers, pooler.min_level = pooler.level_poolers[1:], pooler.min_level + 1

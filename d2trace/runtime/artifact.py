@@ -8,9 +8,11 @@ from typing import Any
 from d2trace.errors import InputError, tell
 from d2trace.formats import get_format
 from d2trace.formats.base import LoadOptions
+from d2trace.formats.passes.runner import for_cpu
 from d2trace.manifest import MANIFEST_NAME, Manifest
-from d2trace.passes.runner import for_cpu
 from d2trace.publish import sha256, whole_artifact
+from d2trace.runtime.images.depth import PixelRange, checked_range
+from d2trace.runtime.tiles.tiling import Tile
 from d2trace.signature import Signature
 
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -64,6 +66,9 @@ class Artifact:
         device: str = "cpu",
         threads: int | None = None,
         score_threshold: float | None = None,
+        tile: Tile | None = None,
+        overlap: float | None = None,
+        pixel_range: PixelRange | None = None,
         trust_code: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
@@ -72,14 +77,11 @@ class Artifact:
             raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
         device = str(device)  # it may be a torch.device
         self._path = Path(path).expanduser().absolute()
-        self._options: dict[str, Any] = {
-            "device": device,
-            "threads": threads,
-            "score_threshold": score_threshold,
-            "trust_code": trust_code,
-        }
+        self._options: dict[str, Any] = {"device": device, "threads": threads, "tile": tile}
+        self._options |= {"overlap": overlap, "pixel_range": checked_range(pixel_range)}
+        self._options |= {"score_threshold": score_threshold, "trust_code": trust_code}
         folder, self.manifest = self._intact(self._path)
-        self._check_kind()
+        self._prepare()
         check_trust(self._path, self.manifest, trust_code)
         file_format = get_format(self.manifest.format)
         if "score" not in self.manifest.thresholds:
@@ -99,6 +101,9 @@ class Artifact:
         # Runtime sessions cannot be pickled, so the receiver opens the folder again.
         return _reopen, (self._path, self._options, self.manifest.checksums, type(self))
 
+    def _with(self, **options: Any) -> Any:
+        return _reopen(self._path, self._options | options, self.manifest.checksums, type(self))
+
     def _check_fixed(self, threshold: float | None) -> None:
         """For a file whose threshold cannot be set."""
         fixed = self.manifest.thresholds.get("fixed_score")
@@ -116,7 +121,7 @@ class Artifact:
             + f"\n  Export again with --score-threshold {threshold:g}, or filter `scores` yourself."
         )
 
-    def _check_kind(self) -> None:
+    def _prepare(self) -> None:
         """Raises if this class cannot run what the manifest describes."""
 
 

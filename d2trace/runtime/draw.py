@@ -8,16 +8,17 @@ from PIL import Image, ImageDraw
 
 from d2trace.errors import InputError
 from d2trace.runtime.captions import Colour, Point, write_captions
-from d2trace.runtime.detections import DRAW_THRESHOLD, KEYPOINT_THRESHOLD, Detections
-from d2trace.runtime.images import ImageSource, read_for_drawing
+from d2trace.runtime.images.reading import ImageSource, read_for_drawing
+from d2trace.runtime.outputs import KEYPOINT_THRESHOLD, Outputs
 
+DRAW_THRESHOLD = 0.5
 _OPACITY, _PARTS_OPACITY = 110, 180  # of 255
 _SHADES = ((0, 0.62, 1), (-0.045, 0.85, 1), (0.02, 0.25, 1), (0.045, 0.9, 0.85))  # hue's turn, S, V
 _STUFF_COLOURS = 50  # Where the colours of semantic classes start, away from the first things'.
 
 
 def draw(
-    image: ImageSource, found: Detections, channels: int = 3, threshold: float = DRAW_THRESHOLD
+    image: ImageSource, found: Outputs, channels: int = 3, threshold: float = DRAW_THRESHOLD
 ) -> Image.Image:
     """A copy of the image with label maps, masks, boxes, keypoints and names on it.
 
@@ -31,7 +32,8 @@ def draw(
         )
     picture = Image.fromarray(pixels[..., :3] if channels >= 3 else pixels[..., [0, 0, 0]])
     order = np.argsort(found.scores, kind="stable")  # The surest last, so that it is on top.
-    found = found[order[found.scores[order] >= threshold]]
+    sure = found.with_rows(order[found.scores[order] >= threshold])
+    found = Outputs(found.image_size, sure, found.labels, found.image_extras)
     outlines = np.array([corners_of(box) for box in found.boxes]).reshape(-1, 4, 2)
     colours = _object_colours(outlines, found.classes)
     # A large image of small objects is looked at closely, so those set the size of the marks.
@@ -47,13 +49,13 @@ def draw(
         picture.paste(found.densepose.picture(), mask=Image.fromarray(cover))
 
     pen = ImageDraw.Draw(picture)
-    for one, outline, colour in zip(found, outlines, colours):
+    for row, (outline, colour) in enumerate(zip(outlines, colours)):
         corners = list(map(tuple, outline.tolist()))
         pen.line([*corners, *corners[:2]], "black", line + 2, joint="curve")
         pen.line([*corners, *corners[:2]], colour, line, joint="curve")
-        if one.keypoints is not None:
-            _draw_keypoints(pen, one.keypoints, found.labels.skeleton, line)
-        text = f"{_name(one.class_index, found.labels.class_names)} {one.score:.2f}"
+        if found.keypoints is not None:
+            _draw_keypoints(pen, found.keypoints[row], found.labels.skeleton, line)
+        text = f"{_name(found.classes[row], found.labels.class_names)} {found.scores[row]:.2f}"
         captions.append((min(corners, key=lambda point: point[::-1]), text, colour))
     write_captions(picture, captions[::-1], max(11, round(view / 60)))
     return picture
@@ -71,7 +73,7 @@ def _object_colours(outlines: np.ndarray, classes: np.ndarray) -> list[Colour]:
 
 
 def _draw_regions(
-    picture: Image.Image, found: Detections, line: int
+    picture: Image.Image, found: Outputs, line: int
 ) -> list[tuple[Point, str, Colour]]:
     """Tint the panoptic map, or else the semantic one. Returns captions for what has no box."""
     if found.panoptic is not None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,12 @@ from d2trace.errors import InputError, tell
 from d2trace.manifest import Manifest
 from d2trace.publish import whole_artifact
 from d2trace.runtime import artifact
-from d2trace.runtime.depth import PixelRange, checked_range
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import MAX_PIXELS, ImageSource, name_of, read_image
-from d2trace.runtime.large_images import check_memory, shrinking_note
+from d2trace.runtime.images.depth import PixelRange
+from d2trace.runtime.images.large_images import check_memory, shrinking_note
+from d2trace.runtime.images.reading import MAX_PIXELS, ImageSource, name_of, read_image
 from d2trace.runtime.part import PartPredictor
-from d2trace.runtime.tiles import Tile, Tiling
+from d2trace.runtime.tiles.tiling import Tile, Tiling
 
 
 def load(
@@ -39,52 +38,31 @@ def load(
     artifact of a part, this is a `PartPredictor`, which takes and gives named arrays.
     """
     manifest = Manifest.read(whole_artifact(Path(path).expanduser().absolute()))
-    options: dict[str, Any] = {
-        "device": device,
-        "threads": threads,
-        "score_threshold": score_threshold,
-        "trust_code": trust_code,
-    }
-    if manifest.part is not None and tile is None and overlap is None and pixel_range is None:
-        return PartPredictor(path, **options)
-    return Predictor(path, **options, tile=tile, overlap=overlap, pixel_range=pixel_range)
+    images: dict[str, Any] = {"tile": tile, "overlap": overlap, "pixel_range": pixel_range}
+    is_part = manifest.part is not None and all(one is None for one in images.values())
+    return (PartPredictor if is_part else Predictor)(
+        path,
+        device=device,
+        threads=threads,
+        score_threshold=score_threshold,
+        trust_code=trust_code,
+        **images,
+    )
 
 
 class Predictor(artifact.Artifact):
     """A loaded artifact: call it with an image. Threads may share it, and it can be pickled."""
 
     _notes_shrinking = True  # until it has done so once
+    _other: "Predictor | None" = None  # for calls with a threshold of their own
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        device: str = "cpu",
-        threads: int | None = None,
-        score_threshold: float | None = None,
-        tile: Tile | None = None,
-        overlap: float | None = None,
-        pixel_range: PixelRange | None = None,
-        trust_code: bool = False,
-    ) -> None:
-        self._pixel_range = checked_range(pixel_range)
-        super().__init__(
-            path,
-            device=device,
-            threads=threads,
-            score_threshold=score_threshold,
-            trust_code=trust_code,
-        )
-        self._other: Predictor | None = None  # for calls with a threshold of their own
-        self._tiling = Tiling.of(tile, overlap, self.manifest)
-        self._options |= {"tile": tile, "overlap": overlap, "pixel_range": self._pixel_range}
-
-    def _check_kind(self) -> None:
+    def _prepare(self) -> None:
         if self.manifest.part is not None:
             raise InputError(
                 f"{self._path} holds one part of a model, which takes tensors and not images\n"
                 "  Run it with d2trace.load in Python, or export the whole model."
             )
+        self.tiling = Tiling.of(self._options["tile"], self._options["overlap"], self.manifest)
 
     def __call__(
         self,
@@ -102,8 +80,8 @@ class Predictor(artifact.Artifact):
             return other(image, proposals)
         extra = self._side_inputs(proposals)
         pixels = self._read(image)
-        if self._tiling:
-            found = self._tiling.run(self._detect, pixels, self.manifest.batch or 1)
+        if self.tiling:
+            found = self.tiling.run(self._detect, pixels, self.manifest.batch or 1)
         else:
             (found,) = self._detect([pixels], **extra)
         return found if score_threshold is None else found[found.scores > score_threshold]
@@ -112,7 +90,7 @@ class Predictor(artifact.Artifact):
         """Detect in each image. An artifact exported with `--batch` runs equal sizes together."""
         if isinstance(images, str | os.PathLike):
             raise InputError(f"batch takes a list of images\n  Pass [{os.fspath(images)!r}].")
-        if not self.manifest.batch or self._tiling:
+        if not self.manifest.batch or self.tiling:
             return [self(image) for image in images]
         found: dict[int, Detections] = {}
         waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
@@ -129,8 +107,9 @@ class Predictor(artifact.Artifact):
 
     def read(self, image: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
         """The pixels that the model is given for this image. A call takes them as they are."""
+        given = self._options["pixel_range"]
         channels, dtype = self.signature.channels, self.signature.image.dtype
-        return read_image(image, channels, max_pixels, dtype=dtype, pixel_range=self._pixel_range)
+        return read_image(image, channels, max_pixels, dtype=dtype, pixel_range=given)
 
     def _at(self, threshold: float) -> "Predictor | None":
         """What runs at this threshold; None where it is enough to drop the lower scores."""
@@ -146,8 +125,7 @@ class Predictor(artifact.Artifact):
         other = self._other
         if other is None or other._options["score_threshold"] != threshold:
             other = self._other = None  # only the last one is kept
-            options = {**self._options, "score_threshold": threshold}
-            other = self._other = _reopen(self._path, options, self.manifest.checksums)
+            other = self._other = self._with(score_threshold=threshold)
         return other
 
     def _check_higher(self, threshold: float | None) -> None:
@@ -162,8 +140,8 @@ class Predictor(artifact.Artifact):
     def _read(self, image: ImageSource) -> np.ndarray:
         pixels, name = self.read(image), name_of(image)
         (height, width, _), static = pixels.shape, self.manifest.static
-        if self._tiling:
-            height, width = min(height, self._tiling.size[0]), min(width, self._tiling.size[1])
+        if self.tiling:
+            height, width = min(height, self.tiling.size[0]), min(width, self.tiling.size[1])
         if static and [height, width] != list(static):
             raise InputError(
                 f"{name} is {pixels.shape[0]}x{pixels.shape[1]} (height x width), and this "
@@ -171,7 +149,7 @@ class Predictor(artifact.Artifact):
                 "  Resize or pad the image, or export without --static."
             )
         check_memory(name, height, width)
-        may_tell = self._notes_shrinking and not (self._tiling or self.signature.side_inputs)
+        may_tell = self._notes_shrinking and not (self.tiling or self.signature.side_inputs)
         if may_tell and (note := shrinking_note(self.manifest, height, width)):
             self._notes_shrinking = False
             tell(note)
@@ -229,7 +207,3 @@ class Predictor(artifact.Artifact):
                     outputs[name] = outputs[name][:count]
         size = pixels.shape[0], pixels.shape[1]
         return Detections(size, outputs, self.manifest.labels, self.signature.names("image"))
-
-
-# Pickles of the first release name this function.
-_reopen = partial(artifact._reopen, cls=Predictor)

@@ -9,10 +9,10 @@ import numpy as np
 
 from d2trace.errors import D2TraceError
 from d2trace.runtime import densepose, rle
-from d2trace.runtime.detections import Detections
+from d2trace.runtime.outputs import Outputs
 
 
-def to_record(found: Detections, file: str | None, **place: Any) -> dict[str, Any]:
+def to_record(found: Outputs, file: str | None, **place: Any) -> dict[str, Any]:
     """All that was found in one image, with masks and label maps as COCO RLE.
 
     `place` says where in a video the image is.
@@ -48,7 +48,7 @@ def to_json(value: Any) -> str:
         ) from error
 
 
-def _detection(found: Detections, index: int) -> dict[str, Any]:
+def _detection(found: Outputs, index: int) -> dict[str, Any]:
     label = int(found.classes[index])
     entry = _named(label, found.labels.class_names)
     if label < len(found.labels.class_ids):

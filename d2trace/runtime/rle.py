@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 
 def encode(top: int, left: int, patch: np.ndarray, image_size: tuple[int, int]) -> dict[str, Any]:
     """The RLE of an image that is false outside `patch`, without building that image."""
+    from pycocotools import mask as coco_mask  # tools/check_device.py runs without it
+
     height, width = image_size
     # Runs go down the columns. A false pixel at both ends of each column closes its runs.
     framed = np.zeros((patch.shape[1], patch.shape[0] + 2), bool)

@@ -11,9 +11,10 @@ from starlette.exceptions import HTTPException
 
 from d2trace import __version__
 from d2trace.errors import InputError
-from d2trace.runtime.detections import PATCHES, Detections
+from d2trace.runtime.detections import Detections
+from d2trace.runtime.outputs import PATCHES
+from d2trace.runtime.pool import PredictorPool
 from d2trace.runtime.records import to_json
-from d2trace.runtime.team import Team
 from d2trace.serving import protocol
 from d2trace.serving.gate import Call, Gate
 from d2trace.serving.limits import Limits
@@ -32,14 +33,14 @@ def create_app(
     """For any ASGI host. `name` is the model's under /v2; `options` are `workers`, and `load`'s."""
     if not name or "/" in name:
         raise InputError(f"a model's name is part of a URL, and cannot be {name!r}")
-    team = Team(artifact, **options)
-    gate = Gate(team, limits or Limits())
-    signature = team.signature
+    pool = PredictorPool(artifact, **options)
+    gate = Gate(pool, limits or Limits())
+    signature = pool.signature
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
         yield
-        team.close(wait=False)
+        pool.close(wait=False)
 
     # FastAPI's own pages load their scripts from other hosts.
     app = FastAPI(
@@ -88,7 +89,7 @@ def create_app(
     @app.get("/v2/models/{model}/versions/{version}")
     async def metadata(model: str, request: Request) -> dict[str, Any]:
         check_model(model, request)
-        manifest = team.manifest
+        manifest = pool.manifest
         layout = bool(manifest.batch), bool(manifest.batch or manifest.static)
         inputs, outputs = (
             [protocol.described(spec, signature, *layout) for spec in specs if spec.kind != "count"]

@@ -17,8 +17,8 @@ from d2trace.errors import InputError, TooLargeError
 from d2trace.formats.free_memory import release_free_memory
 from d2trace.origins import without_paths
 from d2trace.runtime.detections import Detections
+from d2trace.runtime.pool import PredictorPool, release_memory
 from d2trace.runtime.predictor import Predictor
-from d2trace.runtime.team import Team, release_memory
 from d2trace.serving.limits import Limits
 from d2trace.serving.uploads import IN_MEMORY, Upload, Uploads, busy, spool
 
@@ -41,9 +41,9 @@ class Gate:
     """A request takes a place in the queue only once it has arrived whole, and leaves it before
     its answer is sent. So a slow client holds up no other."""
 
-    def __init__(self, team: Team, limits: Limits) -> None:
-        self._team, self._limits = team, limits
-        self._places = team.workers + limits.queue
+    def __init__(self, pool: PredictorPool, limits: Limits) -> None:
+        self._pool, self._limits = pool, limits
+        self._places = pool.workers + limits.queue
         self._uploads = Uploads(limits, self._places)
 
     async def answer(self, request: Request, parse: Parse) -> Response:
@@ -73,14 +73,14 @@ class Gate:
 
     async def _in_turn(self, upload: Upload, parse: Parse) -> Response:
         """Each worker has an equal share of the limits. A request that needs more runs alone."""
-        team, work = self._team, partial(self._work, upload, parse)
+        pool, work = self._pool, partial(self._work, upload, parse)
         pixels = round(self._limits.megapixels * 1e6)
-        if team.workers > 1 and upload.size <= self._limits.megabytes * 1e6 / team.workers:
+        if pool.workers > 1 and upload.size <= self._limits.megabytes * 1e6 / pool.workers:
             try:
-                return await asyncio.wrap_future(team.submit(partial(work, pixels // team.workers)))
+                return await asyncio.wrap_future(pool.submit(partial(work, pixels // pool.workers)))
             except TooLargeError:  # told by its header, before any decoding
                 pass
-        return await asyncio.wrap_future(team.submit(partial(work, pixels), alone=True))
+        return await asyncio.wrap_future(pool.submit(partial(work, pixels), alone=True))
 
     def _work(self, upload: Upload, parse: Parse, pixels: int, predictor: Predictor) -> Response:
         upload.file.seek(0)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from d2trace.errors import InputError
-from d2trace.runtime.images import MAX_PIXELS
+from d2trace.runtime.images.reading import MAX_PIXELS
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,8 @@ def read_request(body: bytes, json_length: str | None, signature: Signature) -> 
                 entry, None if size is None else memoryview(body)[start:end], signature
             )
         parameters = content.get("parameters") or {}
-        all_binary, threshold = (
-            bool(parameters.get("binary_data_output")),
-            parameters.get("score_threshold"),
-        )
+        all_binary = bool(parameters.get("binary_data_output"))
+        threshold = parameters.get("score_threshold")
         outputs = {
             str(entry["name"]): bool((entry.get("parameters") or {}).get("binary_data", all_binary))
             for entry in content.get("outputs") or ()

@@ -4,12 +4,12 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from d2trace.errors import InputError
 from d2trace.formats import get_format
 from d2trace.manifest import RECORD_NAME, TensorSpec
+from d2trace.publish import whole_file
 from d2trace.runtime.artifact import intact_artifact
 from d2trace.serving.protocol import datatype
 
@@ -32,13 +32,11 @@ def write_triton_repository(
     lines = [f'name: "{name}"', f'backend: "{backend}"', "max_batch_size: 0"]
     lines += [_tensor("input", spec) for spec in manifest.inputs]
     lines += [_tensor("output", spec) for spec in manifest.outputs]
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        (version := Path(scratch, name, "1")).mkdir(parents=True)
+    with whole_file(target) as draft:
+        (version := draft / "1").mkdir(parents=True)
         for file in set(manifest.checksums) - {RECORD_NAME}:
             shutil.copyfile(folder / file, version / file)
         (version.parent / "config.pbtxt").write_text("\n".join(lines) + "\n", "utf-8")
-        version.parent.rename(target)
     return target
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from torch import nn
 
 from d2trace.symbolic.tracer import components
+from d2trace.tracing.torch_private import load_from_state_dict
 
 # Sharing the tables, not only the tensors in them, keeps both sides in step through `.to()`.
 _SHARED = (
@@ -33,7 +34,7 @@ def mirror(
         pairs.append((source, target))
         vars(target).update({name: vars(source)[name] for name in _SHARED})
         vars(target).update(training=source.training, _version=source._version)
-        if type(source)._load_from_state_dict is not nn.Module._load_from_state_dict:
+        if type(source)._load_from_state_dict is not load_from_state_dict:
             vars(target)["_load_from_state_dict"] = source._load_from_state_dict
         for name, child in source._modules.items():
             if child is not None and id(child) not in twins:

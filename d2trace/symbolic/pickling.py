@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree
 
 from d2trace.tracing.graphs import from_rows, to_rows
+from d2trace.tracing.torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    PyTreeCodeGen,
+    PyTreeInfo,
+    pytree,
+)
 
 
 class SavedGraph:
@@ -19,24 +25,24 @@ class SavedGraph:
         self.rows = to_rows(graph)
         self.operators = {}
         for index, row in enumerate(self.rows):
-            if isinstance(row.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            if isinstance(row.target, OpOverload | OpOverloadPacket):
                 self.operators[index] = str(row.target)
                 self.rows[index] = row._replace(target=None)
         self.trees = None
         if (info := getattr(graph._codegen, "pytree_info", None)) is not None:
-            self.trees = info.orig_args, *map(_pytree.treespec_dumps, (info.in_spec, info.out_spec))
+            self.trees = info.orig_args, *map(pytree.treespec_dumps, (info.in_spec, info.out_spec))
 
     def restore(self) -> fx.Graph:
         rows = list(self.rows)
         for index, name in self.operators.items():
             if name.startswith("quantized_decomposed."):  # Importing this defines them.
-                import torch.ao.quantization.fx._decomposed as _  # noqa: F401
+                from d2trace.tracing.torch_private import decomposed_quantization  # noqa: F401
             rows[index] = rows[index]._replace(target=attrgetter(name)(torch.ops))
         graph = from_rows(rows)
         if self.trees is not None:
             names, *specs = self.trees
-            info = fx.graph._PyTreeInfo(names, *map(_pytree.treespec_loads, specs))
-            graph.set_codegen(fx.graph._PyTreeCodeGen(info))
+            info = PyTreeInfo(names, *map(pytree.treespec_loads, specs))
+            graph.set_codegen(PyTreeCodeGen(info))
         return graph
 
 

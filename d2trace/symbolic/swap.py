@@ -56,10 +56,8 @@ def restore_parts(model: nn.Module) -> list[str]:
     """Undo `swap_parts`, keeping the present weights, device and modes. Returns the paths."""
     parts = {path: m for path, m in model.named_modules() if path and isinstance(m, TracedPart)}
     for path, part in parts.items():
-        ours, theirs = (
-            part.state_dict(keep_vars=True),
-            part._origin.module.state_dict(keep_vars=True),
-        )
+        ours = part.state_dict(keep_vars=True)
+        theirs = part._origin.module.state_dict(keep_vars=True)
         if ours.keys() != theirs.keys() or any(ours[key] is not theirs[key] for key in ours):
             raise InputError(
                 f"layers of {path} were replaced after it was traced, so the original no longer "

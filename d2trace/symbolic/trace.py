@@ -84,7 +84,7 @@ class _PartTracer(Tracer):
                 self.settings.add(name)
             return object.__getattribute__(module, name)
 
-        patcher.patch(type(root), "__getattribute__", note_read)
+        patcher.patch(type(root), "__getattribute__", note_read)  # patches.READS
 
     def record_module(
         self, module: nn.Module, path: str, forward: Function, args: Any, kwargs: Any

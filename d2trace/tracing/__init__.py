@@ -1,1 +1,1 @@
-"""Tracing tools that need only torch. The one home of torch version checks and private imports."""
+"""Tracing tools that need only torch."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.fx
-from torch.fx.node import _side_effectful_functions
 
 from d2trace.errors import InputError
+from d2trace.tracing.torch_private import side_effectful_functions
 
 Function = Callable[..., Any]
 
@@ -28,7 +28,7 @@ def find_proxy(value: Any) -> torch.fx.Proxy | None:
 
 def keep_calls(function: Function) -> None:
     """Stop dead-code elimination from dropping calls whose result is not used."""
-    _side_effectful_functions.add(function)
+    side_effectful_functions.add(function)
 
 
 def recorded(keep: bool = False) -> Callable[[Function], Function]:

@@ -2,41 +2,16 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from importlib import import_module
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
 
+from d2trace.tracing import torch_private
 from d2trace.tracing.nodes import find_proxy, recorded
-
-
-def _choose_probe(fx: Any) -> Callable[[], bool]:
-    """The best test for a running torch.fx.Tracer that this release of torch has."""
-    if hasattr(fx, "is_fx_symbolic_tracing"):
-        return fx.is_fx_symbolic_tracing
-    if hasattr(fx, "_is_fx_tracing_flag"):
-        # Read directly: the function around it logs a warning on some releases.
-        return lambda: fx._is_fx_tracing_flag
-    return lambda: torch.nn.Module.__call__ is not fx._orig_module_call
-
-
-def _never() -> bool:
-    return False
-
-
-_probe = _choose_probe(_symbolic_trace)
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
-    torch._utils, "is_compiling", _never
-)
-
-
-def _has_fake_tensors() -> bool:
-    """True under torch.export and make_fx, which run a torch.fx.Tracer of their own."""
-    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
-    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+from d2trace.tracing.torch_private import assert_, assert_async
+from d2trace.tracing.torch_private.modes import fx_is_tracing, has_fake_tensors, is_compiling
 
 
 def is_fx_tracing() -> bool:
@@ -44,7 +19,7 @@ def is_fx_tracing() -> bool:
     if torch.jit.is_scripting():  # noqa: SIM103 (TorchScript skips only a whole `else` branch)
         return False
     else:
-        return not _is_compiling() and _probe() and not _has_fake_tensors()
+        return not is_compiling() and fx_is_tracing() and not has_fake_tensors()
 
 
 def assert_fx_safe(condition: Any, message: str) -> None:
@@ -54,7 +29,7 @@ def assert_fx_safe(condition: Any, message: str) -> None:
     frame. A string can hold what a traced value does not allow: `and`, `len`, `isinstance`.
     """
     if torch.jit.is_scripting():
-        torch._assert(_scripted_truth(condition), message)
+        assert_(_scripted_truth(condition), message)
     else:
         if isinstance(condition, str):
             _assert_text(condition, message, sys._getframe(1))
@@ -75,14 +50,14 @@ def _scripted_truth(condition: Any) -> bool:
 
 def _assert_value(condition: Any, message: str) -> None:
     if isinstance(condition, getattr(torch, "SymBool", ())):
-        if not torch.fx.experimental.symbolic_shapes.statically_known_true(condition):
+        if not torch_private.statically_known_true(condition):
             # The first stays in every format, with its message. The second tells the tracer a fact.
-            torch._assert_async(torch.scalar_tensor(condition, dtype=torch.bool), message)
-            torch._check(condition, lambda: message)
-    elif isinstance(condition, torch.Tensor) and (_is_compiling() or _has_fake_tensors()):
-        torch._assert_async(condition, message)
+            assert_async(torch.scalar_tensor(condition, dtype=torch.bool), message)
+            torch_private.check(condition, lambda: message)
+    elif isinstance(condition, torch.Tensor) and (is_compiling() or has_fake_tensors()):
+        assert_async(condition, message)
     else:
-        torch._assert(condition, message)
+        assert_(condition, message)
 
 
 def _assert_text(text: str, message: str, frame: FrameType) -> None:
@@ -119,4 +94,4 @@ def assert_expression(
     text: str, message: str, values: dict[str, Any], modules: dict[str, str]
 ) -> None:
     scope = {**{name: import_module(path) for name, path in modules.items()}, **values}
-    torch._assert(eval(text, scope), message)
+    assert_(eval(text, scope), message)

@@ -3,11 +3,12 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 CONSTANT_PREFIX = "_tensor_constant"  # torch.fx keeps a graph's constants on the root, so named.
 _ABSENT = object()
@@ -82,3 +83,14 @@ def _undo(now: Any, before: Any) -> list[str]:
         else:
             del now[key]
     return list(map(str, changed))
+
+
+def tensors_in(value: Any, depth: int = 8) -> list[Tensor]:
+    """Those in lists, dicts, `Instances` and the like."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not depth or isinstance(value, (nn.Module, type, ModuleType)):
+        return []
+    items = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
+    items = items.values() if isinstance(items, dict) else items
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.fx
 from torch import nn
-from torch.fx._symbolic_trace import PH
+from torch.fx import PH
 
 from d2trace.errors import D2TraceError, InputError, TraceError
 from d2trace.tracing import nodes
@@ -20,6 +20,7 @@ from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.proxy import Proxy
 from d2trace.tracing.source import blame, is_asserting
 from d2trace.tracing.state import CONSTANT_PREFIX, effects_undone
+from d2trace.tracing.torch_private import BatchNorm, ConvNd, assert_, patches
 
 Function = Callable[..., Any]
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -43,12 +44,7 @@ class StrictTracer(torch.fx.Tracer):
     """
 
     proxy_buffer_attributes = True  # Or arithmetic on a buffer would be frozen into the graph.
-    new_tensor_layers: tuple[type, ...] = (
-        nn.modules.conv._ConvNd,
-        nn.modules.batchnorm._BatchNorm,
-        nn.GroupNorm,
-        nn.Linear,
-    )
+    new_tensor_layers: tuple[type, ...] = (ConvNd, BatchNorm, nn.GroupNorm, nn.Linear)
 
     def __init__(
         self, leaf_modules: Iterable[type | str] = (), wrapped_functions: Iterable[Function] = ()
@@ -110,9 +106,8 @@ class StrictTracer(torch.fx.Tracer):
             if home in sys.modules and home.split(".")[0] not in ("torch", "d2trace"):
                 patcher.patch(sys.modules[home], "len", _len, default=len)
                 patcher.patch(sys.modules[home], "isinstance", _isinstance, default=isinstance)
-        patcher.patch(torch.autocast, "__enter__", _refuse_autocast)
-        for name in ("cat", "stack"):  # Older releases reject a traced sequence before FX sees it.
-            patcher.patch(torch, name, partial(_join, unpatched(getattr(torch, name))))
+        patches.AUTOCAST.apply(patcher, lambda *_: _refuse_autocast)
+        patches.JOINS.apply(patcher, lambda stock, _: partial(_join, stock))
         if self.wrapped_functions:
             patcher.patch_everywhere({f: self._recorder(f) for f in self.wrapped_functions})
 
@@ -224,7 +219,7 @@ class StrictTracer(torch.fx.Tracer):
         frame = sys._getframe(2)  # Above Proxy.__bool__.
         if not is_asserting(frame):
             raise Refusal("it branches on a size or a value that is not known while tracing")
-        torch._assert(obj, f"assertion failed in {frame.f_code.co_name}, line {frame.f_lineno}")
+        assert_(obj, f"assertion failed in {frame.f_code.co_name}, line {frame.f_lineno}")
         return True
 
     def iter(self, obj: Proxy) -> Any:

@@ -10,6 +10,8 @@ from d2trace.errors import VerificationError
 from d2trace.runtime.detections import Detections
 from d2trace.verify.expected import Expected
 
+Jitter = tuple[int, float]  # the seed and the size, in grey levels, of noise for the reference
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -43,7 +45,7 @@ class Mismatch(VerificationError):
 @dataclass(frozen=True, eq=False)
 class Trial:
     """One image's two results. `rerun(jitter)` runs the reference again, with noise.
-    `noisy()` runs both sides on the image with grain added."""
+    `noisy()` runs both sides on the image with grain added, where that can be done."""
 
     case: Case
     slot: int
@@ -51,5 +53,5 @@ class Trial:
     where: str
     expected: Expected
     found: Detections
-    rerun: Callable[[tuple[int, float]], Expected]
-    noisy: Callable[[], Iterable["Trial"]] | None = None
+    rerun: Callable[[Jitter], Expected]
+    noisy: Callable[[], Iterable["Trial"] | None] = lambda: None

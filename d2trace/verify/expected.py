@@ -17,6 +17,10 @@ class Expected(Detections):
     sides: frozenset[tuple[int, bool]] = frozenset()  # of the branches on data, those it took
     label_count = 0  # of the semantic map
 
+    @property
+    def is_large(self) -> bool:
+        return self.network_pixels > 500_000
+
     def peak(self, name: str) -> float:
         """The largest magnitude in an output."""
         peaks = vars(self).setdefault("_peaks", {})

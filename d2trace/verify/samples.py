@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from d2trace.bulk.files import find_images
 from d2trace.errors import InputError
+from d2trace.models.info import InputRule
 from d2trace.models.scenes import resized
+from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.publish import sha256
-from d2trace.runtime.depth import PixelRange, checked_range
-from d2trace.runtime.images import read_image
+from d2trace.runtime.bulk.files import find_images
+from d2trace.runtime.images.depth import PixelRange, checked_range
+from d2trace.runtime.images.reading import read_image
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
@@ -27,29 +29,34 @@ def check_samples(sources: Sequence[Any]) -> None:
             read_image(source)
 
 
+def picture_for(rule: InputRule, source: Any = None, pixel_range: Any = None) -> np.ndarray:
+    """`source` with the model's channels, or the demo's picture with its own repeated as needed."""
+    if source is None:
+        return rule.at_depth(read_image(DEMO_IMAGE)[:, :, np.arange(rule.channels) % 3])
+    given = checked_range(pixel_range)
+    return read_image(source, rule.channels, dtype=rule.pixel_type, pixel_range=given)
+
+
 def read_samples(
-    sources: Sequence[Any],
-    channels: int,
-    dtype: str = "uint8",
-    pixel_range: PixelRange | None = None,
+    sources: Sequence[Any], rule: InputRule, pixel_range: PixelRange | None = None
 ) -> dict[str, np.ndarray]:
     if isinstance(sources, (str, os.PathLike, np.ndarray)):
         sources = [sources]
     samples: dict[str, np.ndarray] = {}
-    pixel_range = checked_range(pixel_range)
+    checked_range(pixel_range)
     for number, source in enumerate(sources, 1):
         name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
         name = name.encode(errors="replace").decode() if name else None
         name = name if name and name not in samples else f"sample {number}"
-        samples[name] = read_image(source, channels, dtype=dtype, pixel_range=pixel_range)
+        samples[name] = picture_for(rule, source, pixel_range)
     return samples
 
 
 def split_calibration(
-    folder: str | os.PathLike, signature: Signature, settings: ExportSettings
+    rule: InputRule, signature: Signature, settings: ExportSettings
 ) -> tuple[Callable[[], Iterator[dict[str, np.ndarray]]], dict[str, np.ndarray]]:
     """A source of graph inputs to calibrate on, and the images kept out of it."""
-    paths = list(find_images([os.fspath(folder)]))
+    paths = list(find_images([folder := os.fspath(settings.calibrate or "")]))
     paths = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
     paths = list({sha256(Path(path)): path for path in paths}.values())  # a copy is not held out
     if len(paths) < 2:
@@ -58,15 +65,20 @@ def split_calibration(
             "some to check with\n  Give it about 100 images like those you will run on."
         )
     held_out = paths[1::_HELD_OUT_EVERY]
-    channels, dtype, given = signature.channels, signature.image.dtype, settings.pixel_range
 
     def inputs() -> Iterator[dict[str, np.ndarray]]:
         for path in paths:
             if path in held_out:
                 continue
-            image = read_image(path, channels, dtype=dtype, pixel_range=given)
-            image = resized(image, settings.static) if settings.static else image
-            stacked = np.stack([image] * settings.batch) if settings.batch else image
-            yield {signature.image.name: stacked, **signature.side_examples(image)}
+            image = picture_for(rule, path, settings.pixel_range)
+            yield graph_inputs(image, signature, settings)
 
-    return inputs, read_samples(held_out, channels, dtype, given)
+    return inputs, read_samples(held_out, rule, settings.pixel_range)
+
+
+def graph_inputs(
+    image: np.ndarray, signature: Signature, settings: ExportSettings
+) -> dict[str, np.ndarray]:
+    image = resized(image, settings.static) if settings.static else image
+    stacked = np.stack([image] * settings.batch) if settings.batch else image
+    return {signature.image.name: stacked, **signature.side_examples(image)}

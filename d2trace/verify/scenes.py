@@ -6,10 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from d2trace.models.scenes import drawn_scene, resized
-from d2trace.runtime.images import read_image
-from d2trace.signature import drawn_proposals
-
-__all__ = ["companions", "drawn_proposals", "drawn_scene", "resized", "scenes"]
+from d2trace.runtime.images.reading import read_image
 
 _SIZES = {
     "portrait": (611, 427),

@@ -16,10 +16,11 @@ from pycocotools.coco import COCO
 import d2trace
 from d2trace.cli.main import main
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.verify.matching import mask_iou
+from d2trace.verify.judges.matching import mask_iou
 from tests.parity import discs
+from tests.paths import DATA
 
-ARTIFACT = Path(__file__).parents[1] / "data" / "v1" / "onnx"
+ARTIFACT = DATA / "v1" / "onnx"
 
 
 @pytest.fixture(autouse=True)

@@ -16,18 +16,18 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import d2trace
-from d2trace.bulk import run
-from d2trace.bulk.files import FileIndex, find_images
-from d2trace.bulk.layouts import JsonLines
-from d2trace.bulk.pictures import PictureFolder
-from d2trace.bulk.results import results_file
 from d2trace.cli.main import COMMANDS, main, parser_for
 from d2trace.manifest import Labels
-from d2trace.runtime.coco import match_categories
+from d2trace.runtime.bulk import run
+from d2trace.runtime.bulk.files import FileIndex, find_images
+from d2trace.runtime.bulk.layouts import JsonLines
+from d2trace.runtime.bulk.pictures import PictureFolder
+from d2trace.runtime.bulk.results import results_file
+from d2trace.runtime.coco.results import match_categories
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ARTIFACT = ROOT / "tests/data/v1/onnx"
 SHAPES = ROOT / "d2trace/demo/shapes.png"
 NAMES = ["in/001.png", "in/a é.PNG", "in/no extension", "in/sub/001.png"]

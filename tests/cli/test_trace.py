@@ -1,14 +1,14 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from d2trace.capture.pillow_order import installed_order, when_height_loses_more
+from d2trace.capture.detector.pillow_order import installed_order, when_height_loses_more
 from d2trace.cli.main import main
 from d2trace.models.zoo import DEMO_IMAGE
+from tests.paths import DATA
 
-ARTIFACT = Path(__file__).parents[1] / "data" / "v1" / "onnx"
+ARTIFACT = DATA / "v1" / "onnx"
 REGISTER = """
 from detectron2.data.datasets import register_coco_instances
 register_coco_instances("own_test_set", {{}}, {!r}, {!r})

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from d2trace.bulk.drafts import clear_abandoned, draft_in
-from d2trace.bulk.pictures import PictureFolder
-from d2trace.bulk.video import Moment, frames
 from d2trace.errors import InputError
+from d2trace.runtime.bulk.drafts import clear_abandoned, draft_in
+from d2trace.runtime.bulk.pictures import PictureFolder
+from d2trace.runtime.bulk.video import Moment, frames
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 48, 64, 3), np.uint8)
 CORNERS = np.uint8([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [0, 0, 0]]])

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +8,9 @@ from PIL import Image
 
 import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.verify.matching import mask_iou
+from d2trace.verify.judges.matching import mask_iou
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 CLIENT, ARTIFACT, TOOLS = ROOT / "clients/cpp", ROOT / "tests/data/v1/onnx", ROOT / ".conda-cpp"
 
 

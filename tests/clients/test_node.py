@@ -1,15 +1,14 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import d2trace
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ARTIFACT = ROOT / "tests/data/v1/onnx"
 
 

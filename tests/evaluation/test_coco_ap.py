@@ -1,7 +1,7 @@
 import copy
 import json
 import logging
-from pathlib import Path
+import random
 
 import numpy as np
 import pytest
@@ -22,12 +22,12 @@ from d2trace.evaluation.lvis_rules import lvis_package
 from d2trace.evaluation.matches import Matches
 from d2trace.evaluation.truth import Truth, read_truth
 from d2trace.manifest import Labels, Manifest, TensorSpec
-from d2trace.runtime import coco
-from d2trace.runtime.annotations import read_annotations
+from d2trace.runtime.coco import results as coco
+from d2trace.runtime.coco.annotations import read_annotations
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import read_image
+from d2trace.runtime.images.reading import read_image
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ARTIFACT = ROOT / "tests/data/v1/onnx"
 SHAPES = ROOT / "d2trace/demo/shapes.png"
 IDS = [3, 17, 40]
@@ -43,7 +43,7 @@ class NoisyModel:
             "onnx", [TensorSpec("image", "uint8", ["H", "W", 3])], specs, Labels(["a", "b", "c"])
         )
 
-    read = staticmethod(read_image)
+    read, tiling = staticmethod(read_image), None
 
     def __call__(self, image, proposals=None):
         return self.found[read_image(image)[0, 0, 0]]
@@ -218,6 +218,8 @@ def test_category_matching():
 
 
 def test_visualizer_and_label_maps(scene):
+    random.seed(0)  # the Visualizer may choose black
+    np.random.seed(0)
     found = scene[0].found[0]
     picture = Visualizer(np.zeros((300, 320, 3))).draw_instance_predictions(to_instances(found))
     assert picture.get_image()[found.masks.any(0)].any(1).mean() > 0.9

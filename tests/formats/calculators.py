@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn import functional as F
 
-from tests.own_code.models import Spots
+from tests.capture.own_code.models import Spots
 
 
 class Calculator(Spots):

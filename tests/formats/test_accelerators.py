@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from itertools import product
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,21 +14,21 @@ import pytest
 import torch
 
 import d2trace
+from d2trace.capture.graph.shape_rules import COMPILER_RULES
 from d2trace.cli.main import main
 from d2trace.formats.onnx.providers import CPU, check_in_use, providers_for
+from d2trace.formats.passes.accelerators import varying_nodes
+from d2trace.models.scenes import resized
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.passes.varying import varying_nodes
 from d2trace.publish import checksums
-from d2trace.runtime.images import read_image
-from d2trace.torch_export.fake_kernels import COMPILER_RULES
+from d2trace.runtime.images.reading import read_image
 from d2trace.tracing.precision import _switches, _without_tf32
-from d2trace.verify.overlaps import box_iou
-from d2trace.verify.scenes import resized
+from d2trace.verify.judges.overlaps import box_iou
 from tests.families import build
 from tests.parity import assert_same, discs
+from tests.paths import ROOT
 from tests.toy import toy
 
-ROOT = Path(__file__).parents[2]
 V1 = ROOT / "tests" / "data" / "v1"
 SIZE = (240, 320)
 # Those that our graphs use, of the operators that onnx-tensorrt lists for TensorRT 10.0.

@@ -10,9 +10,9 @@ import torch
 import d2trace
 from d2trace.errors import TraceError
 from d2trace.formats.openvino.ratios import OPERATIONS, Ratio, ratio_of
+from tests.capture.own_code.following import exported
+from tests.capture.own_code.models import spots
 from tests.formats import calculators
-from tests.own_code.following import exported
-from tests.own_code.models import spots
 
 # At most of these, float32 or a truncating division gives another result for some number.
 SIZES = [(170, 137), (100, 70), (63, 90), (128, 123), (191, 141), (90, 63), (48, 48), (70, 98)]

@@ -9,8 +9,8 @@ from torch import nn
 
 import d2trace
 from d2trace import assert_fx_safe
-from d2trace.torch_export.shapes import require
-from tests.passes.graphs import saved
+from d2trace.capture.graph.shapes import require
+from tests.formats.passes.graphs import saved
 
 ODD_TEXT = 'too "bright" \\ für <us>\n& them'
 

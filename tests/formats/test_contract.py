@@ -12,13 +12,12 @@ import pytest
 import d2trace
 from d2trace.formats import get_format, uncompiled_formats
 from d2trace.manifest import Labels
+from d2trace.models.scenes import resized
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import read_image
-from d2trace.verify.scenes import resized
+from d2trace.runtime.images.reading import read_image
 from tests.parity import assert_same, discs
-
-DATA = Path(__file__).parents[1] / "data"
+from tests.paths import DATA
 
 # Each runs a model file as its runtime's own documentation would, with our imports made to fail.
 STOCK_RUNTIMES = {

@@ -1,6 +1,5 @@
 """What only a real GPU shows. Without one, all of these are skipped."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,9 +13,9 @@ import d2trace
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import DEMO_IMAGE
 from tests.families import FAMILIES, build
+from tests.paths import ROOT
 from tests.toy import Toy, toy
 
-ROOT = Path(__file__).parents[2]
 V1 = ROOT / "tests" / "data" / "v1"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 with_onnx = pytest.mark.skipif(

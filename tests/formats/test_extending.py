@@ -7,9 +7,10 @@ import torch
 
 import d2trace
 from d2trace.formats import FORMATS
-from d2trace.formats.base import THRESHOLD_NAME, Format
+from d2trace.formats.base import Format
+from d2trace.formats.passes.runner import Pass
 from d2trace.models.scenes import drawn_scene
-from d2trace.passes.runner import Pass
+from d2trace.signature import THRESHOLD_NAME
 from tests.parity import assert_same
 from tests.toy import toy
 
@@ -25,7 +26,6 @@ class Pickled(Format):
     extra = "pickled"
     libraries = ("torch",)
     precisions = ("fp32",)
-    devices = ("cpu",)
     passes = (Pass("sign", "file", sign), Pass("never", "file", sign, lambda settings: False))
 
     def save(self, draft, folder):

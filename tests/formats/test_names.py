@@ -8,7 +8,7 @@ from torch import nn
 
 import d2trace
 from d2trace.formats import FORMATS, optional_passes
-from tests.passes.graphs import saved
+from tests.formats.passes.graphs import saved
 
 
 class Awkward(nn.Module):

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import d2trace
+from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.verify.scenes import drawn_scene
 from tests.families import build
 from tests.parity import as_predictor, assert_same, discs
 

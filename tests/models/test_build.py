@@ -13,8 +13,9 @@ from PIL import Image
 
 from d2trace.errors import InputError
 from d2trace.models import zoo
-from d2trace.models.build import build_model, describe
+from d2trace.models.build import build_model
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule
+from tests.configs import describe
 
 MASK_RCNN = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x"
 

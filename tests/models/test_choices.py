@@ -10,10 +10,12 @@ from torch import nn
 
 from d2trace.errors import InputError
 from d2trace.models import zoo
-from d2trace.models.build import build_model, describe
-from d2trace.models.fingerprint import state_digest
+from d2trace.models.build import build_model
 from d2trace.models.handed_over import resolve, weights_record
-from d2trace.models.random_weights import initialise
+from d2trace.models.weights.fingerprint import state_digest
+from d2trace.models.weights.random_weights import initialise
+from d2trace.settings import ModelOptions
+from tests.configs import describe
 
 STATE = load_file(zoo.DEMO_WEIGHTS)
 KEY = "roi_heads.box_predictor.cls_score.weight"
@@ -25,9 +27,9 @@ def prefixed(prefix, state=AVERAGED):
 
 
 def test_augmentation_is_refused_until_it_is_turned_off():
-    assert resolve("demo", None, {})[1].notes == ()
+    assert resolve("demo", None, ModelOptions())[1].notes == ()
     with pytest.raises(InputError, match="TEST.AUG.ENABLED False"):
-        resolve("demo", None, {"overrides": ["TEST.AUG.ENABLED", True]})
+        resolve("demo", None, ModelOptions(overrides=["TEST.AUG.ENABLED", True]))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from PIL import Image
 
 from d2trace.errors import InputError
 from d2trace.models import zoo
-from d2trace.models.build import build_model, describe
+from d2trace.models.build import build_model
 from d2trace.models.preprocess import eager_inputs
+from tests.configs import describe
 
 RGB = np.random.default_rng(0).integers(0, 256, (253, 117, 3), np.uint8)
 SHORTEST = L(T.ResizeShortestEdge)(short_edge_length=64, max_size=100)

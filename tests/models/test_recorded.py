@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +9,7 @@ import d2trace
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest
 from d2trace.models.recorded import check_recorded_source
+from tests.paths import DATA
 
 LAZY = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py"
 
@@ -28,7 +28,7 @@ LAZY = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py"
 def test_no_code_runs(tmp_path, monkeypatch, command, config, overrides):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    folder = shutil.copytree(Path(__file__).parents[1] / "data/v1/onnx", tmp_path / "model")
+    folder = shutil.copytree(DATA / "v1/onnx", tmp_path / "model")
     for name in ("notes.py", "notes.PY"):
         (folder / name).write_text("raise KeyboardInterrupt")
     source = {"config": config, "overrides": overrides, "random_weights": True}

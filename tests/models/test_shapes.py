@@ -1,13 +1,12 @@
 import runpy
-from pathlib import Path
 
 import numpy as np
 import torch
 from pycocotools.coco import COCO
 
 from d2trace.models.build import build_model
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 SHAPES = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))
 
 

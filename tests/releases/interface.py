@@ -16,6 +16,7 @@ DOCUMENTED_IMPORTS = [
     "d2trace.evaluation.coco_ap.evaluate",
     "d2trace.evaluation.instances.to_outputs",
     "d2trace.runtime.ray_data.predict_on_ray",
+    "d2trace.serving.app.create_app",
 ]
 
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,14 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 import d2trace
+from d2trace.manifest import Manifest
+from d2trace.models.zoo import DEMO_IMAGE
+from d2trace.runtime.images.reading import read_image
+from d2trace.verify.branches.account import NO_DETECTIONS, ONE_DETECTION, proven_at_export
+from d2trace.verify.detector.reference import Reference
+from tests.paths import DATA
 from tests.releases.interface import find, interface
 
-DATA = Path(__file__).parents[1] / "data"
 RELEASES = {file.stem: json.loads(file.read_text()) for file in DATA.glob("interfaces/*.json")}
 
 
@@ -74,3 +80,41 @@ def test_parts_saved_by_the_first_release_open_and_run():
         expected = call(model.get_submodule(path))
         assert expected.std() > 0
         torch.testing.assert_close(call(part), expected)
+
+
+STORED = DATA / "53c73ee"
+
+
+def test_an_artifact_of_53c73ee_runs_and_passes_both_checks():
+    found = d2trace.load(STORED / "graphmodule")(DEMO_IMAGE)
+    assert {one.class_name for one in found} == {"circle", "square", "triangle"}
+    assert d2trace.verify_artifact(STORED / "graphmodule", recorded=True)["detections"] > 4
+    assert d2trace.verify_artifact(STORED / "graphmodule")["detections"] > 20
+
+
+def test_an_old_report_proves_nothing_of_exactly_one_detection():
+    manifest = Manifest.read(STORED / "graphmodule")
+    assert [*proven_at_export(manifest, {NO_DETECTIONS, ONE_DETECTION})] == [NO_DETECTIONS]
+
+
+def test_both_kinds_of_part_of_53c73ee_open_and_run():
+    model, pooled = d2trace.build_model("demo"), torch.rand(3, 32, 7, 7)
+    (found,) = d2trace.load(STORED / "part")(pooled).values()
+    torch.testing.assert_close(torch.tensor(found), model.roi_heads.box_head(pooled))
+    part = torch.load(STORED / "saved_part" / "backbone.bottom_up.res3.pt", weights_only=False)
+    maps = torch.rand(1, model.backbone.bottom_up.res3[0].in_channels, 9, 9)
+    torch.testing.assert_close(part(maps), model.backbone.bottom_up.res3(maps))
+    assert found.std() > 0 and part(maps).std() > 0
+
+
+@pytest.mark.skipif(
+    (sys.version_info[:2], torch.__version__[:5]) != ((3, 12), "2.10."),
+    reason="a saved model needs the Python and torch that saved it",
+)
+def test_a_model_that_53c73ee_saved_finds_what_it_found():
+    """It has a traced backbone, and a box head that was readied for quantization."""
+    model = d2trace.build_model("demo", STORED / "saved_model.pt", trust_code=True)
+    found = Reference(model)(read_image(DEMO_IMAGE))
+    expected = json.loads((STORED / "saved_model.found.json").read_text())
+    assert found.classes.tolist() == expected["classes"] != []
+    assert abs(found.boxes - expected["boxes"]).max() < 0.1

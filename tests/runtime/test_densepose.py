@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from d2trace.bulk import run
 from d2trace.errors import InputError
 from d2trace.manifest import Labels, TensorSpec
+from d2trace.runtime.bulk import run
 from d2trace.runtime.densepose import OUTPUTS
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.draw import draw
-from d2trace.runtime.images import read_image
+from d2trace.runtime.images.reading import read_image
 from d2trace.runtime.records import to_record
 from d2trace.signature import Signature
 
@@ -87,7 +87,7 @@ class Predictor:
 
 
 def test_predict_writes_numbers_without_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2trace.runtime.team.Predictor", lambda *_, **__: Predictor())
+    monkeypatch.setattr("d2trace.runtime.pool.Predictor", lambda *_, **__: Predictor())
     Image.new("RGB", SIZE[::-1]).save(photo := tmp_path / "a.jpg")
     run.predict("out", photo, draw=tmp_path / "parts", densepose="labels")
     assert np.array_equal(Image.open(tmp_path / "parts/a.jpg.png"), people().densepose.labels)

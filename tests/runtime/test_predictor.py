@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,16 +10,16 @@ import pytest
 import tifffile
 
 import d2trace
-from d2trace.bulk.files import FileIndex
-from d2trace.bulk.run import predict
-from d2trace.bulk.stream import Item, predict_each
 from d2trace.errors import InputError
 from d2trace.formats import FORMATS
 from d2trace.manifest import Manifest, TensorSpec
 from d2trace.publish import checksums
-from d2trace.runtime.images import read_image
+from d2trace.runtime.bulk.files import FileIndex
+from d2trace.runtime.bulk.run import predict
+from d2trace.runtime.bulk.stream import Item, predict_each
+from d2trace.runtime.images.reading import read_image
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ARTIFACTS = ROOT / "tests/data/v1"
 SHAPES = ROOT / "d2trace/demo/shapes.png"
 

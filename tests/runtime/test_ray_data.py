@@ -3,14 +3,13 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from d2trace.cli.main import main
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ARTIFACT = ROOT / "tests/data/v1/onnx"
 
 SCRIPT = """
@@ -18,7 +17,7 @@ import json, sys, tempfile
 from unittest import mock
 import ray
 from ray._private.node import Node
-from d2trace.bulk.ray_data import predict_on_ray
+from d2trace.runtime.ray_data import predict_on_ray
 
 artifact, images, output = sys.argv[1:]
 # Even with the dashboard and usage stats off, this server asks cloud metadata addresses where it

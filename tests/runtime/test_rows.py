@@ -16,8 +16,9 @@ from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime import captions
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.polygons import polygons_of
+from tests.paths import DATA
 
-V1 = Path(__file__).parents[1] / "data" / "v1"
+V1 = DATA / "v1"
 
 
 @pytest.fixture(scope="module")

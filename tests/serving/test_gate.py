@@ -16,19 +16,20 @@ from starlette.requests import Request
 import d2trace
 from d2trace.formats.free_memory import release_free_memory
 from d2trace.models.zoo import DEMO_IMAGE
+from d2trace.runtime.pool import PredictorPool, release_memory
 from d2trace.runtime.predictor import Predictor
-from d2trace.runtime.team import Team, release_memory
 from d2trace.serving import json_tensors
 from d2trace.serving.gate import Call, Gate
 from d2trace.serving.limits import Limits
+from tests.paths import DATA
 
-V1 = Path(__file__).parents[1] / "data" / "v1"
+V1 = DATA / "v1"
 
 
 @pytest.fixture(scope="module")
-def team():
-    yield (team := Team(V1 / "onnx", workers=2, threads=2))
-    team.close()
+def pool():
+    yield (pool := PredictorPool(V1 / "onnx", workers=2, threads=2))
+    pool.close()
 
 
 def answered(gate, parse, count=1, body=b"x"):
@@ -47,8 +48,8 @@ def blank(side):
     return lambda _upload: Call({"image": np.zeros((side, side, 3), np.uint8)}, None, lambda *_: {})
 
 
-def test_small_images_run_together_and_large_ones_alone(team, monkeypatch):
-    gate, pair, alone = Gate(team, Limits()), threading.Barrier(2), threading.Lock()
+def test_small_images_run_together_and_large_ones_alone(pool, monkeypatch):
+    gate, pair, alone = Gate(pool, Limits()), threading.Barrier(2), threading.Lock()
     monkeypatch.setattr(Predictor, "__call__", lambda *_, **__: pair.wait(60))
     assert [one.status_code for one in answered(gate, blank(100), 2)] == [200] * 2
 
@@ -61,19 +62,19 @@ def test_small_images_run_together_and_large_ones_alone(team, monkeypatch):
     assert [one.status_code for one in answered(gate, blank(3000), 3)] == [200] * 3
 
 
-def test_a_full_queue_gives_503_and_is_free_again_afterwards(team):
-    gate = Gate(team, Limits(megabytes=1, queue=1))
+def test_a_full_queue_gives_503_and_is_free_again_afterwards(pool):
+    gate = Gate(pool, Limits(megabytes=1, queue=1))
     for _ in range(2):
         answers = answered(gate, blank(32), 5, bytes(900_000))
         assert [one.status_code for one in answers] == [200] * 3 + [503] * 2
 
 
 @pytest.mark.parametrize("kind", [d2trace.InputError, d2trace.errors.TooLargeError, OSError])
-def test_no_error_shows_a_folder_of_the_server(team, kind):
+def test_no_error_shows_a_folder_of_the_server(pool, kind):
     def parse(_upload):
         raise kind(f"cannot open {V1}/onnx\n  Run: {sys.executable} -m pip install it")
 
-    (error,) = answered(Gate(team, Limits()), parse)
+    (error,) = answered(Gate(pool, Limits()), parse)
     assert isinstance(error, HTTPException)
     assert str(V1) not in error.detail and sys.prefix not in error.detail
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,9 +19,9 @@ from PIL import Image
 import d2trace
 from d2trace.cli.main import main
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.runtime.images import read_image
+from d2trace.runtime.images.reading import read_image
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 V1 = ROOT / "tests" / "data" / "v1"
 PICTURE = DEMO_IMAGE.read_bytes()
 WITHOUT_TORCH = """import sys; sys.modules.update(torch=None, detectron2=None)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from d2trace import assert_fx_safe, is_fx_tracing
-from d2trace.tracing.probes import _choose_probe
+from d2trace.tracing.torch_private.modes import choose_probe
 
 needs_export = pytest.mark.skipif(torch.__version__ < "2.5", reason="needs non-strict torch.export")
 
@@ -48,13 +48,13 @@ def test_false_everywhere_else(convert):
 
 def test_probe_follows_what_torch_has():
     fx = SimpleNamespace(_orig_module_call=nn.Module.__call__)
-    assert _choose_probe(fx)() is False
+    assert choose_probe(fx)() is False
     fx._orig_module_call = None
-    assert _choose_probe(fx)() is True
+    assert choose_probe(fx)() is True
     fx._is_fx_tracing_flag = False
-    assert _choose_probe(fx)() is False
+    assert choose_probe(fx)() is False
     fx.is_fx_symbolic_tracing = lambda: True
-    assert _choose_probe(fx)() is True
+    assert choose_probe(fx)() is True
 
 
 def test_text_is_read_in_the_callers_frame():

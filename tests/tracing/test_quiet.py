@@ -3,7 +3,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-from d2trace.torch_export.exporting import exporting
+from d2trace.capture.graph.exporting import exporting
 
 
 def speak(words):

@@ -8,8 +8,8 @@ from detectron2.engine import DefaultPredictor
 import d2trace
 from d2trace.cli.main import main
 from d2trace.models.zoo import DEMO_IMAGE
-from d2trace.runtime.images import read_image
-from tests.training.test_training import demo_config
+from d2trace.runtime.images.reading import read_image
+from tests.workflows.test_training import demo_config
 
 
 @pytest.fixture

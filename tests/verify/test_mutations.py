@@ -1,24 +1,25 @@
 """Plants faults between a right artifact and the verifier. Each one must be caught."""
 
 import copy
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import d2trace
-from d2trace.capture.threshold import limits_of, threshold_moved
+from d2trace.capture.threshold.constant import limits_of, threshold_moved
 from d2trace.capture.working_copy import working_copy
 from d2trace.manifest import Manifest, TensorSpec
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import read_image
+from d2trace.runtime.images.reading import read_image
 from d2trace.signature import KNOWN_OUTPUTS
-from d2trace.verify.candidates import Route
-from d2trace.verify.reference import Reference
-from d2trace.verify.suite import Suite
+from d2trace.verify.detector.reference import Reference
+from d2trace.verify.detector.suite import DetectorSuite
+from d2trace.verify.driver import Verifier
+from d2trace.verify.routes import Route
+from tests.paths import DATA
 
-MODEL = Path(__file__).parents[1] / "data" / "panoptic_keypoints"
+MODEL = DATA / "panoptic_keypoints"
 ROWS = ("boxes", "scores", "classes", "masks", "keypoints", "features", "area")
 
 
@@ -81,14 +82,14 @@ def verify(reference, fault, precision, batch=None, stock_fault=None):
         [TensorSpec(name, "float32", [], *kinds[name]) for name in reference(sample).outputs],
         precision=precision,
         batch=batch,
-        thresholds=limits_of(reference.model, adjustable=True),
+        thresholds=limits_of(reference.model),
     )
     faults = {"d2trace.load": fault, **({"stock": stock_fault} if stock_fault else {})}
     routes = [
         Route(name, lambda one=one, **options: Faulty(reference, one, **options))
         for name, one in faults.items()
     ]
-    return Suite(reference, manifest, routes, lambda _: None).run({"shapes": sample})
+    return Verifier(DetectorSuite(manifest, reference, {"shapes": sample}), routes).run()
 
 
 def right(outputs, call):
@@ -239,4 +240,4 @@ def test_a_case_on_which_the_model_raises_is_not_dropped(reference):
     manifest = d2trace.load(MODEL.parent / "v1" / "onnx").manifest
     route = Route("file", lambda **options: Faulty(reference, right, **options))
     with pytest.raises(d2trace.VerificationError, match=r"(?s)fails on tiny.*test_mutations.py"):
-        Suite(fresh, manifest, [route], lambda _: None).run({})
+        Verifier(DetectorSuite(manifest, fresh, {}), [route]).run()

@@ -7,9 +7,9 @@ from detectron2.structures import Boxes
 import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.detections import Detections
-from d2trace.runtime.images import read_image
-from d2trace.verify.compare import compare
-from d2trace.verify.reference import Reference
+from d2trace.runtime.images.reading import read_image
+from d2trace.verify.detector.reference import Reference
+from d2trace.verify.judges.compare import compare
 from tests.families import build
 from tests.toy import Toy, toy
 

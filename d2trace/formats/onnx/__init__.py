@@ -7,36 +7,31 @@ from typing import Any
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.onnx.arena import release_arena
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, providers_for
-from d2trace.passes.runner import Pass, for_cpu, lazily
+from d2trace.formats.passes.runner import for_cpu, passes_in
 from d2trace.settings import ExportSettings
-from d2trace.signature import Signature
+from d2trace.signature import THRESHOLD_NAME, Signature
 
-_HERE = "d2trace.formats.onnx."
+_pass = passes_in(__name__)
 # What any graph needs on its way to ONNX. A graph's branches are still inline in the first half.
 SPELL = (
-    Pass("early_nms_stop", "graph", lazily(_HERE + "early_nms_stop")),
-    Pass("functional_form", "graph", lazily(_HERE + "functional_form"), optional=False),
-    Pass("exact_sigmoids", "graph", lazily(_HERE + "exact_sigmoids"), optional=False),
-    Pass("level_plateaus", "graph", lazily(_HERE + "level_plateaus"), optional=False),
-    Pass("onnx_spelling", "graph", lazily(_HERE + "spelling"), optional=False),
+    _pass("early_nms_stop", "graph"),
+    _pass("functional_form", "graph", optional=False),
+    _pass("exact_sigmoids", "graph", optional=False),
+    _pass("level_plateaus", "graph", optional=False),
+    _pass("onnx_spelling", "graph", optional=False),
 )
 TRANSLATE = (
-    Pass("keep_checks", "graph", lazily(_HERE + "keep_checks"), optional=False),
-    Pass("whole_axes", "file", lazily(_HERE + "whole_axes"), optional=False),
-    Pass("write_checks", "file", lazily(_HERE + "write_checks"), optional=False),
-    Pass("quantize_linear", "file", lazily(_HERE + "quantize_linear"), optional=False),
-    Pass(
-        "accelerator_types",
-        "file",
-        lazily(_HERE + "accelerator_types"),
-        when=lambda settings: settings.for_accelerators,
-    ),
+    _pass("keep_checks", "graph", optional=False),
+    _pass("whole_axes", "file", optional=False),
+    _pass("write_checks", "file", optional=False),
+    _pass("quantize_linear", "file", optional=False),
+    _pass("accelerator_types", "file", lambda settings: settings.for_accelerators),
 )
-LAST = Pass("loop_over_images", "file", lazily(_HERE + "loop_over_images"), optional=False)
+LAST = _pass("loop_over_images", "file", optional=False)
 
 
 class Onnx(Format):
@@ -46,25 +41,14 @@ class Onnx(Format):
     triton_backend = "onnxruntime"
     libraries = ("onnx", "onnxruntime")
     precisions = ("fp32", "fp16", "int8", "mixed")
-    devices = ("cpu", *PROVIDERS)
     widens_fp16 = True
     passes = (
         *SPELL,
         *TRANSLATE,
-        Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
-        Pass("row_pooling", "file", lazily(_HERE + "row_pooling"), for_cpu),
-        Pass(
-            "nms_by_rank",
-            "file",
-            lazily(_HERE + "nms_by_rank"),
-            when=lambda settings: not settings.for_accelerators,
-        ),
-        Pass(
-            "clip_integers",
-            "file",
-            lazily(_HERE + "clip_integers"),
-            when=lambda settings: settings.target == "cpu",
-        ),
+        _pass("winograd", "file", for_cpu),
+        _pass("row_pooling", "file", for_cpu),
+        _pass("nms_by_rank", "file", lambda settings: not settings.for_accelerators),
+        _pass("clip_integers", "file", lambda settings: settings.target == "cpu"),
         LAST,
     )
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from d2trace.capture.graph.editing import aten, calls
 from d2trace.formats.onnx.safe_forms import form_of
-from d2trace.passes.editing import aten, calls
+from d2trace.tracing.torch_private import statically_known_true
 
 
 def floor_sizes(module: fx.GraphModule) -> None:

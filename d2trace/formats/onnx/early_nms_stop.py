@@ -4,7 +4,7 @@ import torch
 import torchvision
 from torch import Tensor, fx
 
-from d2trace.passes.editing import aten, calls, is_call
+from d2trace.capture.graph.editing import aten, calls, is_call
 from d2trace.settings import ExportSettings
 
 

@@ -7,7 +7,7 @@ pixel that no query's mask covers, every class would tie.
 import torch
 from torch import fx
 
-from d2trace.passes.editing import aten, calls, emit
+from d2trace.capture.graph.editing import aten, calls, emit
 from d2trace.settings import ExportSettings
 
 _CHOICES = (aten.argmax.default, aten.max.dim)

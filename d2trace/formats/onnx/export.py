@@ -8,12 +8,13 @@ from onnx_ir.passes import common
 from torch import fx
 
 from d2trace import __version__
-from d2trace.errors import TraceError
-from d2trace.formats.base import THRESHOLD_NAME, Draft
+from d2trace.capture.graph.program import to_program
+from d2trace.errors import TraceError, first_line
+from d2trace.formats.base import Draft
 from d2trace.formats.onnx import keep_checks, lost_constants, quantize_linear
 from d2trace.formats.onnx.exporter import exporting_to_onnx
 from d2trace.formats.onnx.operators import OPSET, translations
-from d2trace.torch_export.program import to_program
+from d2trace.signature import THRESHOLD_NAME
 
 _IR_VERSION = 8  # the oldest that has this opset, so that older runtimes open the file
 _SOURCE = "d2trace.source"
@@ -52,7 +53,7 @@ def _translate(graph: fx.GraphModule) -> ir.Model:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise TraceError(
-            f"ONNX cannot express this graph: {str(cause).strip().splitlines()[0]}\n"
+            f"ONNX cannot express this graph: {first_line(cause)}\n"
             "  Use --format graphmodule; --traceback shows torch's own report."
         ) from error
     if adjustable:

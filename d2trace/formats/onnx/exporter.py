@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.onnx._internal.exporter import _fx_passes
-from torch.onnx._internal.fx.passes.type_promotion import (
-    _TypePromotionInterpreter,
-    get_type_promotion_rule,
-)
 
-from d2trace.torch_export.exporting import exporting
-from d2trace.torch_export.program import writes_in_place
-from d2trace.tracing.patcher import Patcher, unpatched
+from d2trace.capture.graph.exporting import exporting
+from d2trace.capture.graph.program import writes_in_place
+from d2trace.tracing.patcher import Patcher
+from d2trace.tracing.torch_private import OpOverload, onnx_call_op, onnx_promotion_rule, patches
 
 _REMOVED_BY_THE_EXPORTER = ("_assert", "sym_constrain_range")
 
@@ -23,32 +20,32 @@ _REMOVED_BY_THE_EXPORTER = ("_assert", "sym_constrain_range")
 def exporting_to_onnx(trust_values: bool = False) -> Iterator[None]:
     """With `trust_values`, the exporter does not work out each node's sizes again. In a branch
     it could not."""
-    stock = unpatched(getattr(_fx_passes, "decompose_with_registry", None))
 
-    def decompose_if_needed(program: Any, registry: Any, *args: Any, **kwargs: Any) -> Any:
+    def decompose_if_needed(
+        stock: Any, program: Any, registry: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if any(needs_decomposing(node, registry) for node in program.graph.nodes):
             return stock(program, registry, *args, **kwargs)
         return program
 
     with exporting(), Patcher() as patcher:
-        if stock is not None:
-            patcher.patch(_fx_passes, "decompose_with_registry", decompose_if_needed)
+        patches.DECOMPOSITION.apply(patcher, lambda stock, _: partial(decompose_if_needed, stock))
         if trust_values:
-            patcher.patch(_TypePromotionInterpreter, "run_node", _promote_only)
+            patches.TYPE_PROMOTION.apply(patcher, lambda *_: _promote_only)
         yield
 
 
 def _promote_only(interpreter: Any, node: torch.fx.Node) -> Any:
     if node.op != "call_function" or "val" not in node.meta:
         return torch.fx.Interpreter.run_node(interpreter, node)
-    if rule := get_type_promotion_rule(node, interpreter.type_promotion_table):
+    if rule := onnx_promotion_rule(node, interpreter.type_promotion_table):
         interpreter._maybe_promote_node(node, rule)
     return node.meta["val"]
 
 
 def needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
     operator = node.target
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         return False
     if operator.__name__.startswith(_REMOVED_BY_THE_EXPORTER):
         return False
@@ -57,14 +54,11 @@ def needs_decomposing(node: torch.fx.Node, registry: Any) -> bool:
 
 def own_operator(name: str, *inputs: Any, **attributes: Any) -> Any:
     """For a translation: a node that the optimiser leaves alone, until a "file" pass spells it."""
-    from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
-
-    return call_op(name, *inputs, _domain="d2trace", **attributes)[0]
+    return onnx_call_op(name, *inputs, _domain="d2trace", **attributes)[0]
 
 
 def while_loop(condition: Any, step: Any, state: Any, constants: Any) -> Any:
     """`repeat_while` as an ONNX Loop; torch 2.10 and older have no translation for it."""
-    from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
 
     def like(name: str, dtype: Any, rank: int) -> Any:
         return ir.Value(
@@ -80,5 +74,5 @@ def while_loop(condition: Any, step: Any, state: Any, constants: Any) -> Any:
         ir.Node(condition.domain, condition.name, [*after, *constants], outputs=[again]),
     ]
     body = ir.Graph([counter, going, *before], [again, *after], nodes=nodes, name=step.name)
-    (start,) = call_op(condition.name, *state, *constants, _domain=condition.domain)
-    return call_op("Loop", None, start, *state, _num_outputs=len(state), body=body)
+    (start,) = onnx_call_op(condition.name, *state, *constants, _domain=condition.domain)
+    return onnx_call_op("Loop", None, start, *state, _num_outputs=len(state), body=body)

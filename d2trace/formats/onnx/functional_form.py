@@ -6,10 +6,10 @@ A graph with none left can go to ONNX as it is, which saves tracing it a second 
 import torch
 from torch import fx
 
+from d2trace.capture.graph.editing import aten, calls
+from d2trace.capture.graph.program import returns_view, writes_in_place
 from d2trace.formats.onnx.view_writes import remove_writes
-from d2trace.passes.editing import aten, calls
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.program import returns_view, writes_in_place
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime import quantization
 
+from d2trace.capture.quantized.int8_layers import Operation, hidden_layers
 from d2trace.formats.onnx.files import needs_external_data, temporary_file
 from d2trace.formats.onnx.inner_reads import shield_inner_reads
-from d2trace.passes.int8_layers import Operation, hidden_layers
 from d2trace.tracing.patcher import Patcher
 
 _KINDS = {"Relu": "relu", "Add": "between", "MaxPool": "between", "Resize": "between"}

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from d2trace.capture.graph.editing import aten, calls, is_call
+from d2trace.capture.graph.finishing import finish
 from d2trace.formats.onnx.exporter import own_operator
-from d2trace.passes.editing import aten, calls, is_call
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.finishing import finish
+from d2trace.tracing.torch_private import assert_async
 
 
 @torch.library.custom_op("d2trace::check", mutates_args=())
 def check(condition: Tensor, message: str) -> Tensor:
-    torch._assert_async(condition, message)
+    assert_async(condition, message)
     return torch.ones((), dtype=torch.int64)
 
 

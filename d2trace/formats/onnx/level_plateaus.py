@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from d2trace.capture.resize import stretched
-from d2trace.passes.editing import CONVOLUTIONS, aten, calls, is_call
+from d2trace.capture.detector.resize import stretched
+from d2trace.capture.graph.editing import CONVOLUTIONS, aten, calls, is_call
+from d2trace.capture.graph.splicing import each_call, replace, splice
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.splicing import each_call, replace, splice
 
 _COMPARISONS = (aten.eq.Tensor, aten.ne.Tensor, aten.ge.Tensor, aten.lt.Tensor)
 

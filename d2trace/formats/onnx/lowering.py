@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from torch import fx
-from torch.onnx._internal.exporter import _decomp, _registration
 
+from d2trace.capture.graph.splicing import each_call, replace, splice
 from d2trace.formats.onnx.exporter import needs_decomposing
 from d2trace.formats.onnx.operators import translations
 from d2trace.formats.onnx.safe_forms import FORMS
 from d2trace.formats.onnx.view_writes import remove_writes
-from d2trace.torch_export.splicing import each_call, replace, splice
+from d2trace.tracing.torch_private import OnnxRegistry, onnx_decompositions, onnx_overloads
 
 
 def lower(module: fx.GraphModule) -> None:
@@ -35,9 +35,9 @@ def lower(module: fx.GraphModule) -> None:
 
 @functools.cache
 def _known_operators() -> tuple[Any, set[Any], dict[Any, Any]]:
-    registry, own = _registration.ONNXRegistry.from_torchlib(), set(translations())
-    known = {*_decomp.get_onnx_implemented_overloads(registry), *own, *FORMS}
-    return registry, own, _decomp.create_onnx_friendly_decomposition_table(known)
+    registry, own = OnnxRegistry.from_torchlib(), set(translations())
+    known = {*onnx_overloads(registry), *own, *FORMS}
+    return registry, own, onnx_decompositions(known)
 
 
 def _use_safe_forms(module: fx.GraphModule) -> None:

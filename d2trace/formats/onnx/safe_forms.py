@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from d2trace.passes.editing import aten
+from d2trace.capture.graph.editing import aten
+from d2trace.tracing.torch_private import check, statically_known_true
 
 Function = Callable[..., Any]
 # For an operator: whether its arguments call for another form, and that form.
@@ -114,6 +114,6 @@ def _repeated(x: Tensor, repeats: Tensor, dim: int | None = None, **_options: An
     x = x.reshape(math.prod(x.shape)) if dim is None else x
     repeats = repeats.expand(x.shape[dim or 0])
     total = repeats.sum(0).item()
-    torch._check(total >= 0)
+    check(total >= 0)
     sources = _count(torch.arange(total).unsqueeze(1) >= repeats.cumsum(0), 1, False)
     return x.index_select(dim or 0, sources)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from d2trace.passes.editing import aten
-from d2trace.torch_export.splicing import each_call, replace, splice
+from d2trace.capture.graph.editing import aten
+from d2trace.capture.graph.splicing import each_call, replace, splice
 
 _RESIZES = (
     aten.upsample_nearest1d.vec,

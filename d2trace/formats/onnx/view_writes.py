@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
-from d2trace.passes.editing import aten
-from d2trace.torch_export.program import owner_of, viewed, writes_in_place
-from d2trace.torch_export.splicing import each_call, replace, splice
+from d2trace.capture.graph.editing import aten
+from d2trace.capture.graph.program import owner_of, viewed, writes_in_place
+from d2trace.capture.graph.splicing import each_call, replace, splice
+from d2trace.tracing.torch_private import pytree
 
 
 def remove_writes(module: fx.GraphModule) -> bool:

@@ -9,8 +9,8 @@ from onnx_ir import Value
 
 from d2trace.formats.onnx.export import source_of
 from d2trace.formats.onnx.writer import Writer, attributes_of
-from d2trace.passes import winograd
-from d2trace.passes.winograd import Plan
+from d2trace.formats.passes import winograd
+from d2trace.formats.passes.winograd import Plan
 from d2trace.settings import ExportSettings
 
 TILED = "d2trace.winograd"  # in the `meta` of each layer's result that was rewritten

@@ -5,11 +5,11 @@ from pathlib import Path
 from d2trace.errors import TraceError
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
 from d2trace.formats.onnx import LAST, SPELL, TRANSLATE
-from d2trace.passes.runner import Pass, for_cpu, lazily
+from d2trace.formats.passes.runner import for_cpu, passes_in
 from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
-_HERE = "d2trace.formats.openvino."
+_pass = passes_in(__name__)
 
 
 class OpenVino(Format):
@@ -18,20 +18,19 @@ class OpenVino(Format):
     extra = "openvino"
     libraries = ("openvino",)
     precisions = ("fp32", "fp16", "int8", "mixed")
-    devices = ("cpu", "gpu", "npu", "auto")
     has_own_loader = True
     widens_fp16 = True
     # No row_pooling: OpenVINO's own RoiAlign is fast.
     passes = (
         *SPELL,
-        Pass("exact_roundings", "graph", lazily(_HERE + "exact_roundings"), optional=False),
-        Pass("check_products", "graph", lazily(_HERE + "check_products"), optional=False),
+        _pass("exact_roundings", "graph", optional=False),
+        _pass("check_products", "graph", optional=False),
         *TRANSLATE,
-        Pass("winograd", "file", lazily(_HERE + "winograd"), for_cpu),
-        Pass("pool_channels_last", "file", lazily(_HERE + "pool_channels_last"), for_cpu),
+        _pass("winograd", "file", for_cpu),
+        _pass("pool_channels_last", "file", for_cpu),
         LAST,
-        Pass("exact_operators", "converted", lazily(_HERE + "exact_operators"), optional=False),
-        Pass("pin_precision", "converted", lazily(_HERE + "pin_precision")),
+        _pass("exact_operators", "converted", optional=False),
+        _pass("pin_precision", "converted"),
     )
 
     def needs(self, settings: ExportSettings) -> tuple[str, ...]:

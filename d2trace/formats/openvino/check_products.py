@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from d2trace.capture.graph.shapes import size_tensor, upper_bound
+from d2trace.capture.graph.splicing import each_call, splice
 from d2trace.formats.onnx.lowering import lower
 from d2trace.formats.openvino.ratios import check_fits
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.shapes import size_tensor, upper_bound
-from d2trace.torch_export.splicing import each_call, splice
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:

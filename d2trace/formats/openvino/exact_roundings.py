@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from d2trace.capture.graph.editing import add_constant, aten
+from d2trace.capture.graph.shapes import size_tensor, upper_bound
+from d2trace.capture.graph.splicing import each_call, splice
 from d2trace.errors import TraceError
 from d2trace.formats.onnx.lowering import lower
 from d2trace.formats.openvino.ratios import OPERATIONS, Inexact, Ratio, ratio_of
-from d2trace.passes.editing import add_constant, aten
 from d2trace.settings import MAX_SIDE, ExportSettings
-from d2trace.torch_export.shapes import size_tensor, upper_bound
-from d2trace.torch_export.splicing import each_call, splice
 
 _LONGEST_TABLE = 4 * MAX_SIDE
 _WHOLE = (torch.SymInt, torch.SymBool)

@@ -11,8 +11,8 @@ import nncf
 import numpy as np
 import openvino
 
+from d2trace.capture.quantized.int8_layers import Operation, hidden_layers
 from d2trace.errors import InputError
-from d2trace.passes.int8_layers import Operation, hidden_layers
 
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 _KINDS = {"Relu": "relu", "Add": "between", "MaxPool": "between", "Interpolate": "between"}

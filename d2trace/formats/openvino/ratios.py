@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from d2trace.formats.onnx.failed_checks import TOO_WIDE
+from d2trace.tracing.torch_private import assert_async
 
 _LONGEST_DECIMAL = 10_000
 _LARGEST = 2**31 - 256  # the last float32 that surely stands for an int32
@@ -52,7 +53,7 @@ def ratio_of(number: float) -> Ratio:
 def check_fits(estimate: Tensor | float) -> None:
     fits = abs(estimate) < _LARGEST
     if isinstance(fits, Tensor):
-        torch._assert_async(fits, TOO_WIDE)
+        assert_async(fits, TOO_WIDE)
     elif not fits:
         raise Inexact
 

@@ -3,22 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from d2trace.errors import InputError, TraceError
-from d2trace.formats.base import THRESHOLD_NAME, Draft, Format, LoadOptions, Session, require_extra
+from d2trace.errors import InputError, TraceError, first_line
+from d2trace.formats.base import Draft, LoadOptions, Session
+from d2trace.formats.passes import CHANNELS_LAST, LOOP_OVER_IMAGES, TIES_BY_INDEX
 from d2trace.formats.torch.blank_paths import blank_paths
-from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, LOOP_OVER_IMAGES, TIES_BY_INDEX
+from d2trace.formats.torch.session import TorchFormat, session_for
 from d2trace.settings import ExportSettings
-from d2trace.signature import Signature
+from d2trace.signature import THRESHOLD_NAME, Signature
 
 
-class Aoti(Format):
+class Aoti(TorchFormat):
     name = "aoti"
     files = ("model.aoti.pt2",)
-    extra = "torch"
-    libraries = ("torch", "torchvision")
     precisions = ("fp32",)
-    devices = ("cpu",)
     passes = (CHANNELS_LAST, TIES_BY_INDEX, LOOP_OVER_IMAGES)
     is_compiled = True
     is_code = True
@@ -28,11 +25,10 @@ class Aoti(Format):
             raise InputError("aoti packages are compiled for the CPU only\n  Use --format onnx.")
 
     def save(self, draft: Draft, folder: Path) -> None:
-        import torch
-
-        from d2trace.torch_export.fake_kernels import COMPILER_RULES, direct_shape_rules
-        from d2trace.torch_export.program import to_program
+        from d2trace.capture.graph.program import to_program
+        from d2trace.capture.graph.shape_rules import COMPILER_RULES, direct_shape_rules
         from d2trace.tracing.quiet import quiet
+        from d2trace.tracing.torch_private import aoti_compile
 
         draft.passes.run("file", draft.graph)
         # A constant would be compiled in, so the threshold is a last input.
@@ -44,31 +40,32 @@ class Aoti(Format):
         options = {"aot_inductor.metadata": stored, "cpp.dynamic_threads": True}
         try:
             with direct_shape_rules(COMPILER_RULES), quiet():
-                torch._inductor.aoti_compile_and_package(
+                aoti_compile(
                     to_program(draft.graph, tuple(stored)),
                     package_path=str(folder / self.files[0]),
                     inductor_configs=options,
                 )
         except Exception as error:
             raise TraceError(
-                f"AOTInductor cannot compile this graph: {str(error).strip().splitlines()[0]}\n"
+                f"AOTInductor cannot compile this graph: {first_line(error)}\n"
                 "  --traceback shows torch's report. Use --format onnx, which needs no compiler."
             ) from error
         blank_paths(folder / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
-        require_extra(self.extra, *self.libraries)
+        self.require()
         import torch
-        import torch._inductor.codecache  # its loader uses this without importing it
-        import torchvision  # noqa: F401 (registers NMS and ROI operators)
+
+        # The loader uses the code cache without importing it.
+        from d2trace.tracing.torch_private import aoti_load, inductor_codecache  # noqa: F401
 
         if options.device != "cpu":
             raise InputError(f"an aoti package runs on the CPU, not {options.device}\n  Use cpu.")
         try:
-            compiled = torch._inductor.aoti_load_package(str(folder / self.files[0]))
+            compiled = aoti_load(str(folder / self.files[0]))
         except RuntimeError as error:
             raise InputError(
-                f"torch {torch.__version__} cannot open {folder}: {str(error).splitlines()[0]}\n"
+                f"torch {torch.__version__} cannot open {folder}: {first_line(error)}\n"
                 "  A package fits one release of torch and one kind of CPU: export again here."
             ) from error
 

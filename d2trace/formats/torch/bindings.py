@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
-from d2trace.torch_export.program import fake_mode_of, portable_meta
+from d2trace.capture.graph.program import fake_mode_of, portable_meta
+from d2trace.tracing.torch_private import pytree
 
 aten = torch.ops.aten
 

@@ -13,9 +13,10 @@ _SHORTEST = 8  # /usr tells nothing, and a few bytes could also occur among the 
 def blank_paths(package: Path) -> None:
     """The compiler writes them into its sources and its library, where no length may change."""
     import torch
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    folders = [cache_dir(), Path(torch.__file__).parents[1], sys.prefix, sys.base_prefix]
+    from d2trace.tracing.torch_private import inductor_cache_dir
+
+    folders = [inductor_cache_dir(), Path(torch.__file__).parents[1], sys.prefix, sys.base_prefix]
     folders += [Path.home(), Path.cwd(), Path(__file__).parents[3]]
     names = {os.fsencode(form(one)) for one in folders for form in (str, os.path.realpath)}
     longest_first = sorted((one for one in names if len(one) >= _SHORTEST), key=len, reverse=True)

@@ -3,40 +3,33 @@
 import io
 from pathlib import Path
 
-from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
-from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES, TIES_BY_INDEX
-from d2trace.passes.runner import Pass, for_cpu, lazily
+from d2trace.formats.base import Draft, LoadOptions, Session
+from d2trace.formats.passes.runner import for_cpu, passes_in
+from d2trace.formats.torch import cpu
+from d2trace.formats.torch.session import TorchFormat, session_for
 from d2trace.signature import Signature
 
-_CPU = "d2trace.formats.torch.cpu."
+_pass = passes_in(cpu.__name__)
 
 
-class GraphModule(Format):
+class GraphModule(TorchFormat):
     name = "graphmodule"
     files = ("model.pt2",)
-    extra = "torch"
-    libraries = ("torch", "torchvision")
-    precisions = ("fp32", "fp16", "bf16")
-    devices = ("cpu", "cuda")
     passes = (
-        CHANNELS_LAST,
-        TIES_BY_INDEX,
-        FOLLOW_INPUT_DEVICE,
-        LOOP_OVER_IMAGES,
-        Pass("winograd", "load", lazily(_CPU + "winograd"), for_cpu),
-        Pass("row_pooling", "load", lazily(_CPU + "row_pooling"), for_cpu),
-        Pass("fused_layers", "load", lazily(_CPU + "fused_layers"), for_cpu),
+        *TorchFormat.passes,
+        _pass("winograd", "load", for_cpu),
+        _pass("row_pooling", "load", for_cpu),
+        _pass("fused_layers", "load", for_cpu),
     )
     has_own_loader = True
 
     def save(self, draft: Draft, folder: Path) -> None:
         import torch
 
+        from d2trace.capture.graph.exporting import exporting
+        from d2trace.capture.graph.program import to_program
         from d2trace.formats.torch.bindings import bind_symbols
         from d2trace.formats.torch.cpu.at_load import useful_passes
-        from d2trace.torch_export.exporting import exporting
-        from d2trace.torch_export.program import to_program
 
         draft.passes.run("file", draft.graph)
         useful = useful_passes(draft.graph, draft.passes.names("graph"))
@@ -49,7 +42,7 @@ class GraphModule(Format):
         (folder / self.files[0]).write_bytes(archive.getbuffer())
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
-        require_extra(self.extra, *self.libraries)
+        self.require()
         from d2trace.formats.torch.loading import load_stock, load_tuned
 
         path = folder / self.files[0]

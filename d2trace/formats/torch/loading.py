@@ -12,11 +12,11 @@ import torch
 import torchvision  # noqa: F401 (registers NMS and ROI operators)
 from torch import fx, nn
 
-from d2trace.errors import InputError, tell
+from d2trace.errors import InputError, first_line, tell
 from d2trace.formats.base import LoadOptions
+from d2trace.formats.passes.runner import Pass
 from d2trace.formats.torch.no_code import MayBeCode, checked_copy
 from d2trace.formats.torch.quick_reader import read_quickly
-from d2trace.passes.runner import Pass
 
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
 _in_use: weakref.WeakValueDictionary[Hashable, nn.Module] = weakref.WeakValueDictionary()
@@ -37,7 +37,7 @@ def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.M
         try:
             graph = read_quickly(path)
         except LookupError:
-            from d2trace.torch_export.fake_kernels import direct_shape_rules
+            from d2trace.capture.graph.shape_rules import direct_shape_rules
 
             with direct_shape_rules():  # torch 2.8 needs them to read sizes
                 graph = _read(path, options.trust_code)
@@ -48,7 +48,7 @@ def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.M
         names = tuple(one.name for one in passes)
         return _shared((options.identity, options.trust_code, names), read_and_tune)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        cause = f"{type(error).__name__}: {first_line(error)}"
     module = load_stock(path, options)
     tell(
         f"d2trace's speed-ups do not fit torch {torch.__version__} ({cause}), so the stock graph "

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from d2trace.errors import TraceError
+from d2trace.errors import TraceError, first_line
 from d2trace.tracing.quiet import quiet
+from d2trace.tracing.torch_private import assert_
 
 aten = torch.ops.aten
 _SIZE_FUNCTIONS = {
     aten.sym_size.int: aten.size,
     aten.sym_numel.default: aten.numel,
-    aten._assert_scalar.default: torch._assert,
-    aten._assert_async.msg: torch._assert,  # TorchScript would drop it as having no effect
+    aten._assert_scalar.default: assert_,
+    aten._assert_async.msg: assert_,  # TorchScript would drop it as having no effect
     torch.sym_max: torch.ops.prim.max,
     torch.sym_min: torch.ops.prim.min,
     torch.sym_float: aten.Float,
@@ -54,7 +55,7 @@ def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
             return torch.jit.script(_scriptable(module, as_list=False))
         except (RuntimeError, torch.jit.frontend.FrontendError) as error:
             raise TraceError(
-                f"TorchScript cannot express this graph: {str(error).strip().splitlines()[0]}\n"
+                f"TorchScript cannot express this graph: {first_line(error)}\n"
                 "  Use --format graphmodule."
             ) from error
 

@@ -1,14 +1,32 @@
-"""What the two torch formats share."""
+"""What the torch formats share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.formats.base import THRESHOLD_NAME, LoadOptions, Session
-from d2trace.signature import Signature
+from d2trace.formats.base import Format, LoadOptions, Session, require_extra
+from d2trace.formats.passes import (
+    CHANNELS_LAST,
+    FOLLOW_INPUT_DEVICE,
+    LOOP_OVER_IMAGES,
+    TIES_BY_INDEX,
+)
+from d2trace.formats.passes.runner import Pass
+from d2trace.signature import THRESHOLD_NAME, Signature
+
+
+class TorchFormat(Format):
+    extra = "torch"
+    libraries = ("torch", "torchvision")
+    precisions: Sequence[str] = ("fp32", "fp16", "bf16")
+    passes: Sequence[Pass] = (CHANNELS_LAST, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
+
+    def require(self) -> None:
+        require_extra(self.extra, *self.libraries)
+        import torchvision  # noqa: F401 (registers NMS and ROI operators)
 
 
 def session_for(

@@ -3,20 +3,14 @@
 import warnings
 from pathlib import Path
 
-from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
-from d2trace.formats.torch.session import session_for
-from d2trace.passes import CHANNELS_LAST, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES, TIES_BY_INDEX
+from d2trace.formats.base import Draft, LoadOptions, Session
+from d2trace.formats.torch.session import TorchFormat, session_for
 from d2trace.signature import Signature
 
 
-class TorchScript(Format):
+class TorchScript(TorchFormat):
     name = "torchscript"
     files = ("model.ts",)
-    extra = "torch"
-    libraries = ("torch", "torchvision")
-    precisions = ("fp32", "fp16", "bf16")
-    devices = ("cpu", "cuda")
-    passes = (CHANNELS_LAST, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE, LOOP_OVER_IMAGES)
     is_code = True
 
     def save(self, draft: Draft, folder: Path) -> None:
@@ -26,9 +20,8 @@ class TorchScript(Format):
         save_script(script_graph(draft.graph), folder / self.files[0])
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:
-        require_extra(self.extra, *self.libraries)
+        self.require()
         import torch
-        import torchvision  # noqa: F401 (registers NMS and ROI operators)
 
         with warnings.catch_warnings(), open(folder / self.files[0], "rb") as file:
             warnings.simplefilter("ignore")

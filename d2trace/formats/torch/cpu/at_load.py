@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from torch import fx
 
-from d2trace.formats.torch.cpu import onednn, row_pooling
-from d2trace.passes import winograd
-from d2trace.passes.runner import Pass, PassRunner
+from d2trace.formats.passes import winograd
+from d2trace.formats.passes.runner import Pass, PassRunner
+from d2trace.formats.torch.cpu import row_pooling
 from d2trace.settings import ExportSettings
+from d2trace.tracing.torch_private import onednn
 
 _LEAST_VALUES = 500_000  # in the input of a layer that Winograd tiles speed up
 

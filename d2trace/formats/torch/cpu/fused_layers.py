@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from d2trace.formats.torch.cpu import onednn
-from d2trace.passes.channels_last import is_layer
-from d2trace.passes.editing import absorb_relu, aten, calls, constant, follower
+from d2trace.capture.graph.editing import absorb_relu, aten, calls, constant, follower
+from d2trace.capture.graph.program import arguments_of
+from d2trace.formats.passes.channels_last import is_layer
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.program import arguments_of
+from d2trace.tracing.torch_private import onednn
 
 _LEAST_LINEAR = 2**16  # weights; torch's own product starts up faster on fewer
 

@@ -11,7 +11,7 @@ import torchvision  # noqa: F401 (registers the operator)
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from d2trace.passes.editing import aten, calls, is_call
+from d2trace.capture.graph.editing import aten, calls, is_call
 from d2trace.settings import ExportSettings
 
 _STOCK = torch.ops.torchvision.roi_align.default

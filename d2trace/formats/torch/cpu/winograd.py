@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from d2trace.formats.torch.cpu import onednn
-from d2trace.passes import winograd
-from d2trace.passes.editing import absorb_relu
+from d2trace.capture.graph.editing import absorb_relu
+from d2trace.capture.graph.program import arguments_of
+from d2trace.formats.passes import winograd
 from d2trace.settings import ExportSettings
-from d2trace.torch_export.program import arguments_of
+from d2trace.tracing.torch_private import onednn
 
 _TILE, _SPAN = 4, 6  # tiles of 6 lose in the transforms what they gain in the products
 _POINTS = _SPAN**2
@@ -71,10 +71,8 @@ class WinogradConv(nn.Module):
         if (outside := count * height * width) < _PIECE * _TILE**2:
             result = F.conv2d(x, weight, bias, padding=1)
             return result.relu_() if relu else result
-        pixels, filters = (
-            x.permute(0, 2, 3, 1).contiguous().view(-1, channels),
-            self._filters(weight),
-        )
+        pixels = x.permute(0, 2, 3, 1).contiguous().view(-1, channels)
+        filters = self._filters(weight)
         # NumPy asks for huge pages, which makes first touching a large map five times as fast.
         result = torch.from_numpy(np.empty((outside + 1, made), np.float32))
         for read in _tiles(count, height, width).split(_PIECE):

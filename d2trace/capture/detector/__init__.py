@@ -1,0 +1,1 @@
+"""A whole detector as one graph: an image in, named tensors out."""

@@ -1,0 +1,115 @@
+"""Captures a whole detector as one graph of ATen operators."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2trace.capture.captured import Captured
+from d2trace.capture.detector.adapter import Adapter, Observed
+from d2trace.capture.own_code.discovery import Activity, own_functions
+from d2trace.capture.own_code.statefulness import check_forgetful
+from d2trace.capture.scope import trace_graph
+from d2trace.capture.threshold.constant import final_holders, limits_of
+from d2trace.capture.transformed import make_traceable
+from d2trace.capture.working_copy import working_copy
+from d2trace.errors import TraceError
+from d2trace.manifest import TensorSpec
+from d2trace.models.info import ModelInfo
+from d2trace.models.preprocess import eager_inputs
+from d2trace.models.scenes import drawn_scene
+from d2trace.settings import MAX_SIDE, ExportSettings
+from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS, Signature
+from d2trace.tracing.source import own_place
+
+_TRACED_SIZE = (34, 46)  # any will do: the model only ever sees symbols
+_PROBE_SIZES = ((96, 400), (400, 112), (96, 400))  # narrow images are quick
+_AXIS_LIMITS = {"height": (1, MAX_SIDE), "width": (1, MAX_SIDE), PROPOSALS: (0, 2**24)}
+
+
+def inputs_of(info: ModelInfo, settings: ExportSettings) -> Signature:
+    batch = [settings.batch] if settings.batch else []
+    shape: list[int | str] = [*batch, *(settings.static or ("height", "width"))]
+    specs = [TensorSpec(IMAGE, info.rule.pixel_type, [*shape, info.rule.channels], kind="image")]
+    if info.proposal_limit is not None:
+        specs.append(TensorSpec(PROPOSALS, "float32", [PROPOSALS, 4], kind="box"))
+    return Signature(tuple(specs))
+
+
+def capture(model: nn.Module, info: ModelInfo, settings: ExportSettings) -> Captured:
+    """Traces a copy of `model`."""
+    signature, own_code = inputs_of(info, settings), own_functions(model)
+    eager = _probe(model, info, settings, own_code) if own_code else Activity()
+
+    def attempt(adjustable: bool) -> tuple[Observed, Captured]:
+        copy = working_copy(model, settings.score_threshold, settings.features)
+        make_traceable(copy)
+        limits, adapter = limits_of(copy), Adapter(copy, info, settings, bool(own_code), adjustable)
+        traced = trace_graph(copy, adapter, *_examples(signature), settings, eager)
+        return adapter.observed(), replace(traced, limits=limits, own_code=bool(own_code))
+
+    fixed_by = info.threshold_copy
+    try:
+        observed, captured = attempt(adjustable=not fixed_by)
+    except TraceError as error:
+        # Compiled code raises where it needs a real float. If that was all, a second try passes.
+        if fixed_by or not (error.__cause__ and final_holders(model)):
+            raise
+        place = own_place(error.__cause__)
+        fixed_by = f"needs its score threshold as a plain number\n{place or ''}".rstrip()
+        observed, captured = attempt(adjustable=False)
+    if fixed_by := fixed_by or observed.threshold_use:
+        captured.notes.append(
+            "the score threshold is fixed in this file, and another one needs another export: "
+            f"the model {fixed_by}"
+        )
+    if own_code and (settings.batch or 1) > 1:
+        captured.notes.append(
+            "the model has code of its own, which may mix the images of a batch, so each image "
+            "goes through the graph on its own"
+        )
+    describe = partial(_describe, observed.per)
+    return replace(
+        captured, inputs=signature.inputs, describe=describe, threshold_fixed_by=fixed_by
+    )
+
+
+def _probe(
+    model: nn.Module, info: ModelInfo, settings: ExportSettings, own_code: list[Any]
+) -> Activity:
+    """An eager run, for what a trace cannot see."""
+
+    def make_inputs(seed: int) -> dict[str, Any]:
+        image = info.rule.at_depth(drawn_scene(*_PROBE_SIZES[seed], seed, info.rule.channels))
+        return eager_inputs(info, image, **inputs_of(info, settings).side_examples(image))
+
+    copy = working_copy(model, settings.score_threshold, settings.features)
+    return check_forgetful(copy, own_code, lambda seed: copy([make_inputs(seed)]))
+
+
+def _examples(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """A blank of each input, and its free axes."""
+    sizes = {"height": _TRACED_SIZE[0], "width": _TRACED_SIZE[1], PROPOSALS: 7}
+    examples, free_axes = {}, {}
+    for spec in signature.inputs:
+        shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+        examples[spec.name] = torch.zeros(shape, dtype=getattr(torch, spec.dtype))
+        free_axes[spec.name] = {
+            axis: (label, *_AXIS_LIMITS[label])
+            for axis, label in enumerate(spec.shape)
+            if isinstance(label, str)
+        }
+    return examples, free_axes
+
+
+def _describe(rows: dict[str, str], name: str, value: torch.Tensor) -> TensorSpec:
+    per, kind = KNOWN_OUTPUTS.get(name, (rows.get(name, "image"), "plain"))
+    free = [f"{name}_{axis}" for axis in range(value.ndim)]
+    if name == "masks" or kind == "label map":
+        free[-2:] = "height", "width"
+    if per != "image":
+        free[0] = f"{per}s"
+    shape = [size if isinstance(size, int) else label for size, label in zip(value.shape, free)]
+    return TensorSpec(name, str(value.dtype).removeprefix("torch."), shape, per, kind)

@@ -1,0 +1,1 @@
+"""The user's own inference code: finding it, tracing it soundly, and explaining what stops that."""

@@ -1,0 +1,1 @@
+"""One module as a graph: named tensors in, named tensors out."""

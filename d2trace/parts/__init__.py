@@ -1,1 +1,0 @@
-"""One module of a model as an artifact: named tensors in, named tensors out."""

@@ -1,0 +1,1 @@
+"""COCO's files: annotations in, results out."""

@@ -1,0 +1,1 @@
+"""Large images, a tile at a time."""

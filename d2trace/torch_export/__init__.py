@@ -1,1 +1,0 @@
-"""torch.export for sizes that have no example value."""

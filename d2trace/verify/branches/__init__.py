@@ -1,0 +1,1 @@
+"""Proof that each side of each branch on data was compared."""

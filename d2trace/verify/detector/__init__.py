@@ -1,0 +1,1 @@
+"""A whole detector as the subject of verification."""

@@ -1,0 +1,55 @@
+"""The user's model behind its own pre- and post-processing: what an export is compared with."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from d2trace.capture.own_code.noise import SEED
+from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
+from d2trace.models.preprocess import eager_inputs
+from d2trace.verify.detector.reading import read_result
+from d2trace.verify.detector.tie_breaking import leaning, settle
+from d2trace.verify.expected import Expected
+from d2trace.verify.judges.ties import Lean
+
+
+class Reference:
+    """Runs `model` as it is, one image at a time, outside every rewrite."""
+
+    def __init__(self, model: nn.Module, info: ModelInfo | None = None) -> None:
+        self.model, self.info = model, info or getattr(model, INFO_ATTRIBUTE)
+
+    def __call__(
+        self,
+        image: np.ndarray,
+        proposals: np.ndarray | None = None,
+        jitter: tuple[int, float] | None = None,
+    ) -> Expected:
+        """`jitter` is a seed and a size, in grey levels, of noise to add to the resized image;
+        or a `Lean`."""
+        inputs = self.prepare(image, proposals)
+        lean = jitter if isinstance(jitter, Lean) else None
+        if jitter is not None and lean is None:
+            noise = torch.rand(
+                inputs["image"].shape, generator=torch.Generator().manual_seed(jitter[0])
+            )
+            inputs["image"] = (
+                inputs["image"] + (2 * noise - 1) * jitter[1] * self.info.rule.grey_level
+            )
+        network_size = inputs["image"].shape[1:]
+        ties = leaning(lean, network_size) if lean else nullcontext()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), ties:
+            torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed
+            (result,) = self.model([inputs])
+        expected = read_result(result, image.shape[:2], self.info.labels)
+        expected.scale = network_size[0] / image.shape[0]
+        expected.network_pixels = network_size.numel()
+        if lean:
+            settle(expected, lean.found)
+        return expected
+
+    def prepare(self, image: np.ndarray, proposals: np.ndarray | None = None) -> dict[str, Any]:
+        return eager_inputs(self.info, image, proposals=proposals)

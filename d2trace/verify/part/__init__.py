@@ -1,0 +1,1 @@
+"""One module as the subject of verification."""

@@ -1,0 +1,1 @@
+"""Results that were recorded at export as the subject of verification."""

@@ -1,0 +1,1 @@
+"""What users call: each joins the packages below into one job."""

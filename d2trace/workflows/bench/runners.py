@@ -1,0 +1,45 @@
+"""The two contenders of every race: an artifact, and eager detectron2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def artifact(
+    path: str, threads: int, device: str = "cpu", stock: bool = False, trust_code: bool = False
+) -> Callable[[np.ndarray], int]:
+    """With `stock`, as its runtime alone would open it."""
+    from d2trace.runtime.predictor import Predictor
+    from d2trace.verify.routes import for_trials
+
+    predictor = for_trials(Predictor, stock)(
+        path, threads=threads, device=device, trust_code=trust_code
+    )
+
+    def detect(image: np.ndarray) -> int:
+        found = predictor(image, **predictor.signature.side_examples(image))
+        return len(found if found.masks is None else found.masks)
+
+    return detect
+
+
+def eager(
+    make_reference: Callable[[], Any], threads: int, device: str = "cpu"
+) -> Callable[[np.ndarray], int]:
+    import torch
+
+    from d2trace.capture.detector.outputs import instances_in
+    from d2trace.signature import drawn_proposals
+
+    torch.set_num_threads(threads)
+    reference = make_reference()
+    reference.model.to(device)
+
+    def detect(image: np.ndarray) -> int:
+        proposals = None if reference.info.proposal_limit is None else drawn_proposals(image)
+        with torch.no_grad():
+            found = instances_in(reference.model([reference.prepare(image, proposals)])[0])
+        return 0 if found is None else len(found.to("cpu"))
+
+    return detect

@@ -1,0 +1,136 @@
+"""Measures candidates against the budget, and picks the fastest that keeps it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from d2trace.errors import D2TraceError, InputError, VerificationError, tell
+from d2trace.models.shortcuts import Shortcuts
+from d2trace.workflows.processes import in_processes, results_of
+from d2trace.workflows.tuning.candidates import Candidate, CandidateRunner
+from d2trace.workflows.tuning.data import CONFIDENT, with_own_truth
+from d2trace.workflows.tuning.finals import time_in_turns
+from d2trace.workflows.tuning.losses import Losses, Yardstick, objection, worst_of
+from d2trace.workflows.tuning.report import Row
+
+_AS_TRAINED = Candidate(Shortcuts())
+
+
+class Selection:
+    """A candidate must keep the budget on the searched images, and then on the held-out ones.
+
+    One that fails to run is left out. `outputs` names all that the model gives.
+    """
+
+    def __init__(
+        self, runner: CandidateRunner, budget: float, labelled: bool, say: Callable[[str], None]
+    ) -> None:
+        self.runner, self.budget, self.say = runner, budget, say
+        self.rows: dict[Candidate, Row] = {}
+        data = runner.data
+        say(f"running the model as trained on {len(data.searched) + len(data.held_out)} images")
+        searched, held_out = (runner.run(_AS_TRAINED, kept) for kept in (False, True))
+        self.seconds, self.outputs = searched.seconds, {*searched.outputs, *held_out.outputs}
+        self.truth = "the annotations"
+        if not labelled:
+            data = with_own_truth(data, searched.results + held_out.results, runner.info.labels)
+            self.truth = f"the model's own detections with a score of {CONFIDENT} or more"
+            tell(f"without annotations, AP is against {self.truth}")
+        self.searched = Yardstick(data.truth, data.searched, searched.results)
+        self.held_out = Yardstick(data.truth, data.held_out, held_out.results)
+        if not (self.searched.has_objects and self.held_out.has_objects):
+            raise InputError(
+                f"too few of the images show anything, by {self.truth}\n"
+                "  Pass more images with objects in them."
+            )
+        as_trained = self.searched.worst(searched.results)
+        if as_trained.before <= budget:
+            raise InputError(
+                f"the model as trained has {as_trained.before:.1f} AP on these images, so it has "
+                "nothing to lose\n"
+                "  Check that the weights, the classes and the annotations belong together."
+            )
+
+    def screen(self, shortcuts: Shortcuts) -> bool:
+        row = self.rows.get(Candidate(shortcuts)) or self._judge(Candidate(shortcuts))
+        return not row.refusal
+
+    def boldest_confirmed(self) -> Shortcuts:
+        """Goes back over the steps that the search took, to one that the held-out images allow."""
+        for row in reversed(self.rows.values()):
+            if not row.refusal and self._on_held_out(row) is not None:
+                return row.candidate.shortcuts
+        return Shortcuts()
+
+    def try_exports(self, candidates: list[Candidate], is_due: Callable[[int], bool]) -> bool:
+        """Whether each was still due, by its place in the list, when its turn came."""
+
+        def attempt(number: int) -> bool:
+            if due := is_due(number):
+                self.say(f"exporting {candidates[number]}")
+                # With no rival it is verified at once, which saves exporting it again.
+                self.runner.exported(candidates[number], len(candidates) == 1)
+            return due
+
+        outcomes = in_processes(attempt, range(len(candidates)), self.runner.threads)
+        exported = []
+        for candidate, outcome in zip(candidates, outcomes):
+            if isinstance(outcome, D2TraceError):
+                self._leave_out(self.rows.setdefault(candidate, Row(candidate)), outcome)
+            elif outcome and (row := self._judge(candidate)).loss:
+                exported.append(row)
+        if exported:
+            time_in_turns(exported, self.runner, self.say)
+        return False not in outcomes
+
+    def winner(self, exact: list[Candidate]) -> tuple[Row, Losses]:
+        """With its losses on the held-out images. The `exact` ones are the last resort."""
+        while True:
+            finals = [row for row in self.rows.values() if row.candidate.format]
+            for row in sorted(finals, key=lambda row: -row.speed):
+                if not row.refusal and self._verifies(row) and (losses := self._on_held_out(row)):
+                    return row, losses
+            if not (untried := [one for one in exact if one not in self.rows]):
+                causes = "".join(f"\n  {row.candidate}: {row.refusal}" for row in finals)
+                raise VerificationError(
+                    f"not even the exact model could be exported and verified{causes}\n"
+                    "  `d2trace trace` with the same options explains why."
+                )
+            self.try_exports(untried[:1], lambda _number: True)
+
+    def _judge(self, candidate: Candidate) -> Row:
+        row = self.rows[candidate] = Row(candidate)
+        try:
+            run = self.runner.run(candidate.measured_as)
+        except D2TraceError as error:
+            self._leave_out(row, error)
+            return row
+        losses = self.searched.losses(run.results)
+        row.loss, row.speed = worst_of(losses), self.seconds / run.seconds
+        row.refusal = "" if candidate.is_exact else objection(losses, self.budget, with_margin=True)
+        self.say(f"{candidate}: {f'{row.speed:.1f}x, ' * (not candidate.format)}{row.outcome}")
+        return row
+
+    def _on_held_out(self, row: Row) -> Losses | None:
+        """None if it is refused. That the exact model is exact, its verification shows."""
+        try:
+            losses = self.held_out.losses(self.runner.run(row.candidate, held_out=True).results)
+        except D2TraceError as error:
+            self._leave_out(row, error)
+            return None
+        if row.candidate.is_exact or not (why := objection(losses, self.budget, with_margin=False)):
+            return losses
+        row.refusal = f"on the held-out images, {why}"
+        self.say(f"{row.candidate}: {row.refusal}")
+        return None
+
+    def _verifies(self, row: Row) -> bool:
+        self.say(f"verifying {row.candidate}")
+        try:
+            results_of(partial(self.runner.exported, verify=True), [row.candidate], 1)
+        except D2TraceError as error:
+            self._leave_out(row, error)
+        return not row.refusal
+
+    def _leave_out(self, row: Row, error: D2TraceError) -> None:
+        row.refusal = str(error).partition("\n")[0] or "it failed"
+        tell(f"{row.candidate} is left out: {row.refusal}")
