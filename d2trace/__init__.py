@@ -33,10 +33,13 @@ if TYPE_CHECKING:
     from d2trace.tracing.probes import assert_fx_safe as assert_fx_safe
     from d2trace.tracing.probes import is_fx_tracing as is_fx_tracing
     from d2trace.workflows.bench.run import benchmark as benchmark
+    from d2trace.workflows.convert import convert as convert
+    from d2trace.workflows.default_predictor.predictor import DefaultPredictor as DefaultPredictor
     from d2trace.workflows.evaluate import evaluate as evaluate
     from d2trace.workflows.export import export as export
     from d2trace.workflows.export import trace as trace
     from d2trace.workflows.inspection.run import inspect_model as inspect_model
+    from d2trace.workflows.load_module import load_module as load_module
     from d2trace.workflows.save_part import save_part as save_part
     from d2trace.workflows.training.hook import ExportHook as ExportHook
     from d2trace.workflows.training.qat import prepare_qat as prepare_qat

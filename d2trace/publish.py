@@ -83,15 +83,15 @@ def staged(output: str | os.PathLike[str], names: Iterable[str] = ()) -> Iterato
             place = next(path for path in (target, *target.parents) if os.path.lexists(path))
             if not place.is_dir():
                 raise InputError(f"{place} is not a folder\n  Choose another output folder.")
-            with _locked(target.parent):
+            with locked(target.parent):
                 _roll_back(target)
                 _replaceable(target, names)
             _sweep(place)
             _sweep(target.parent)
-            with _locked(place):  # Keeps a sweep away until the new folder has its own lock.
+            with locked(place):  # Keeps a sweep away until the new folder has its own lock.
                 staging = _scratch_name(place)
                 staging.mkdir()
-                cleanup.enter_context(_locked(staging))
+                cleanup.enter_context(locked(staging))
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
         except OSError as error:
             raise _unwritable(target, error) from error
@@ -115,7 +115,7 @@ def _publish(staging: Path, target: Path) -> None:
     for path in (*staging.iterdir(), staging):
         _flush(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(target.parent):
+    with locked(target.parent):
         if not target.exists():
             staging.rename(target)
         else:
@@ -203,7 +203,7 @@ def _replace_in_place(staging: Path, target: Path, earlier: set[str]) -> None:
     backup = _scratch_name(target)
     backup.mkdir()
     try:
-        with _locked(backup):
+        with locked(backup):
             for name in earlier:
                 _duplicate(target / name, backup / name)
             (backup / _INCOMING).write_text(json.dumps(names), encoding="utf-8")
@@ -261,15 +261,15 @@ def _scratch_name(place: Path) -> Path:
 
 def _sweep(place: Path) -> None:
     """Delete staging folders whose process has died, and so holds their lock no longer."""
-    with _locked(place, wait=False) as alone:
+    with locked(place, wait=False) as alone:
         for folder in place.glob(f"{_SCRATCH}*") if alone else ():
-            with _locked(folder, wait=False) as abandoned:
+            with locked(folder, wait=False) as abandoned:
                 if abandoned:
                     shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
     """Lock a folder against other exports. Yields False if it is taken or cannot be locked."""
     with ExitStack() as stack:
         held = False

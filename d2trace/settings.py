@@ -44,31 +44,40 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphOptions:
+class TuningOptions:
+    """What every way to a graph takes."""
+
+    score_threshold: float | None = None
+    skip_passes: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "skip_passes", tuple(self.skip_passes))
+        if self.score_threshold is not None and not 0 <= self.score_threshold <= 1:
+            raise InputError(f"the score threshold must be from 0 to 1, not {self.score_threshold}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(TuningOptions):
     """What decides the graph. A field is a keyword of `d2trace.trace` and of `d2trace.export`."""
 
     paste_masks: bool = False
     features: bool = False
     batch: int | None = None
     static: tuple[int, int] | None = None
-    score_threshold: float | None = None
-    skip_passes: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "skip_passes", tuple(self.skip_passes))
+        super().__post_init__()
         if self.batch is not None and self.batch < 1:
             raise InputError(f"the batch size must be 1 or more, not {self.batch}")
         if self.static and not (
             len(self.static) == 2 and all(0 < side <= MAX_SIDE for side in self.static)
         ):
             raise InputError(f"a static size is a height and a width from 1 to {MAX_SIDE}")
-        if self.score_threshold is not None and not 0 <= self.score_threshold <= 1:
-            raise InputError(f"the score threshold must be from 0 to 1, not {self.score_threshold}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(GraphOptions):
-    """What decides the file. A field is a keyword of `d2trace.export`."""
+class FileOptions(TuningOptions):
+    """What decides the file. A field is a keyword of `d2trace.convert` and of `d2trace.export`."""
 
     format: str = "graphmodule"
     precision: str = "fp32"
@@ -87,10 +96,16 @@ class ExportOptions(GraphOptions):
             raise InputError(f"unknown target {self.target!r}\n  Choose cpu or gpu.")
         if self.calibrate is not None and self.precision not in _CALIBRATED:
             raise InputError(_INT8_NEEDS)
-        if self.precision == "mixed" and not self.tuned_for_cpu:
-            raise InputError("mixed precision is for CPUs and free sizes\n  Use --precision int8.")
         if self.max_loss is not None and not self.max_loss >= 0:
             raise InputError(f"the largest loss must be 0 or more, not {self.max_loss}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(FileOptions, GraphOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision == "mixed" and not self.tuned_for_cpu:
+            raise InputError("mixed precision is for CPUs and free sizes\n  Use --precision int8.")
 
     @property
     def padded(self) -> bool:

@@ -23,9 +23,9 @@ import benchmark_rivals as rivals  # noqa: E402
 from PIL import Image  # noqa: E402
 
 import d2trace  # noqa: E402
-from d2trace.cli.console import Progress  # noqa: E402
 from d2trace.formats import FORMATS  # noqa: E402
 from d2trace.models.scenes import drawn_scene  # noqa: E402
+from d2trace.progress import Progress  # noqa: E402
 from d2trace.workflows.bench import runners  # noqa: E402
 from d2trace.workflows.bench.timing import Contender, Result, race, table  # noqa: E402
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from d2trace.capture.captured import Captured
 from d2trace.capture.graph.exporting import export_graph
+from d2trace.capture.module.boundaries import calls_noted
 from d2trace.capture.own_code.branches.convert import converted, modules_near
 from d2trace.capture.own_code.branches.plan import Plan
 from d2trace.capture.own_code.branches.writes import isolate_writes
@@ -111,6 +112,7 @@ class _Tracer:
             converted(self.modules, self.numbers, self.plan.statements()),
             rewrites_applied(self.model, self.skip, hidden_by_patches(self.model)) as used,
             overrides_applied() as overridden,
+            calls_noted(self.adapter) as calls,
             _inside_export(self.adapter, around_the_call()) if helped else nullcontext(),
         ):
             findings.on_call = partial(self._convert_when_called, stack)
@@ -121,7 +123,7 @@ class _Tracer:
         findings.refuse_lost_branches()
         _refuse_texts(findings)
         roundings = {str(result.node.expr): place for result, place in findings.roundings}
-        graph.meta.update(helped=helped, roundings=roundings)
+        graph.meta.update(helped=helped, roundings=roundings, calls=calls)
         rewrites = {one.name for one in overridden} | {one.name for one in used if not one.tuning}
         tunings = {entry.tuning for entry in used if entry.tuning}
         branches = sorted(findings.branches.values(), key=lambda one: (one["file"], one["test"]))

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from detectron2.modeling.poolers import ROIPooler
 from torch import fx, nn
 from torch.nn.utils import prune
 
+from d2trace.capture.module.retracing import show_to_the_tracer, undo_tuning
 from d2trace.capture.quantized.simulate import simulate_in_float
+from d2trace.models.structures import ROIPooler
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.trace import symbolic_trace
 from d2trace.tracing import nodes
@@ -23,6 +24,7 @@ from d2trace.tracing.torch_private import assert_, patches
 def make_traceable(model: nn.Module) -> None:
     """Changes `model`, which must be a private copy."""
     simulate_in_float(model)
+    undo_tuning(model)
     for path, module in list(model.named_modules(remove_duplicate=False)):
         for hook in list(module._forward_pre_hooks.values()):
             if isinstance(hook, prune.BasePruningMethod):  # a stored weight can be tuned
@@ -39,6 +41,7 @@ def make_traceable(model: nn.Module) -> None:
                 elif node.op == "call_function":
                     node.target = _under_capture(node.target)
             module.recompile()
+    show_to_the_tracer(model)
 
 
 def _is_unedited_pooler(module: nn.Module) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from d2trace.capture.module.retracing import make_plain
 from d2trace.capture.quantized.observers import freeze_scales
 from d2trace.capture.threshold.constant import final_holders
 from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.info import ModelInfo
+from d2trace.models.structures import HAS_DETECTRON2
 
 NOTES_ATTRIBUTE = "d2trace_repairs"
 _LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -21,11 +23,10 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
 
     Each other way in which it differs from `model` has a note in its `d2trace_repairs`.
     """
-    from d2trace.models.repairs import make_runnable
-
     model = cpu_copy(unwrapped(model))
     model.eval().requires_grad_(False)
-    notes = [*make_runnable(model), *freeze_scales(model)]
+    make_plain(model)
+    notes = [*_repairs(model), *freeze_scales(model)]
     if any(tensor.dtype in _LOW_PRECISION for tensor in model.parameters()):
         model.float()
         notes.append(
@@ -50,6 +51,14 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
             )
         model.roi_heads.register_forward_hook(_describe_detections)
     return model
+
+
+def _repairs(model: nn.Module) -> list[str]:
+    if not HAS_DETECTRON2:
+        return []
+    from d2trace.models.repairs import make_runnable
+
+    return list(make_runnable(model))
 
 
 def with_repairs(info: ModelInfo, copy: nn.Module) -> ModelInfo:

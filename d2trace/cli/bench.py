@@ -2,10 +2,10 @@
 
 import argparse
 
-from d2trace.cli.console import Progress
 from d2trace.cli.model_options import add_model_arguments, add_pixel_range, artifacts_named
 from d2trace.cli.values import keywords
 from d2trace.errors import D2TraceError
+from d2trace.progress import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,22 +1,11 @@
-"""What people see on the console: progress lines and sizes, without libraries' false alarms."""
+"""What people see on the console: notes and sizes, without libraries' false alarms."""
 
 import io
 import logging
 import sys
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-
-class Progress:
-    """Prints each stage to stderr, with the time since the start."""
-
-    def __init__(self) -> None:
-        self._started = time.monotonic()
-
-    def __call__(self, stage: str) -> None:
-        print(f"[{time.monotonic() - self._started:4.0f} s] {stage}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from d2trace.errors import D2TraceError
 COMMANDS = {
     "trace": "export a detectron2 model, and verify the export",
     "export": "the same as trace",
+    "convert": "turn a GraphModule artifact into another format or precision",
     "predict": "run an artifact on images and videos",
     "verify": "compare an artifact with eager detectron2",
     "eval": "measure COCO AP of artifacts",

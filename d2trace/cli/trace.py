@@ -2,19 +2,18 @@
 
 import argparse
 import gc
-import shlex
 import time
 from collections.abc import Collection
-from pathlib import Path
 
 from d2trace.cli import values
-from d2trace.cli.console import Progress, size_in_words
+from d2trace.cli.artifacts import add_check_options, add_speed_options, next_step, print_summary
+from d2trace.cli.console import size_in_words
 from d2trace.cli.model_options import add_model_arguments, add_sample_images, model_keywords
 from d2trace.errors import InputError
-from d2trace.formats import FORMATS, get_format, optional_passes
-from d2trace.manifest import RECORD_NAME
+from d2trace.formats import FORMATS
 from d2trace.models.zoo import require_detectron2
-from d2trace.settings import PRECISIONS, ModelOptions, pick
+from d2trace.progress import Progress
+from d2trace.settings import ModelOptions, pick
 
 _FOR_PICKLES = ("config", "output", "part", "sample_images", "pixel_range", "export_method")
 _FOR_ARTIFACTS = ("score_threshold", "target", "skip_passes", "verify")
@@ -33,20 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--part", metavar="PATH", help="one module, such as backbone, as a trainable pickle")
     add("--standalone", action="store_true", help="the part as an artifact, as with --format")
 
-    add = parser.add_argument_group("speed").add_argument
-    add("--precision", default="fp32", choices=PRECISIONS, help="default: fp32")
-    add("--calibrate", metavar="FOLDER", help="typical images, for int8")
-    add("--target", default="cpu", choices=("cpu", "gpu"), help="gpu leaves out CPU-only tuning")
-    add(
-        "--skip-pass",
-        dest="skip_passes",
-        action="append",
-        default=[],
-        choices=optional_passes(),
-        metavar="PASS",
-        help="switch off one of: %(choices)s; may be repeated",
-    )
-
+    add_speed_options(parser)
     add = (group := parser.add_argument_group("verification")).add_argument
     add_sample_images(group)
     add(
@@ -54,13 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="store those images in the artifact, for `verify --recorded`",
     )
-    add(
-        "--no-verify",
-        dest="verify",
-        action="store_false",
-        help="publish it unchecked; the manifest says so",
-    )
-    add("--max-loss", type=float, metavar="L", help="for precisions below fp32 (default: 0.15)")
+    add_check_options(group)
     add("--run-eval", action="store_true", help="then measure AP on the config's test set")
     add("--export-method", metavar="METHOD", help="accepted from export_model.py; has no effect")
 
@@ -84,7 +64,6 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--standalone is for a part\n  Add --part PATH, or leave it out.")
     args.format = args.format or "graphmodule"
 
-    from d2trace.verify.report import describe
     from d2trace.workflows.export import export
 
     test_set = None
@@ -94,29 +73,14 @@ def run(args: argparse.Namespace) -> int:
         test_set = test_set_of(args.config, pick(ModelOptions, args))
     options = values.keywords(args, "config", "standalone", "run_eval", "export_method")
     manifest = export(args.config, progress=progress, **options)
-    files = [Path(args.output, name) for name in manifest.checksums if name != RECORD_NAME]
-    size = size_in_words(sum(file.stat().st_size for file in files))
-    weights = ", RANDOM weights" if manifest.source.get("random_weights") else ""
-    main_file = Path(args.output, get_format(args.format).files[0])
-    print(f"wrote {main_file} ({size}{weights}) in {time.monotonic() - started:.0f} s")
-    print(describe(manifest.verification, told=manifest.notes))
+    print_summary(manifest, args.output, started)
     if test_set is not None:
         from d2trace.evaluation.coco_ap import format_scores
         from d2trace.workflows.evaluate import evaluate
 
         scores = evaluate(args.output, *test_set, pixel_range=args.pixel_range, trust_code=True)
         print(format_scores(scores))
-    is_code = get_format(args.format).is_code
-    if manifest.part is not None:
-        arguments = ", ".join(manifest.part["arguments"])
-        keyword = ", trust_code=True" * is_code
-        print(f"next, in Python: d2trace.load({args.output!r}{keyword})({arguments})")
-        return 0
-    image = args.sample_images[0] if args.sample_images else "IMAGE"
-    words = ["d2trace", "predict", args.output, image, "--draw", "pictures"]
-    if args.pixel_range:
-        words.append("--pixel-range={:g},{:g}".format(*args.pixel_range))
-    print("next:", shlex.join(words + ["--trust-code"] * is_code))
+    print(next_step(manifest, args))
     return 0
 
 

@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from d2trace.cli.console import Progress
 from d2trace.cli.model_options import add_model_arguments, add_pixel_range
 from d2trace.cli.values import integers, keywords
 from d2trace.formats import FORMATS, get_format
 from d2trace.models.zoo import require_detectron2
+from d2trace.progress import Progress
 from d2trace.settings import PRECISIONS
 
 

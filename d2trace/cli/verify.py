@@ -2,9 +2,9 @@
 
 import argparse
 
-from d2trace.cli.console import Progress
 from d2trace.cli.model_options import add_model_arguments, add_sample_images
 from d2trace.cli.values import keywords
+from d2trace.progress import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+Tensor = Any  # or an array, where torch is not installed
 
 
 class Members(dict[str, Any]):
@@ -44,6 +43,8 @@ class Rows:
 
     @staticmethod
     def cat(parts: Sequence["Rows"]) -> "Rows":
+        import torch
+
         names = parts[0]._tensors
         return Rows({name: torch.cat([part._tensors[name] for part in parts]) for name in names})
 
@@ -66,7 +67,7 @@ def rebuild(
     """Members numbered from 0 become a tuple, and `named` is given any others."""
 
     def structure(group: Any) -> Any:
-        if isinstance(group, Tensor):
+        if not isinstance(group, dict):
             return group
         numbers = [str(number) for number in range(len(grouped(group)))]
         if set(numbers) != set(grouped(group)):

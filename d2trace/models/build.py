@@ -145,6 +145,12 @@ def build(config: Any, options: ModelOptions) -> "nn.Module":
     return model.cpu().eval()
 
 
+@_working_folder_kept()
+def blank_model(config: Any) -> "nn.Module":
+    """As its constructors leave it."""
+    return _instantiate(_load(config, ModelOptions()))[0]
+
+
 def _load(config: Any, options: ModelOptions) -> "LoadedConfig":
     for name in listed(options.imports):
         make_findable(name)  # the project may bring its own detectron2

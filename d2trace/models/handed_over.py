@@ -90,6 +90,8 @@ def _of_predictor(
     """A DefaultPredictor makes one pass, whatever its config says."""
     from d2trace.models.config.own_loaders import rule_of_predictor
 
+    if type(predictor).__call__.__module__.startswith("d2trace."):  # our drop-in
+        predictor = predictor.eager
     rule_of_predictor(predictor, InputRule())  # says so if it is something else
     cfg = predictor.cfg if config is None else config
     from_zoo = not cfg.MODEL.WEIGHTS or cfg.MODEL.WEIGHTS.endswith(".pkl")  # training saves .pth

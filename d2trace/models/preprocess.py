@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.data import detection_utils
-from detectron2.data import transforms as T
-from detectron2.structures import BoxMode
 
 from d2trace.errors import InputError
 from d2trace.models.info import InputRule, ModelInfo
@@ -22,6 +19,9 @@ def eager_inputs(
 
     `image` is H x W x C, and RGB if C is 3. `proposals` are XYXY boxes in its pixels.
     """
+    from detectron2.data import detection_utils
+    from detectron2.structures import BoxMode
+
     rule = info.rule
     if image.ndim != 3 or image.shape[2] != rule.channels:
         raise InputError(
@@ -47,7 +47,9 @@ def eager_inputs(
     return inputs
 
 
-def _resize_of(rule: InputRule, pixels: np.ndarray) -> T.Transform:
+def _resize_of(rule: InputRule, pixels: np.ndarray) -> Any:
+    from detectron2.data import transforms as T
+
     if rule.fixed_size:
         return T.Resize(rule.fixed_size).get_transform(pixels)
     transform = T.ResizeShortestEdge([rule.min_size] * 2, rule.max_size).get_transform(pixels)

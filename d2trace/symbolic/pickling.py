@@ -25,8 +25,9 @@ class SavedGraph:
         self.rows = to_rows(graph)
         self.operators = {}
         for index, row in enumerate(self.rows):
-            if isinstance(row.target, OpOverload | OpOverloadPacket):
-                self.operators[index] = str(row.target)
+            is_higher = getattr(row.target, "namespace", None) == "higher_order"
+            if is_higher or isinstance(row.target, OpOverload | OpOverloadPacket):
+                self.operators[index] = "higher_order." * is_higher + str(row.target)
                 self.rows[index] = row._replace(target=None)
         self.trees = None
         if (info := getattr(graph._codegen, "pytree_info", None)) is not None:
@@ -37,6 +38,8 @@ class SavedGraph:
         for index, name in self.operators.items():
             if name.startswith("quantized_decomposed."):  # Importing this defines them.
                 from d2trace.tracing.torch_private import decomposed_quantization  # noqa: F401
+            if name.startswith("torchvision."):
+                import torchvision  # noqa: F401
             rows[index] = rows[index]._replace(target=attrgetter(name)(torch.ops))
         graph = from_rows(rows)
         if self.trees is not None:

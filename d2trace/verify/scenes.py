@@ -1,6 +1,7 @@
 """The images that verification uses: the user's samples, and sizes that no trace has seen."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,8 @@ def _variant(image: np.ndarray, number: int) -> np.ndarray:
 
 def photo() -> np.ndarray | None:
     """A portrait that comes with matplotlib, which detectron2 depends on."""
+    if find_spec("matplotlib") is None:
+        return None
     import matplotlib
 
     path = Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")

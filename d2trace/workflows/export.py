@@ -11,6 +11,9 @@ from torch import fx, nn
 
 from d2trace.capture.detector.capture import capture, inputs_of
 from d2trace.capture.graph.exporting import require_capture_support
+from d2trace.capture.module.boundaries import stages_of
+from d2trace.capture.module.nesting import detector_module
+from d2trace.capture.module.retracing import loaded_in
 from d2trace.capture.threshold.setting import resolve_at
 from d2trace.errors import InputError, tell
 from d2trace.formats import check_pass_names, format_for
@@ -56,8 +59,8 @@ def trace(request: TraceRequest) -> fx.GraphModule:
     """The whole detector as one GraphModule: an RGB image in, a dict of tensors out.
 
     `model` is a config, a DefaultPredictor or a live model, which is left as it was. A live model
-    that `build_model` did not make also needs its `config`. The graph is not verified; `export`
-    does that.
+    that `build_model` did not make also needs its `config`. The module is of the kind that
+    `load_module` gives. It is not verified; `export` does that.
     """
     require_capture_support()
     settings, options = pick(ExportSettings, request), pick(ModelOptions, request)
@@ -67,7 +70,8 @@ def trace(request: TraceRequest) -> fx.GraphModule:
         captured = capture(model, info, settings)
         tune(captured, PassRunner((*PORTABLE, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE), settings))
     tell(*info.notes, *captured.notes, *unchecked(captured.branches))
-    return captured.graph
+    manifest = pipeline.manifest_of(captured, info, settings)
+    return detector_module(captured.graph, stages_of(captured.graph), manifest)
 
 
 @takes(ExportRequest)
@@ -111,6 +115,11 @@ def _subject(
 ) -> pipeline.Subject:
     if request.example_inputs is not None:
         return Part.with_example(request.model, request.example_inputs, settings)
+    if loaded_in(request.model) and request.config is None:
+        raise InputError(
+            "this is or holds a module that d2trace has captured already\n"
+            "  Pass it to d2trace.convert, or give example_inputs."
+        )
     if not isinstance(request.model, nn.Module):
         say("building the model")
     options, part = pick(ModelOptions, request), request.part

@@ -90,7 +90,7 @@ def _write(
     if say:
         tell(*captured.notes)
         say(f"saving as {settings.format}")
-    manifest = _manifest_of(captured, subject.info, settings)
+    manifest = manifest_of(captured, subject.info, settings)
     calibration = None if settings.calibrate is None else subject.calibration
     draft = Draft(captured.graph, captured.signature, subject.info.labels, passes, calibration)
     format_for(settings).save(draft, folder)
@@ -100,7 +100,7 @@ def _write(
     return manifest
 
 
-def _manifest_of(captured: Captured, info: ModelInfo, settings: ExportSettings) -> Manifest:
+def manifest_of(captured: Captured, info: ModelInfo, settings: ExportSettings) -> Manifest:
     return Manifest(
         settings.format,
         list(captured.inputs),
@@ -120,7 +120,7 @@ def _manifest_of(captured: Captured, info: ModelInfo, settings: ExportSettings) 
         },
         versions=_library_versions(settings.format),
         rewrites=captured.rewrites,
-        notes=[*info.notes, *info.reference_notes, *captured.notes],
+        notes=[*dict.fromkeys([*info.notes, *info.reference_notes, *captured.notes])],
         branches=captured.branches,
         part=captured.part,
     )

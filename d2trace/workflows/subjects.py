@@ -21,6 +21,7 @@ from d2trace.manifest import Manifest
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.settings import ExportOptions, ExportSettings
+from d2trace.signature import Signature
 from d2trace.symbolic.swap import find_part
 from d2trace.verify.branches.account import assumptions
 from d2trace.verify.cases import Mismatch
@@ -28,7 +29,8 @@ from d2trace.verify.detector.reference import Reference
 from d2trace.verify.detector.stages import failing_stage
 from d2trace.verify.detector.suite import DetectorSuite
 from d2trace.verify.detector.unusual import range_examples
-from d2trace.verify.part.calls import recorded_calls, varied_calls
+from d2trace.verify.part.calls import recorded_calls
+from d2trace.verify.part.examples import varied_calls
 from d2trace.verify.part.suite import PartSuite
 from d2trace.verify.recorded.recording import record
 from d2trace.verify.routes import Route
@@ -42,25 +44,23 @@ _INT8_SIMULATED = (
 )
 
 
-class WholeModel(Subject):
-    """With `record_samples`, the record holds the user's pictures."""
+class Detector(Subject):
+    """What is verified on images. `recorded` are the user's pictures that its record holds."""
 
     name = ""
 
     def __init__(
         self,
         model: nn.Module,
-        info: ModelInfo,
+        reference: Reference,
+        inputs: Signature,
         settings: ExportSettings,
         sample_images: Sequence[Any],
-        record_samples: bool,
+        record_samples: bool = False,
     ) -> None:
-        settings = settings.for_model(is_quantized(model))
+        self.model, self.reference, self.info = model, reference, (info := reference.info)
         if settings.precision not in format_for(settings).precisions:
-            info = replace(info, notes=(*info.notes, _INT8_SIMULATED))
-        copy = working_copy(model, settings.score_threshold, settings.features)
-        self.model, self.info = model, with_repairs(info, copy)
-        self.reference, inputs = Reference(copy, self.info), inputs_of(info, settings)
+            self.info = replace(info, notes=(*info.notes, _INT8_SIMULATED))
         self.samples = read_samples(sample_images, info.rule, settings.pixel_range)
         self.recorded = dict(self.samples) if record_samples else {}
         if settings.calibrate is not None:
@@ -69,15 +69,25 @@ class WholeModel(Subject):
         examples = partial(range_examples, self.samples, info, inputs, settings)
         self.settings = replace(settings, examples=examples)
 
-    def capture(self, model: nn.Module, settings: ExportSettings) -> Captured:
-        return capture(model, self.info, settings)
-
     def suite(self, manifest: Manifest) -> DetectorSuite:
         return DetectorSuite(manifest, self.reference, self.samples)
 
     def record(self, manifest: Manifest, route: Route, folder: Path, say: Say) -> list[str]:
         say("recording results for `verify --recorded`")
         return record(self.reference, manifest, route, self.recorded, folder)
+
+
+class WholeModel(Detector):
+    def __init__(
+        self, model: nn.Module, info: ModelInfo, settings: ExportSettings, *samples: Any
+    ) -> None:
+        settings = settings.for_model(is_quantized(model))
+        copy = working_copy(model, settings.score_threshold, settings.features)
+        reference = Reference(copy, with_repairs(info, copy))
+        super().__init__(model, reference, inputs_of(info, settings), settings, *samples)
+
+    def capture(self, model: nn.Module, settings: ExportSettings) -> Captured:
+        return capture(model, self.info, settings)
 
     def explained(self, mismatch: Mismatch, manifest: Manifest, say: Say) -> Exception:
         if manifest.precision != "fp32":
@@ -130,7 +140,10 @@ class Part(Subject):
         check_settable(module, settings.score_threshold)
         info = ModelInfo(InputRule(), source={"live": True, "state_sha256": state_digest(module)})
         copy = working_copy(module, settings.score_threshold, False)
-        return cls(copy, None, with_repairs(info, copy), settings, *varied_calls(copy, example))
+        calls, untried, notes = varied_calls(copy, example)
+        return cls(
+            copy, None, replace(with_repairs(info, copy), notes=notes), settings, calls, untried
+        )
 
     def capture(self, model: nn.Module, settings: ExportSettings) -> Captured:
         captured = capture_part(model, self.calls, settings)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import d2trace
+from d2trace.capture.detector.capture import capture
 from d2trace.capture.graph.shape_rules import COMPILER_RULES
 from d2trace.cli.main import main
 from d2trace.formats.onnx.providers import CPU, check_in_use, providers_for
@@ -22,6 +23,7 @@ from d2trace.models.scenes import resized
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.publish import checksums
 from d2trace.runtime.images.reading import read_image
+from d2trace.settings import ExportSettings
 from d2trace.tracing.precision import _switches, _without_tf32
 from d2trace.verify.judges.overlaps import box_iou
 from tests.families import build
@@ -96,7 +98,8 @@ def test_other_families_are_static_too(family, tmp_path):
 
 
 def test_users_code_sees_no_padding_and_the_user_is_told(caplog):
-    assert varying_nodes(d2trace.trace(toy(), static=(40, 40)))
+    d2trace.trace(model := toy(), static=(40, 40))
+    assert varying_nodes(capture(model, model.d2trace_info, ExportSettings(static=(40, 40))).graph)
     assert "as the model has code of its own" in caplog.text
 
 

@@ -7,8 +7,10 @@ import pytest
 from PIL import Image
 
 import d2trace
+from d2trace.capture.detector.capture import capture
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import DEMO_IMAGE
+from d2trace.settings import ExportSettings
 from tests.families import build
 from tests.parity import as_predictor, assert_same, discs
 
@@ -19,8 +21,9 @@ def demo():
 
 
 def test_the_plain_graph_survives_pickling(demo):
-    assert not (graph := d2trace.trace(demo)).meta["helped"]  # that is for users' own code
-    predict = as_predictor(pickle.loads(pickle.dumps(graph)))
+    captured = capture(demo, demo.d2trace_info, ExportSettings())
+    assert not captured.graph.meta["helped"]  # that is for users' own code
+    predict = as_predictor(pickle.loads(pickle.dumps(d2trace.trace(demo))))
     for count, size in (3, (200, 500)), (0, (64, 48)), (1, (200, 201)):
         image = discs(*size, count)
         assert assert_same(demo, image, predict(image)) == count

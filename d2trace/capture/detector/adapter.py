@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from d2trace.capture.detector.outputs import (
@@ -21,6 +20,7 @@ from d2trace.capture.rewrites.selection import pad_rows
 from d2trace.capture.threshold.constant import AdjustableThreshold, final_holders
 from d2trace.errors import InputError, TraceError
 from d2trace.models.info import ModelInfo
+from d2trace.models.structures import Boxes, Instances
 from d2trace.settings import MAX_SIDE, ExportSettings
 from d2trace.signature import COUNT
 from d2trace.tracing.source import own_place

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -47,7 +48,7 @@ def capture(model: nn.Module, info: ModelInfo, settings: ExportSettings) -> Capt
         copy = working_copy(model, settings.score_threshold, settings.features)
         make_traceable(copy)
         limits, adapter = limits_of(copy), Adapter(copy, info, settings, bool(own_code), adjustable)
-        traced = trace_graph(copy, adapter, *_examples(signature), settings, eager)
+        traced = trace_graph(copy, adapter, *blank_inputs(signature), settings, eager)
         return adapter.observed(), replace(traced, limits=limits, own_code=bool(own_code))
 
     fixed_by = info.threshold_copy
@@ -70,7 +71,7 @@ def capture(model: nn.Module, info: ModelInfo, settings: ExportSettings) -> Capt
             "the model has code of its own, which may mix the images of a batch, so each image "
             "goes through the graph on its own"
         )
-    describe = partial(_describe, observed.per)
+    describe = partial(describe_output, observed.per)
     return replace(
         captured, inputs=signature.inputs, describe=describe, threshold_fixed_by=fixed_by
     )
@@ -82,14 +83,18 @@ def _probe(
     """An eager run, for what a trace cannot see."""
 
     def make_inputs(seed: int) -> dict[str, Any]:
-        image = info.rule.at_depth(drawn_scene(*_PROBE_SIZES[seed], seed, info.rule.channels))
+        image = probe_image(info, seed)
         return eager_inputs(info, image, **inputs_of(info, settings).side_examples(image))
 
     copy = working_copy(model, settings.score_threshold, settings.features)
     return check_forgetful(copy, own_code, lambda seed: copy([make_inputs(seed)]))
 
 
-def _examples(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def probe_image(info: ModelInfo, seed: int, size: Any = None) -> np.ndarray:
+    return info.rule.at_depth(drawn_scene(*size or _PROBE_SIZES[seed], seed, info.rule.channels))
+
+
+def blank_inputs(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """A blank of each input, and its free axes."""
     sizes = {"height": _TRACED_SIZE[0], "width": _TRACED_SIZE[1], PROPOSALS: 7}
     examples, free_axes = {}, {}
@@ -104,7 +109,7 @@ def _examples(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, 
     return examples, free_axes
 
 
-def _describe(rows: dict[str, str], name: str, value: torch.Tensor) -> TensorSpec:
+def describe_output(rows: dict[str, str], name: str, value: torch.Tensor) -> TensorSpec:
     per, kind = KNOWN_OUTPUTS.get(name, (rows.get(name, "image"), "plain"))
     free = [f"{name}_{axis}" for axis in range(value.ndim)]
     if name == "masks" or kind == "label map":

@@ -5,11 +5,11 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
-from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from d2trace.capture.rewrites.bit_masks import outlines
 from d2trace.errors import TraceError
+from d2trace.models.structures import Boxes, Instances
 from d2trace.signature import IMAGE, KNOWN_OUTPUTS, PROPOSALS
 
 _RENAMED = {

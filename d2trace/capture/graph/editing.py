@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from d2trace.capture.graph.markers import JOIN, SIDE
 from d2trace.capture.graph.program import (
     fake_mode_of,
     returns_view,
@@ -96,10 +97,14 @@ def grow_region(
 def leave_region(
     module: fx.GraphModule, region: dict[fx.Node, None], convert: Callable[[fx.Node], fx.Node]
 ) -> None:
-    """Give every user outside the region a converted copy."""
+    """Give every user outside the region a converted copy. It is made late, so that a stage of the
+    model gives each of its results once."""
     for node in region:
         if outside := _outside_users(node, region):
-            with module.graph.inserting_before(node.next):
+            place = node.next
+            while place not in outside and not is_call(place, SIDE, JOIN):
+                place = place.next
+            with module.graph.inserting_before(place):
                 converted = convert(node)
             for user in outside:
                 user.replace_input_with(node, converted)

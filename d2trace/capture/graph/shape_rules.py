@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from d2trace.capture.graph.markers import join_rule, side_rule
-from d2trace.capture.graph.shapes import upper_bound
+from d2trace.capture.graph.shapes import convolved_shape, upper_bound
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import (
     GuardOnDataDependentSymNode,
@@ -24,27 +24,8 @@ from d2trace.tracing.torch_private import (
 )
 
 
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    _bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    extra: Any,
-    groups: int,
-) -> Tensor:
-    def per_axis(values: Any) -> list[int]:
-        return list(values) * (weight.ndim - 2) if len(values) == 1 else list(values)
-
-    sides = []
-    geometry = map(per_axis, (stride, padding, dilation, extra))
-    for side, kernel, step, pad, gap, more in zip(x.shape[2:], weight.shape[2:], *geometry):
-        reach = gap * (kernel - 1) + 1 - 2 * pad
-        sides.append((side - 1) * step + reach + more if transposed else (side - reach) // step + 1)
-    channels = weight.shape[1] * groups if transposed else weight.shape[0]
-    return x.new_empty(x.shape[0], channels, *sides)
+def _convolution(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(convolved_shape(x, *rest))
 
 
 def _convolution_in_its_layout(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:

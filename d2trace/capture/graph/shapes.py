@@ -82,3 +82,26 @@ def size_tensor(size: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 def version_of(tensor: torch.Tensor) -> int:
     """A counter that goes up whenever the tensor is changed in place."""
     return tensor._version
+
+
+def convolved_shape(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    _bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: int,
+) -> list[Any]:
+    def per_axis(values: Any) -> list[int]:
+        return list(values) * (weight.ndim - 2) if len(values) == 1 else list(values)
+
+    sides = []
+    geometry = map(per_axis, (stride, padding, dilation, extra))
+    for side, kernel, step, pad, gap, more in zip(x.shape[2:], weight.shape[2:], *geometry):
+        reach = gap * (kernel - 1) + 1 - 2 * pad
+        sides.append((side - 1) * step + reach + more if transposed else (side - reach) // step + 1)
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    return [x.shape[0], channels, *sides]

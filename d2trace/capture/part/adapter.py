@@ -6,8 +6,6 @@ from inspect import Parameter, Signature
 from typing import Any
 
 import torch
-from detectron2.modeling.poolers import ROIPooler
-from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
 from d2trace.capture.detector.outputs import named_tensors
@@ -17,10 +15,11 @@ from d2trace.capture.part.axes import BATCH
 from d2trace.capture.rewrites.selection import indices_of
 from d2trace.errors import TraceError
 from d2trace.manifest import TensorSpec
+from d2trace.models.structures import Boxes, ImageList, Instances, ROIPooler
 from d2trace.settings import MAX_SIDE
 from d2trace.signature import GATHERED, POSITION
-from d2trace.symbolic.components import is_layers_and_tail
 from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.tracer import components
 from d2trace.tracing.probes import assert_fx_safe
 
 
@@ -32,7 +31,9 @@ def loops_over_images(part: nn.Module, call: Call) -> bool:
     """Python loops over a list of images, and so must the graph, unless rows never meet."""
     cls = type(part._origin.module if isinstance(part, TracedPart) else part)
     listed = any(is_per_image(v) or isinstance(v, ImageList) for v in call.leaves().values())
-    return listed and cls.forward is not ROIPooler.forward and not is_layers_and_tail(cls)
+    return (
+        listed and cls.forward is not ROIPooler.forward and not components().is_layers_and_tail(cls)
+    )
 
 
 def outputs_of(result: Any) -> dict[str, Tensor]:

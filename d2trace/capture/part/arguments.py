@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
 from d2trace.errors import InputError
+from d2trace.models.structures import Boxes, ImageList, Instances
 
 IMAGE_SIZES, IMAGE_INDEX = "image_sizes", "image_index"
 

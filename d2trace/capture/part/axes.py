@@ -1,12 +1,16 @@
 """Which axes of a part's inputs are free: those that differ between its calls."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from d2trace.capture.part.arguments import Call, is_constant, tensors_of
 from d2trace.errors import InputError
 from d2trace.manifest import TensorSpec
 
 BATCH, ROWS = "batch", "rows"
+MOST_CHANNELS = 4
 
 
 def input_specs(calls: Sequence[Call]) -> list[TensorSpec]:
@@ -34,11 +38,18 @@ def input_specs(calls: Sequence[Call]) -> list[TensorSpec]:
                 shape.append(size)
                 continue
             word = {0: ROWS, **({2: "height", 3: "width"} if example.ndim == 4 else {})}
+            word = {0: "height", 1: "width"} if is_picture(example) else word
             label = word.get(axis, f"axis{axis}")
             taken = label in names.values()
             shape.append(names.setdefault((axis, lengths), f"{name}_{label}" if taken else label))
         specs.append(TensorSpec(name, str(example.dtype).removeprefix("torch."), shape))
     return specs
+
+
+def is_picture(value: Any) -> bool:
+    """Height x width x channels, as a whole detector takes it."""
+    is_bytes = isinstance(value, torch.Tensor) and value.dtype == torch.uint8
+    return is_bytes and value.ndim == 3 and value.shape[2] <= MOST_CHANNELS
 
 
 def has_rows(spec: TensorSpec) -> bool:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from detectron2.structures import Boxes
 from torch import Tensor
 
 from d2trace.capture.rewrites.registry import rewrite
+from d2trace.models.structures import Boxes
 
 
 def outlines(masks: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from detectron2.structures import Instances
 from torch import Tensor
 
 from d2trace.capture.rewrites.selection import grouped_nms, top
+from d2trace.models.structures import Instances
 
 _longest_side: ContextVar[int] = ContextVar("longest_side", default=0)
 _WORST = -1e30

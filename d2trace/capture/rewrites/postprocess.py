@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from detectron2.structures import Instances
 from torch import Tensor
 
 from d2trace.capture.graph.shapes import size_tensor, version_of
 from d2trace.capture.rewrites.fixed_rows import Marked, packed
 from d2trace.capture.rewrites.registry import rewrite
 from d2trace.errors import TraceError
+from d2trace.models.structures import Instances
 
 
 @dataclass(frozen=True)

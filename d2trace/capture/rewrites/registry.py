@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -17,6 +17,7 @@ from d2trace.capture import rewrites
 from d2trace.capture.graph.exporting import python_source
 from d2trace.capture.own_code.numbers import BUILTINS
 from d2trace.errors import InputError
+from d2trace.models.structures import HAS_DETECTRON2
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.stand_ins import StandIn, stand_ins_applied
 
@@ -110,7 +111,8 @@ def original(owner: Any, name: str) -> Callable[..., Any]:
 
 def built_in_rewrites() -> list[Rewrite]:
     for module in pkgutil.iter_modules(rewrites.__path__, f"{rewrites.__name__}."):
-        import_module(module.name)
+        with nullcontext() if HAS_DETECTRON2 else suppress(ImportError):  # nothing to stand in for
+            import_module(module.name)
     return list(_built_in)
 
 

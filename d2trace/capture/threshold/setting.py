@@ -9,11 +9,10 @@ from torch import nn
 
 from d2trace.capture.own_code.discovery import own_functions
 from d2trace.capture.threshold.constant import ATTRIBUTE, final_holders, threshold_holders
-from d2trace.capture.threshold.copies import Builds, copy_by_config, copy_by_reading
 from d2trace.errors import InputError
-from d2trace.models.config.yacs_config import is_stock_key
 from d2trace.models.handed_over import resolve
 from d2trace.models.info import ModelInfo
+from d2trace.models.zoo import require_detectron2
 from d2trace.settings import ModelOptions
 
 # Each of detectron2's heads has keys of these names, for these attributes.
@@ -30,6 +29,7 @@ def resolve_at(
     may_augment: bool = False,
 ) -> tuple[nn.Module, ModelInfo]:
     """As `resolve`. For the model that this gives, `working_copy` can set `threshold`."""
+    require_detectron2()
     model, info = resolve(given, config, options, may_augment)
     is_live = bool(info.source.get("live"))
     if not is_live:
@@ -47,10 +47,14 @@ def resolve_at(
 
 def check_settable(module: nn.Module, threshold: float | None) -> None:
     """For a module that has no config."""
-    holders = final_holders(module)
-    is_moved = holders and threshold not in (None, holders[-1].test_score_thresh)
-    if is_moved and (copy := copy_by_reading(module)):
-        raise _cannot_set(copy)
+    if (holders := final_holders(module)) and threshold not in (
+        None,
+        holders[-1].test_score_thresh,
+    ):
+        from d2trace.capture.threshold.copies import copy_by_reading
+
+        if copy := copy_by_reading(module):
+            raise _cannot_set(copy)
 
 
 def _cannot_set(copy: str) -> InputError:
@@ -64,6 +68,8 @@ def _dependence(
     model: nn.Module, info: ModelInfo, threshold: float | None
 ) -> tuple[list[str], str | None]:
     """The config's keys for the threshold, if they were needed, and the model's copy of it."""
+    from d2trace.capture.threshold.copies import Builds, copy_by_config, copy_by_reading
+
     if not (final := final_holders(model)):
         return [], None
     keys, copy = list[str](), None
@@ -93,6 +99,9 @@ def _may_pass_it_on(info: ModelInfo) -> bool:
 
 def _refuse_idle_overrides(model: nn.Module, info: ModelInfo) -> None:
     """For the threshold of a head that this model does not have."""
+    from d2trace.capture.threshold.copies import Builds
+    from d2trace.models.config.yacs_config import is_stock_key
+
     if info.recipe is None:
         return
     given = {word.partition("=")[0] for word in info.source["overrides"]}

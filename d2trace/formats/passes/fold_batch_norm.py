@@ -1,5 +1,7 @@
 """Folds each batch norm into the convolution before it."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -7,6 +9,8 @@ from d2trace.capture.graph.editing import add_constant, aten, calls, constant, i
 from d2trace.capture.graph.program import arguments_of
 from d2trace.formats.passes.attention import before_attention
 from d2trace.settings import ExportSettings
+
+_STACK = "nn_module_stack"
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
@@ -34,8 +38,14 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
             folded = ((bias - mean) * scale + shift).float()
             call["bias"] = add_constant(module, f"{name}_folded_bias", folded)
         conv.args, conv.kwargs = tuple(call.values()), {}
+        conv.meta[_STACK] = _shared_stack(conv, norm)
         for result in norm.users:
             if result.args[1] == 0:
                 result.replace_all_uses_with(conv)
         changed = True
     return changed
+
+
+def _shared_stack(conv: fx.Node, norm: fx.Node) -> dict[str, Any]:
+    """A module that holds the convolution alone does not give what the folded one gives."""
+    return {k: v for k, v in conv.meta.get(_STACK, {}).items() if k in norm.meta.get(_STACK, {})}

@@ -9,7 +9,7 @@ from d2trace.settings import ExportSettings
 
 # capture: a stand-in that only saves time. graph: on the captured GraphModule.
 # file: on a format's own graph, as it is saved. load: on the graph that `d2trace.load` has read.
-# converted: on the graph that a format has made from another format's.
+# converted: after those, on the very graph that is written.
 Stage = Literal["capture", "graph", "file", "converted", "load"]
 Apply = Callable[[Any, ExportSettings], bool]
 

@@ -1,6 +1,7 @@
 """`model.pt2`: a torch.export program."""
 
 import io
+import json
 from pathlib import Path
 
 from d2trace.formats.base import Draft, LoadOptions, Session
@@ -17,6 +18,7 @@ class GraphModule(TorchFormat):
     files = ("model.pt2",)
     passes = (
         *TorchFormat.passes,
+        passes_in(__package__)("for_compilers", "converted"),
         _pass("winograd", "load", for_cpu),
         _pass("row_pooling", "load", for_cpu),
         _pass("fused_layers", "load", for_cpu),
@@ -28,17 +30,23 @@ class GraphModule(TorchFormat):
 
         from d2trace.capture.graph.exporting import exporting
         from d2trace.capture.graph.program import to_program
+        from d2trace.capture.module.boundaries import stages_of
         from d2trace.formats.torch.bindings import bind_symbols
         from d2trace.formats.torch.cpu.at_load import useful_passes
+        from d2trace.formats.torch.loading import STAGES
 
         draft.passes.run("file", draft.graph)
         useful = useful_passes(draft.graph, draft.passes.names("graph"))
         draft.passes.applied += [one for one in draft.passes.due("load") if one.name in useful]
+        stages = json.dumps(stages_of(draft.graph))
         # Through memory, so that a full disk is an ordinary OSError.
         with exporting():
+            draft.passes.run("converted", draft.graph)
             if draft.graph.meta.get("helped"):
                 bind_symbols(draft.graph)
-            torch.export.save(to_program(draft.graph), archive := io.BytesIO())
+            torch.export.save(
+                to_program(draft.graph), archive := io.BytesIO(), extra_files={STAGES: stages}
+            )
         (folder / self.files[0]).write_bytes(archive.getbuffer())
 
     def open(self, folder: Path, signature: Signature, options: LoadOptions) -> Session:

@@ -1,12 +1,14 @@
 """Reads a `.pt2` file in order to run it. This file uses only what torch documents."""
 
 import copy
+import json
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from zipfile import BadZipFile
+from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 import torchvision  # noqa: F401 (registers NMS and ROI operators)
@@ -15,9 +17,10 @@ from torch import fx, nn
 from d2trace.errors import InputError, first_line, tell
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.passes.runner import Pass
-from d2trace.formats.torch.no_code import MayBeCode, checked_copy
+from d2trace.formats.torch.no_code import MayBeCode, checked_copy, root_of
 from d2trace.formats.torch.quick_reader import read_quickly
 
+STAGES = "stages.json"  # in the archive, as `capture.module.boundaries` describes them
 _one_at_a_time = threading.Lock()  # torch's reader keeps its state in a global
 _in_use: weakref.WeakValueDictionary[Hashable, nn.Module] = weakref.WeakValueDictionary()
 
@@ -34,14 +37,7 @@ def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.M
     def read_and_tune() -> nn.Module:
         from d2trace.formats.torch.cpu import at_load
 
-        try:
-            graph = read_quickly(path)
-        except LookupError:
-            from d2trace.capture.graph.shape_rules import direct_shape_rules
-
-            with direct_shape_rules():  # torch 2.8 needs them to read sizes
-                graph = _read(path, options.trust_code)
-        at_load.apply(graph, passes)
+        at_load.apply(graph := read_plain(path, options.trust_code), passes)
         return graph
 
     try:
@@ -55,6 +51,28 @@ def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.M
         "runs. It finds the same, more slowly."
     )
     return module
+
+
+def read_plain(path: Path, trust_code: bool) -> fx.GraphModule:
+    """The graph as the passes left it."""
+    from d2trace.formats.torch import for_compilers
+
+    try:
+        graph = read_quickly(path)
+    except LookupError:
+        from d2trace.capture.graph.shape_rules import direct_shape_rules
+
+        with direct_shape_rules():  # torch 2.8 needs them to read sizes
+            graph = _read(path, trust_code)
+    for_compilers.remove(graph)
+    return graph
+
+
+def read_stages(path: Path) -> list[dict[str, Any]] | None:
+    """None for a file of a release that stored none."""
+    with ZipFile(path) as archive:
+        name = f"{root_of(archive)}/extra/{STAGES}"
+        return json.loads(archive.read(name)) if name in archive.namelist() else None
 
 
 def _read(path: Path, trust_code: bool) -> fx.GraphModule:

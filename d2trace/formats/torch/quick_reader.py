@@ -124,6 +124,9 @@ class _GraphReader:
                 s["as_int"] if "as_int" in s else s["as_expr"]["expr_str"] for s in meta["sizes"]
             )
             self.nodes[name].meta["val"] = Stored(_DTYPES[meta["dtype"]], tuple(shape))
+        for name, size in stored["sym_int_values"].items():
+            if name in self.nodes and "as_expr" in size:
+                self.nodes[name].meta["val"] = size["as_expr"]["expr_str"]
         return [self._value(one) for one in stored["outputs"]]
 
     def finish(self, result: Any) -> fx.GraphModule:
@@ -135,18 +138,20 @@ class _GraphReader:
         for one in call["inputs"]:
             given[one["kind"]].append((one["name"], self._value(one["arg"])))
         args = tuple(value for _, value in given[_POSITIONAL])
-        node = self.graph.call_function(_operator(call["target"]), args, dict(given[_KEYWORD]))
         alone = len(call["outputs"]) == 1 and call.get("is_hop_single_tensor_return") is not False
-        self._name_results(node, call["outputs"][0] if alone else call["outputs"])
+        results = call["outputs"][0] if alone else call["outputs"]
+        self._call(_operator(call["target"]), args, dict(given[_KEYWORD]), results)
 
-    def _name_results(self, node: fx.Node, results: Any) -> None:
-        if isinstance(results, list):
-            for place, one in enumerate(results):
-                self._name_results(self.graph.call_function(operator.getitem, (node, place)), one)
-        elif "as_tensors" in results:
-            self._name_results(node, [{"as_tensor": one} for one in results["as_tensors"]])
-        elif "as_none" not in results:
-            self.nodes[_name_of(results)] = node
+    def _call(self, target: Any, args: Any, kwargs: Any, results: Any) -> None:
+        """The node of a result keeps that result's name."""
+        if isinstance(results, dict) and "as_tensors" in results:
+            results = [{"as_tensor": one} for one in results["as_tensors"]]
+        name = None if isinstance(results, list) or "as_none" in results else _name_of(results)
+        node = self.graph.create_node("call_function", target, args, kwargs, name or "_unnamed")
+        if name:
+            self.nodes[name] = node
+        for place, one in enumerate(results if isinstance(results, list) else ()):
+            self._call(operator.getitem, (node, place), {}, one)
 
     def _value(self, argument: dict[str, Any]) -> Any:
         ((kind, value),) = argument.items()

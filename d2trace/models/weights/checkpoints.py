@@ -84,8 +84,8 @@ class Checkpoint:
         return replace(self, state=state)
 
 
-def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
-    """`location` is a file or a URL. After two colons, it may name a place in the file."""
+def located(location: str) -> tuple[str, Path, str]:
+    """The location without a place in the file, the file on this machine, and that place."""
     start, colons, place = location.rpartition(nesting.CHOICE)
     if not colons or "/" in place or os.path.exists(location):
         start, place = location, ""
@@ -95,6 +95,12 @@ def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
         raise InputError(
             f"weights {file} {problem}\n  Pass --weights with a checkpoint file or URL."
         )
+    return location, file, place
+
+
+def read_checkpoint(location: str, trust_code: bool = False) -> Checkpoint:
+    """`location` is a file or a URL. After two colons, it may name a place in the file."""
+    location, file, place = located(location)
     _refuse_archive(file)
     try:
         content = _read(file, trust_code)

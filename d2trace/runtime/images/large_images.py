@@ -10,14 +10,18 @@ _STRONGLY_SHRUNK = 4  # a phone's 12 megapixels, at detectron2's usual 800, stay
 _BYTES_TO_RESIZE = 40  # for each pixel, in the graph
 
 
-def shrinking_note(manifest: Manifest, height: int, width: int) -> str | None:
+def shrinking(manifest: Manifest, height: int, width: int) -> float:
+    """The image's pixels for each of the network's, along a side."""
     rule, (short, long) = manifest.preprocessing, sorted((height, width))
     if fixed := rule.get("fixed_size"):
-        factor, tile = max(height / fixed[0], width / fixed[1]), min(fixed)
-    elif tile := rule.get("min_size"):
-        factor = max(short / tile, long / rule["max_size"])
-    if not tile or factor <= _STRONGLY_SHRUNK:
+        return max(height / fixed[0], width / fixed[1])
+    return max(short / rule["min_size"], long / rule["max_size"]) if rule.get("min_size") else 1
+
+
+def shrinking_note(manifest: Manifest, height: int, width: int) -> str | None:
+    if shrinking(manifest, height, width) <= _STRONGLY_SHRUNK:
         return None
+    tile = min(manifest.preprocessing.get("fixed_size") or [manifest.preprocessing["min_size"]])
     return (
         f"an image is shrunk more than {_STRONGLY_SHRUNK} times for this model, and small objects "
         "may be lost. To look closer, use --tile with the size of your training images, such as "

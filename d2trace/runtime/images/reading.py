@@ -4,6 +4,7 @@ import io
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -51,7 +52,7 @@ def read_image(
     dtype: str = "uint8",
     pixel_range: PixelRange | None = None,
 ) -> np.ndarray:
-    """A path, a file's bytes, an open file, a PIL image or an array, as upright HxWxC pixels.
+    """A path, a file's bytes, an open file, a PIL image, an array or a uint8 tensor, as upright HxWxC pixels.
 
     Three channels are RGB, and one is grey. Any other number are the image's bands as they are.
     `dtype` is that of the model's input. `Predictor.read` passes all of these for its model.
@@ -68,6 +69,8 @@ def read_for_drawing(source: ImageSource, channels: int = 3) -> np.ndarray:
 
 
 def _read(source: ImageSource, channels: int, max_pixels: int) -> Stored:
+    if isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ())):
+        source = _of_tensor(source, channels)
     if isinstance(source, np.ndarray):
         return Stored(_checked_array(source, channels, max_pixels))
     kinds = str | os.PathLike | bytes | bytearray | memoryview | Image.Image
@@ -201,6 +204,19 @@ def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     elif pixels.shape[2] > channels:
         pixels = pixels @ _GREY_SHARES[:, None]
     return np.require(pixels, requirements=["C", "W", "E"])
+
+
+def _of_tensor(tensor: Any, channels: int) -> np.ndarray:
+    """Channels last, or first as torchvision has them."""
+    if str(tensor.dtype) != "torch.uint8":
+        raise InputError(
+            f"an image tensor must be uint8, not {tensor.dtype}, which is often normalised\n"
+            "  Pass its bytes, or a numpy array with `pixel_range`."
+        )
+    array = tensor.numpy(force=True)
+    if array.ndim == 3 and array.shape[0] == channels != array.shape[2]:
+        return array.transpose(1, 2, 0)
+    return array
 
 
 def _checked_array(array: np.ndarray, channels: int, max_pixels: int) -> np.ndarray:

@@ -57,6 +57,7 @@ NAMES = {
     "onnx_overloads": f"{_ONNX}.exporter._decomp:get_onnx_implemented_overloads",
     "onnx_promotion_rule": f"{_ONNX}.fx.passes.type_promotion:get_type_promotion_rule",
     "OnnxRegistry": f"{_ONNX}.exporter._registration:ONNXRegistry",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
 }
 
 

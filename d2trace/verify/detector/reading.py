@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.structures import Instances
 from torch.nn import functional as F
 
 from d2trace.errors import VerificationError
 from d2trace.manifest import Labels
+from d2trace.models.structures import Instances
 from d2trace.verify.expected import BOX_LIMIT, SCORE_LIMIT, Expected, outline
 
 _TAKEN = {"image", "proposals", "num_detections", "semantic", "panoptic", "segments"}

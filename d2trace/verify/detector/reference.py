@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from d2trace.capture.own_code.noise import SEED
+from d2trace.capture.threshold.constant import threshold_moved
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.preprocess import eager_inputs
 from d2trace.verify.detector.reading import read_result
@@ -18,6 +19,8 @@ from d2trace.verify.judges.ties import Lean
 
 class Reference:
     """Runs `model` as it is, one image at a time, outside every rewrite."""
+
+    name = "eager detectron2"
 
     def __init__(self, model: nn.Module, info: ModelInfo | None = None) -> None:
         self.model, self.info = model, info or getattr(model, INFO_ATTRIBUTE)
@@ -50,6 +53,10 @@ class Reference:
         if lean:
             settle(expected, lean.found)
         return expected
+
+    def at(self, threshold: float | None, *arguments: Any) -> Expected:
+        with threshold_moved(self.model, threshold):
+            return self(*arguments)
 
     def prepare(self, image: np.ndarray, proposals: np.ndarray | None = None) -> dict[str, Any]:
         return eager_inputs(self.info, image, proposals=proposals)

@@ -26,13 +26,12 @@ from d2trace.verify.scenes import companions
 class DetectorSuite(Suite):
     """`reference.model` must be a working copy: its threshold is moved for some cases."""
 
-    reference_name = "eager detectron2"
-
     def __init__(
         self, manifest: Manifest, reference: Reference, samples: dict[str, np.ndarray]
     ) -> None:
         super().__init__(manifest)
         self.reference, self.samples, self.signature = reference, samples, Signature.of(manifest)
+        self.reference_name = reference.name
         self.eager, self.notes = reference.model, reference.info.reference_notes
 
     def choose(self, verifier: Verifier) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
-from detectron2.layers import batched_nms_rotated, paste_masks_in_image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torchvision import ops
 
 from d2trace.runtime.detections import Detections
 from d2trace.tracing.patcher import Patcher, unpatched
@@ -21,14 +20,15 @@ from d2trace.verify.expected import BOX_LIMIT, Expected, whole_mask
 from d2trace.verify.judges.ties import STEP, Lean, same_detection
 
 _COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
-_SUPPRESSIONS = (torchvision.ops.batched_nms, torchvision.ops.nms, batched_nms_rotated)
 
 
 @contextmanager
 def leaning(lean: Lean, network_size: torch.Size) -> Iterator[None]:
-    found = lean.found
+    from detectron2.layers import batched_nms_rotated, paste_masks_in_image
+
+    found, suppressions = lean.found, (ops.batched_nms, ops.nms, batched_nms_rotated)
     wrappers = {
-        nms: partial(_suppress, unpatched(nms), found, network_size) for nms in _SUPPRESSIONS
+        nms: partial(_suppress, unpatched(nms), found, network_size) for nms in suppressions
     }
     if not lean[1]:
         wrappers[paste_masks_in_image] = partial(_paste, unpatched(paste_masks_in_image), found)

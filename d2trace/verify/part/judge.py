@@ -55,7 +55,16 @@ def _problem(
     expected: Any, found: Arrays, inputs: Arrays, thresholds: dict[str, float], rerun: Any
 ) -> str | None:
     if isinstance(expected, dict):
-        return _arrays_problem(expected, found)
+        problem, rows = (
+            _arrays_problem(expected, found),
+            {one.shape[:1] for one in expected.values()},
+        )
+        if not (problem and expected.keys() >= {"boxes", "scores"} and len(rows) == 1):
+            return problem
+        # A detector's rows, among which ties decide.
+        return _problem(
+            [expected], _with_owners(found), inputs, thresholds, partial(_listed, rerun)
+        )
     found = dict(found)
     counts = [len(next(iter(one.values()))) for one in expected]
     owners = found.pop(IMAGE_INDEX, np.repeat(np.arange(len(counts)), counts))
@@ -83,6 +92,14 @@ def _problem(
         if problem:
             return f"image {image + 1}: {problem}"
     return None
+
+
+def _with_owners(found: Arrays) -> Arrays:
+    return {**found, IMAGE_INDEX: np.zeros(len(found.get("boxes", ())), int)}
+
+
+def _listed(rerun: Any, jitter: Jitter) -> PartResult:
+    return (result := rerun(jitter))._replace(values=[result.values])
 
 
 def _witness(rerun: Any, image: int, jitter: Jitter) -> Expected:

@@ -81,7 +81,11 @@ def to_bytes(scenes: Sequence[Scene], max_loss: float | None) -> bytes:
 
     def of_result(result: Recalled) -> dict[str, Any]:
         facts = {name: getattr(result, name) for name in ("scale", "outlined", "label_count")}
-        outputs = {name: kept(values) for name, values in result.outputs.items() if name != "masks"}
+        outputs = {
+            name: kept(values)
+            for name, values in result.outputs.items()
+            if name not in ("masks", PATCHES)
+        }
         patches = map(result.mask_patch, range(len(result))) if result.has_masks else ()
         masks = [(top, left, m.shape[1], kept(np.packbits(m, 1))) for top, left, m in patches]
         ties = [kept(result.tied_points), kept(result.tied_labels)]
@@ -111,7 +115,7 @@ def to_bytes(scenes: Sequence[Scene], max_loss: float | None) -> bytes:
     return file.getvalue()
 
 
-def read_record(file: Path, manifest: Manifest) -> tuple[list[Scene], float | None]:
+def read_record(file: Path | io.BytesIO, manifest: Manifest) -> tuple[list[Scene], float | None]:
     """The scenes, and the limit of the loss that they were recorded with."""
     with np.load(file, allow_pickle=False) as arrays:
 

@@ -1,6 +1,6 @@
 """Makes an artifact's record: runs eager on a few scenes, and keeps them if the export agrees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -97,6 +97,39 @@ def record(
     if not scenes or signature.names("detection") and not any(len(s.results[None]) for s in scenes):
         cause = "no drawn scene gave results that fit in 2 MB"
         return [NOTHING_RECORDED.format(f"{cause}; add --sample-image and --record-samples")]
+    return _write(scenes, manifest, route, folder)
+
+
+def gives_again(
+    reference: Reference, scenes: Sequence[Scene], manifest: Manifest, limit: float | None
+) -> bool:
+    """Whether `reference` still gives the results that were recorded."""
+
+    def opened(score_threshold: float | None = None) -> Any:
+        def run(image: np.ndarray, proposals: np.ndarray | None = None) -> Expected:
+            return reference.at(score_threshold, image, proposals)
+
+        vars(run)["batch"] = lambda images: [run(images[0])] * (manifest.batch or 1)
+        return run
+
+    try:
+        Verifier(RecordedSuite(manifest, scenes), [Route(reference.name, opened)], limit).run()
+    except VerificationError:
+        return False
+    return True
+
+
+def keep_record(
+    kept: Sequence[Scene], reference: Reference, manifest: Manifest, route: Route, folder: Path
+) -> list[str]:
+    """As `record`, with the scenes and results of an earlier one."""
+    scenes = [_Recorded(**vars(scene)) for scene in kept]
+    for scene in scenes:
+        scene.reference = reference
+    return _write(scenes, manifest, route, folder)
+
+
+def _write(scenes: Sequence[Scene], manifest: Manifest, route: Route, folder: Path) -> list[str]:
     try:
         limit = _passing_limit(scenes, manifest, route)
     except VerificationError:
@@ -117,7 +150,7 @@ def _cut(scene: Scene, scores: np.ndarray, count: int, run: Any) -> Scene | None
     )
 
 
-def _passing_limit(scenes: list[Scene], manifest: Manifest, route: Route) -> float | None:
+def _passing_limit(scenes: Sequence[Scene], manifest: Manifest, route: Route) -> float | None:
     """A lossy file may lose more on weak detections in drawn scenes than on the user's images."""
     suite = RecordedSuite(manifest, scenes)
     if manifest.precision == "fp32":

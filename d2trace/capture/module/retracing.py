@@ -1,0 +1,109 @@
+"""Readies the modules of `load_module` for another capture, alone or inside a user's module."""
+
+import itertools
+import linecache
+import sys
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from d2trace.capture.module import operators
+from d2trace.capture.module.stage import Numbered, Stage
+
+aten = torch.ops.aten
+_STOCK = {ours: stock for stock, ours in operators.FOR_COMPILERS.items()}
+_BRANCH = """def branch(test, then, otherwise, operands):
+    if test:
+        return then(*operands)
+    return otherwise(*operands)
+"""
+
+
+def make_plain(model: nn.Module) -> None:
+    """Changes `model`, a private copy. Each conditional becomes an `if` on a line of its own, so
+    that capture and verification treat it as they did the model's."""
+    numbers = itertools.count(1)
+    for stage in _stages(model):
+        for node in list(stage.graph.nodes):
+            if node.target is torch.ops.higher_order.cond:
+                node.target = _branch(next(numbers))
+                node.update_arg(0, _truth(node.args[0]))
+            elif node.op == "call_function":
+                node.target = _STOCK.get(node.target, node.target)
+        stage.recompile()
+
+
+def undo_tuning(model: nn.Module) -> None:
+    """Changes `model`, a private copy. Takes back the passes that only suit torch's formats, so that
+    each format's own find the graph that they expect."""
+    for stage in _stages(model):
+        for tensor in (*stage.parameters(recurse=False), *stage.buffers(recurse=False)):
+            tensor.data = tensor.data.contiguous()
+        for node in list(stage.graph.nodes):
+            if node.target is operators.checked:  # the graph takes views of its inputs
+                node.target, node.args = aten.clone.default, node.args[:1]
+                node.kwargs = {"memory_format": torch.contiguous_format}
+            elif node.target is aten.contiguous.default:  # channels_last
+                node.op, node.target, node.args, node.kwargs = (
+                    "call_method",
+                    "contiguous",
+                    node.args[:1],
+                    {},
+                )
+            elif wide := _source(node, aten.topk.default, aten.addcmul.default):  # ties_by_index
+                if node.args[0].kwargs == {"value": -1} and wide.args[1:] == (torch.float64,):
+                    node.update_arg(0, wide.args[0])
+            elif ones := _source(node, aten.sub.Tensor, aten.cumsum.default):  # follow_input_device
+                is_count = ones.target is aten.new_full.default and ones.kwargs == {
+                    "dtype": torch.int64
+                }
+                if is_count and (len(ones.args[1]), ones.args[2], *node.args[1:]) == (1, 1, 1):
+                    node.target, node.args = torch.arange, tuple(ones.args[1])
+        stage.recompile()
+
+
+def show_to_the_tracer(model: nn.Module) -> None:
+    """Changes `model`, a private copy. torch notes no module's path inside a GraphModule."""
+    for stage in _stages(model):
+        stage.__class__ = type(type(stage).__name__, (Numbered,), {"forward": type(stage).forward})
+
+
+def loaded_in(model: Any) -> dict[str, Stage]:
+    """The modules of `load_module` and `trace` in it, by their paths."""
+    members = model.named_modules() if isinstance(model, nn.Module) else ()
+    return {path: m for path, m in members if isinstance(m, Stage) and "manifest" in vars(m)}
+
+
+def _stages(model: nn.Module) -> list[Stage]:
+    return [one for one in model.modules() if isinstance(one, Stage)]
+
+
+def _source(node: Any, *targets: Any) -> Any:
+    """The node that goes, as first argument, through `targets` to become `node`; or None."""
+    for target in targets:
+        if node.target is not target or not isinstance(node := node.args[0], fx.Node):
+            return None
+    return node
+
+
+def _truth(test: fx.Node) -> Any:
+    """A test on sizes tells the tracer what holds on each side."""
+    is_filled = test.target is aten.new_full.default and isinstance(test.args[2], fx.Node)
+    return test.args[2] if is_filled else test
+
+
+def is_branch(function: Any) -> bool:
+    return function.__module__.endswith("_of_the_graph")
+
+
+@cache
+def _branch(number: int) -> Any:
+    module = ModuleType(name := f"branch_{number}_of_the_graph")
+    module.__file__ = file = f"{name}.py"
+    linecache.cache[file] = len(_BRANCH), None, _BRANCH.splitlines(keepends=True), file
+    exec(compile(_BRANCH, file, "exec"), vars(module))
+    sys.modules[name] = module
+    return module.branch
