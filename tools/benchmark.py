@@ -1,7 +1,8 @@
 #!/usr/bin/env python
 """Every way to run a model on this CPU, interleaved in one run. docs/speed.md has the method.
 
-Exports are kept in --work and used again; delete it after changing d2trace.
+Exports are kept in --work and used again; delete it after changing d2trace. The routes
+"load_module" and "converted" start from the export of the route "d2trace graphmodule fp32".
 """
 
 import argparse
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")
 
+import benchmark_drop_ins as drop_ins  # noqa: E402
 import benchmark_rivals as rivals  # noqa: E402
 from PIL import Image  # noqa: E402
 
@@ -53,9 +55,8 @@ def prepare(
     import torch
 
     work.mkdir(parents=True, exist_ok=True)
-    reference, weights = reference_of(name, None), None
-    if name != "demo":  # eager loads a checkpoint, as users' would
-        weights = work / "weights.pth"
+    reference, weights = reference_of(name, None), work / "weights.pth"
+    if not weights.exists():  # eager loads a checkpoint, as users' would
         torch.save({"model": reference.model.state_dict()}, weights)
     make_reference = partial(reference_of, name, weights)
     entries: dict[str, Contender] = {"eager": partial(runners.eager, make_reference)}
@@ -70,6 +71,14 @@ def prepare(
                     print(f"{label} is left out: {error}", file=sys.stderr)
                     continue
             entries[label] = partial(rivals.by_hand, runtime, work / "by-hand", reference.info.rule)
+
+    if wanted.search("DefaultPredictor"):
+        os.environ["D2TRACE_CACHE"] = str(work / "cache")
+        cached = drop_ins.cached_artifact(MODELS[name], weights)
+        entries["the cached artifact, by d2trace.load"] = partial(runners.artifact, cached)
+        for home in ("detectron2.engine", "d2trace"):
+            opened = partial(drop_ins.default_predictor, home, MODELS[name], weights)
+            entries[f"{home}.DefaultPredictor"] = opened
 
     (work / "calibration").mkdir(exist_ok=True)
     for seed in range(3):
@@ -92,6 +101,15 @@ def prepare(
         entries[label] = partial(runners.artifact, str(folder), trust_code=True)
         if format == "graphmodule" and wanted.search(label := f"{label}, stock torch"):
             entries[label] = partial(runners.artifact, str(folder), stock=True)
+
+    source = work / "graphmodule-fp32"
+    for label in filter(wanted.search, ("load_module", "load_module, compiled")):
+        entries[label] = partial(drop_ins.module, str(source), "compiled" in label)
+    for format in ("onnx", "openvino"):
+        if wanted.search(label := f"converted to {format}"):
+            if not (folder := work / f"converted-{format}").exists():
+                d2trace.convert(source, folder, format=format, verify=verify)
+            entries[label] = partial(runners.artifact, str(folder))
     return entries
 
 

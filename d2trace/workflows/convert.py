@@ -85,7 +85,7 @@ class _Converted(Detector):
         settings = replace(
             pick(ExportSettings, request),
             batch=old.batch,
-            static=old.static and (old.static[0], old.static[1]),
+            static=(old.static[0], old.static[1]) if old.static else None,
             paste_masks="masks" in Signature.of(old).names(),
             features=bool(old.source.get("features")),
         ).for_model(quantized=old.precision == "int8")
@@ -120,7 +120,7 @@ class _Converted(Detector):
 
     def explained(self, mismatch: Mismatch, manifest: Manifest, say: pipeline.Say) -> Exception:
         return VerificationError(
-            f"{mismatch}\n  Try another --format, or export the model itself. Nothing was published."
+            f"{mismatch}\n  Try another --format, or export the model. Nothing was published."
         )
 
 

@@ -35,7 +35,7 @@ def load_module(path: str | os.PathLike[str], *, trust_code: bool = False) -> "S
     flat, stages = read_plain(file, trust_code), read_stages(file)
     module = detector_module(flat, stages or (), manifest)
     if stages is None:
-        vars(module)["stages_unknown"] = True
+        module.stages_unknown = True
         tell(f"{path} runs as one flat graph: {UNKNOWN_STAGES}")
     if RECORD_NAME in manifest.checksums:
         module.record = (folder / RECORD_NAME).read_bytes()

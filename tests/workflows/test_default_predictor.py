@@ -205,8 +205,9 @@ def test_an_artifact_needs_no_detectron2(missing):
     code = f"""import sys; sys.modules.update(dict.fromkeys({missing}))
 import d2trace
 from d2trace.models.zoo import DEMO_IMAGE
-plain, predictor = (make({str(DATA / "v1/onnx")!r}) for make in (d2trace.load, d2trace.DefaultPredictor))
-found, expected = predictor(plain.read(DEMO_IMAGE)[:, :, ::-1])["instances"].to("cpu"), plain(DEMO_IMAGE)
+plain = d2trace.load(folder := {str(DATA / "v1/onnx")!r})
+predictor, expected = d2trace.DefaultPredictor(folder), plain(DEMO_IMAGE)
+found = predictor(plain.read(DEMO_IMAGE)[:, :, ::-1])["instances"].to("cpu")
 assert len(found) == len(expected) > 0 and len(found[0]) == len(found[-1].pred_boxes) == 1
 assert (found.pred_boxes.tensor.cpu().numpy() == expected.boxes).all()
 assert (found[found.scores > 0].pred_masks.numpy() == expected.masks).all()

@@ -91,7 +91,8 @@ def _probe(
 
 
 def probe_image(info: ModelInfo, seed: int, size: Any = None) -> np.ndarray:
-    return info.rule.at_depth(drawn_scene(*size or _PROBE_SIZES[seed], seed, info.rule.channels))
+    height, width = size or _PROBE_SIZES[seed]
+    return info.rule.at_depth(drawn_scene(height, width, seed, info.rule.channels))
 
 
 def blank_inputs(signature: Signature) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

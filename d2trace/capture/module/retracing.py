@@ -37,8 +37,8 @@ def make_plain(model: nn.Module) -> None:
 
 
 def undo_tuning(model: nn.Module) -> None:
-    """Changes `model`, a private copy. Takes back the passes that only suit torch's formats, so that
-    each format's own find the graph that they expect."""
+    """Changes `model`, a private copy. Takes back the passes that only suit torch's formats, so
+    that each format's own find the graph that they expect."""
     for stage in _stages(model):
         for tensor in (*stage.parameters(recurse=False), *stage.buffers(recurse=False)):
             tensor.data = tensor.data.contiguous()

@@ -24,7 +24,7 @@ from d2trace.signature import KNOWN_OUTPUTS, THRESHOLD_NAME, Signature
 
 
 class Source(nn.Module):
-    """Takes ownership of `model`. Its threshold is an attribute, as that of a detectron2 head is."""
+    """Takes ownership of `model`. Its threshold is an attribute, as in a detectron2 head."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -39,6 +39,7 @@ class Stage(Numbered, fx.GraphModule):
 
     manifest: Manifest
     record: bytes | None
+    stages_unknown: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         blank = vars(fx.GraphModule(nn.Module(), fx.Graph())).keys() - vars(nn.Module()).keys()
@@ -68,7 +69,7 @@ class Stage(Numbered, fx.GraphModule):
         if name == "score_threshold" and isinstance(value, int | float):
             if name not in self._buffers or "score" not in self.manifest.thresholds:
                 raise InputError(
-                    "this module has no score threshold that can be set\n  Filter `scores` yourself."
+                    "this module has no score threshold that can be set\n  Filter `scores` instead."
                 )
             value = self._buffers[name].new_tensor(value)
         elif (

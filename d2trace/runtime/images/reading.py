@@ -52,7 +52,7 @@ def read_image(
     dtype: str = "uint8",
     pixel_range: PixelRange | None = None,
 ) -> np.ndarray:
-    """A path, a file's bytes, an open file, a PIL image, an array or a uint8 tensor, as upright HxWxC pixels.
+    """A path, a file or its bytes, a PIL image, an array or a tensor, as upright HxWxC pixels.
 
     Three channels are RGB, and one is grey. Any other number are the image's bands as they are.
     `dtype` is that of the model's input. `Predictor.read` passes all of these for its model.

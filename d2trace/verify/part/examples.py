@@ -26,7 +26,7 @@ Axis = tuple[int, int]  # a length, and how many earlier axes of the same tensor
 
 
 def varied_calls(part: nn.Module, example: Any) -> tuple[list[Call], list[str], tuple[str, ...]]:
-    """The user's example and those variations of it that `part` takes; the others' titles; and notes."""
+    """The example and those variations of it that `part` takes; the others' titles; and notes."""
     args = example if type(example) is tuple else (example,)
     first = Call.of(part, args, {}, 0, "the example").mapped(_on_cpu)
     tensors = list(tensors_of(first).values())

@@ -147,8 +147,9 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
     steps = (step for code in _codes_in(function.__code__) for step in dis.get_instructions(code))
     for name in sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"}):
         for top in (name.partition(".")[0], function.__globals__.get("__package__") or ""):
-            spec = PathFinder.find_spec(top.partition(".")[0]) if top else None
-            for place in spec and (spec.submodule_search_locations or [spec.origin]) or ():
+            if not top or (spec := PathFinder.find_spec(top.partition(".")[0])) is None:
+                continue
+            for place in spec.submodule_search_locations or [str(spec.origin)]:
                 if not is_installed(place) and is_own({"__name__": spec.name, "__file__": place}):
                     yield source_digest(Path(place))
 

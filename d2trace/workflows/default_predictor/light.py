@@ -63,7 +63,8 @@ class Instances:
     """Each field is an attribute, with a row for each detection."""
 
     def __init__(self, image_size: tuple[int, int], **fields: Any) -> None:
-        vars(self).update(fields, image_size=image_size)
+        self.image_size = image_size
+        vars(self).update(fields)
 
     def get_fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "image_size"}

@@ -33,7 +33,7 @@ class DefaultPredictor:
         self._eager: Any = None
         if isinstance(cfg, str | os.PathLike):
             self.cfg: Any = None
-            self._run = _Quiet(cfg, device=device or "cpu", trust_code=trust_code)
+            self._run: Predictor = _Quiet(cfg, device=device or "cpu", trust_code=trust_code)
             self.metadata: Any = light.Metadata.of(self._run.manifest.labels)
             self.input_format = self._run.manifest.preprocessing.get("channel_order")
         else:

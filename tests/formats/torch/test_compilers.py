@@ -18,16 +18,22 @@ from d2trace.verify.routes import Route
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["compile", "aoti"])
+@pytest.mark.parametrize("how", ["torch.compile", "aoti of the module", "aoti of the file"])
 def test_the_compiled_demo_agrees_with_eager(how, tmp_path):
+    if how.endswith("file") and torch.__version__ < (2, 14):
+        pytest.skip("this torch raises for a convolution whose sizes have no example value")
     manifest = d2trace.export(model := d2trace.build_model("demo"), tmp_path, verify=False)
     module = d2trace.load_module(tmp_path)
-    if how == "compile":
+    if how == "torch.compile":
         compiled = torch.compile(module, fullgraph=True, dynamic=True)
     else:
         assert torch_private.inductor_codecache  # the loader uses it without importing it
-        package = torch_private.aoti_compile(torch.export.load(tmp_path / "model.pt2"))
-        compiled = torch_private.aoti_load(package)
+        if how.endswith("file"):
+            program = torch.export.load(tmp_path / "model.pt2")
+        else:
+            free, example = torch.export.Dim.AUTO, torch.zeros(48, 64, 3, dtype=torch.uint8)
+            program = torch.export.export(module, (example,), dynamic_shapes=[{0: free, 1: free}])
+        compiled = torch_private.aoti_load(torch_private.aoti_compile(program))
         manifest = replace(manifest, thresholds={"fixed_score": manifest.thresholds["score"]})
 
     def opened(score_threshold=None):
