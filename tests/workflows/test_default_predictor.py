@@ -167,6 +167,13 @@ def test_no_change_gets_a_stale_file(tiny, capsys, monkeypatch):
     check(1)
 
 
+def test_without_a_record_the_export_itself_is_compared(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("d2trace.verify.recorded.recording.MOST_BYTES", 0)
+    for gain, count in (("1", 1), ("1", 0), ("0.5", 1)):
+        monkeypatch.setenv("TINY_GAIN", gain)
+        assert len(DefaultPredictor(tiny[0])(BGR)["instances"]) and exports(capsys) == count
+
+
 def test_the_key_follows_code_that_did_not_run(tiny):
     cfg, write = tiny
     names = [key_of(cfg, "0", []).name]

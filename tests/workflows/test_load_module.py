@@ -196,12 +196,19 @@ def test_a_batch_or_a_static_size_is_kept(options, tmp_path):
     assert "its source was never compared with detectron2" in manifest.notes
 
 
-@pytest.mark.parametrize("name", ["Crowded", pytest.param("Guarded", marks=pytest.mark.slow)])
-def test_each_side_of_a_branch_is_converted_and_compared(name, tmp_path):
-    module = pickle.loads(pickle.dumps(d2trace.trace(model := models.built(getattr(models, name)))))
-    assert d2trace.convert(module, tmp_path, format="onnx").branches
-    predictor, images = d2trace.load(tmp_path), [drawn_scene(90, 120, seed) for seed in range(4)]
-    assert sum(assert_same(model, image, predictor(image)) for image in images) > 0
+def test_each_side_of_a_branch_is_converted_and_compared(tmp_path):
+    module = pickle.loads(pickle.dumps(d2trace.trace(model := models.built(models.Crowded))))
+    assert d2trace.convert(module, tmp_path, format="onnx").verification["forced"]
+    predictor, images = d2trace.load(tmp_path), [models.spots(count) for count in (5, 40)]
+    assert all(assert_same(model, image, predictor(image)) for image in images)
+
+
+@pytest.mark.slow
+def test_a_side_that_cannot_be_forced_needs_a_sample(tmp_path):
+    module = d2trace.trace(models.built(models.Guarded))
+    with pytest.raises(d2trace.VerificationError, match="--sample-image that gets there"):
+        d2trace.convert(module, tmp_path)
+    assert len(d2trace.convert(module, tmp_path, sample_images=[models.spots(20)]).branches) == 3
 
 
 @pytest.mark.slow

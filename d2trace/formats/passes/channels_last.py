@@ -39,7 +39,7 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         return False
     layout = {"memory_format": torch.channels_last}
     for node in filter(partial(is_layer, module), region):
-        source, weight = node.args[:2]
+        (source, weight), node.meta["layout"] = node.args[:2], layout
         setattr(module, weight.target, getattr(module, weight.target).contiguous(**layout))
         if source not in region:
             with module.graph.inserting_before(node):

@@ -1,8 +1,8 @@
 """Adds to a `.pt2` file what makes AOTInductor compile it rightly; `remove` takes that out again.
 
 `capture.module.operators` names the two faults. A file may hold only stock operators, so a trial
-convolution shows whether results are misread. If so, each is copied from where its values really
-are. Otherwise the copy has no elements, and the graph computes just what it did.
+convolution shows whether results are misread. If so, each is read with the strides that it really
+has. Otherwise the view has its own strides, and the graph computes just what it did.
 """
 
 import operator
@@ -107,17 +107,27 @@ class _Editor:
         return self._read(same, 0, 1)
 
     def correct_convolution(self, node: fx.Node) -> None:
+        """By a view. A compiler would do a copy back into the result in place, and spoil it."""
+        value, users = _value(node), list(node.users)
+
+        def work_out(operation: Any, one: Any, other: Any) -> fx.Node:
+            return self.add(operation, one, other, gives=operation(_value(one), _value(other)))
+
         with self.graph.inserting_before(node):
             misread = self.trial = self.trial or self._run_trial(node.args[0])
         with self.graph.inserting_before(node.next):
-            count, channels, height, width = (self.size(node, axis) for axis in range(4))
-            line, moved = self.times(width, channels), self.times(misread, channels)
-            shape = [count, moved, height, width]
-            like = _value(node).new_empty([*map(_value, shape)])
-            strides = [self.times(height, line), 1, line, channels]
-            real = self.add(aten.as_strided.default, node, shape, strides, gives=like)
-            place = self.add(aten.narrow.default, node, 1, 0, moved, gives=like)
-            self.add(aten.copy_.default, place, real, gives=like)
+            _, channels, _, width = shape = [self.size(node, axis) for axis in range(4)]
+            strides = [
+                self.add(aten.sym_stride.int, node, n, gives=value.stride(n)) for n in range(4)
+            ]
+            for axis, real in ((1, 1), (2, self.times(width, channels)), (3, channels)):
+                error = work_out(operator.mul, misread, work_out(operator.sub, real, strides[axis]))
+                strides[axis] = work_out(operator.add, strides[axis], error)
+            as_it = {"gives": value, "name": _IN_ITS_PLACE}
+            view = self.add(aten.as_strided.default, node, shape, strides, **as_it)
+            result = self.add(aten.contiguous.default, view, **as_it, **node.meta.get("layout", {}))
+        for user in users:
+            user.replace_input_with(node, result)
 
     def correct_nms(self, node: fx.Node) -> None:
         """Two empty boxes overlap nothing, so at least two are kept."""

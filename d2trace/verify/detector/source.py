@@ -16,6 +16,7 @@ from d2trace.verify.detector.reference import Reference
 from d2trace.verify.expected import BOX_LIMIT, Expected
 from d2trace.verify.judges.ties import Lean, same_detection
 
+_ANY_LABEL = 2**31  # a graph does not tell how many there are
 _FAINT = 0.002  # grey levels
 _WITNESSES = [(seed, sign * size) for seed, size in enumerate((0.01, 0.03)) for sign in (1, -1)]
 
@@ -44,7 +45,7 @@ class SourceReference(Reference):
         expected = _Witnessed(size, outputs, self.info.labels, whole)
         expected.scale = 1 / shrinking(self.model.manifest, *size)
         expected.network_pixels = round(size[0] * size[1] * expected.scale**2)
-        expected.label_count = len(self.info.labels.semantic_names)
+        expected.label_count = len(self.info.labels.semantic_names) or _ANY_LABEL
         threshold = getattr(self.model, "test_score_thresh", None)
         expected.rerun = cache(partial(self.at, threshold, image, proposals))
         return expected

@@ -1,9 +1,11 @@
 """Exports a config once, into a cache that several processes may use at the same time."""
 
+import logging
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +17,6 @@ from torch import nn
 from d2trace.errors import D2TraceError, InputError, TraceError, VerificationError, first_line, tell
 from d2trace.evaluation.instances import LOGITS
 from d2trace.formats import get_format
-from d2trace.manifest import RECORD_NAME
 from d2trace.models.build import build_model
 from d2trace.models.weights.checkpoints import located
 from d2trace.progress import Progress
@@ -93,7 +94,8 @@ class _Entry:
         for name in self.formats:
             target = "cpu" if self.device == "cpu" else "gpu"
             try:
-                export(model, self.artifact, format=name, target=target, progress=say)
+                with _without_idle_notes():
+                    export(model, self.artifact, format=name, target=target, progress=say)
                 break
             except (TraceError, VerificationError) as error:
                 if name == self.formats[-1] or str(error) == before:  # then no format is at fault
@@ -112,26 +114,29 @@ class _Entry:
         model = build_model(self.cfg, f"{self.location}::plain", trust_code=self.trust_code)
         if (info := model.d2trace_info).source["weights_sha256"] != self.sha256:
             raise InputError(f"{self.location} changed while it was read\n  Try again.")
-        notes = tuple(
-            note for note in info.notes if "--class-names" not in note
-        )  # `metadata` has them
-        model.d2trace_info = replace(info, rule=replace(info.rule, dtype="float32"), notes=notes)
+        model.d2trace_info = replace(info, rule=replace(info.rule, dtype="float32"))
         model.register_forward_hook(_keep_logits)
         return model
 
     def _is_current(self, predictor: Predictor) -> bool:
         """The user's code may read files or the environment as it runs, which no key shows."""
-        from d2trace.capture.working_copy import working_copy
-        from d2trace.verify.detector.reference import Reference
-        from d2trace.verify.recorded.file import read_record
-        from d2trace.verify.recorded.recording import gives_again
+        from d2trace.workflows.default_predictor.recheck import still_agrees
 
-        if RECORD_NAME not in (manifest := predictor.manifest).checksums:
-            return False
-        scenes, limit = read_record(self.artifact / RECORD_NAME, manifest)
-        return gives_again(
-            Reference(working_copy(self._model(), None, False)), scenes, manifest, limit
-        )
+        return still_agrees(self._model(), self.artifact, predictor)
+
+
+@contextmanager
+def _without_idle_notes() -> Iterator[None]:
+    """Nobody is handed this artifact, and `metadata` has the class names."""
+
+    def matters(note: logging.LogRecord) -> bool:
+        return not re.search("--class-names|--recorded", note.getMessage())
+
+    (logger := logging.getLogger("d2trace")).addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
 
 
 def _keep_logits(_model: nn.Module, _inputs: Any, results: list[Any]) -> None:
