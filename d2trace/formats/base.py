@@ -46,7 +46,8 @@ class Draft:
 class LoadOptions:
     """`passes` names the "load" passes to apply. With `stock`, the file is opened just as its
     runtime's own documentation says. Sessions of one `identity` may share their weights.
-    Without `trust_code`, nothing in the file may be run as code."""
+    Without `trust_code`, nothing in the file may be run as code. A runtime may keep what it
+    has compiled in the folder `scratch`."""
 
     device: str = "cpu"
     threads: int | None = None
@@ -55,6 +56,7 @@ class LoadOptions:
     stock: bool = False
     identity: str = ""
     trust_code: bool = False
+    scratch: Path | None = None
 
 
 class Format(Protocol):

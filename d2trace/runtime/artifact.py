@@ -90,7 +90,14 @@ class Artifact:
         self.signature = Signature.of(self.manifest)
         passes, identity = tuple(self.manifest.load_passes), f"{self.manifest.checksums} {device}"
         options = LoadOptions(
-            device, threads, score_threshold, passes, self._stock, identity, trust_code
+            device,
+            threads,
+            score_threshold,
+            passes,
+            self._stock,
+            identity,
+            trust_code,
+            self._scratch(),
         )
         self._session = file_format.open(folder, self.signature, options)
         for_cpus = {one.name for one in file_format.passes if one.when is for_cpu}
@@ -120,6 +127,10 @@ class Artifact:
             + (f", as the model {cause}" if cause else "")
             + f"\n  Export again with --score-threshold {threshold:g}, or filter `scores` yourself."
         )
+
+    def _scratch(self) -> Path | None:
+        """A private folder for the runtime."""
+        return None
 
     def _prepare(self) -> None:
         """Raises if this class cannot run what the manifest describes."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from d2trace.capture.captured import Captured
 from d2trace.capture.graph.exporting import require_capture_support
-from d2trace.capture.module.retracing import loaded_in
+from d2trace.capture.module.retracing import check_doubles, loaded_in
 from d2trace.capture.module.source import Source, capture_source
 from d2trace.capture.working_copy import working_copy
 from d2trace.errors import InputError, VerificationError
@@ -25,7 +25,7 @@ from d2trace.tracing.precision import full_precision
 from d2trace.tracing.state import random_state_kept
 from d2trace.verify.cases import Mismatch
 from d2trace.verify.detector.source import SourceReference
-from d2trace.verify.detector.suite import DetectorSuite
+from d2trace.verify.detector.suite import INT8_SIMULATED, DetectorSuite
 from d2trace.verify.recorded.file import Scene, read_record
 from d2trace.verify.recorded.recording import gives_again, keep_record
 from d2trace.verify.routes import Route
@@ -75,6 +75,7 @@ class _Converted(Detector):
 
     def __init__(self, module: Any, request: ConvertRequest, is_saved: bool) -> None:
         _check(module)
+        check_doubles(module, request.format)
         source = Source(working_copy(module, None, False))
         old, self.old_record = source.manifest, source.model.get_submodule(source.path).record
         if request.score_threshold is not None and "score" not in old.thresholds:
@@ -149,7 +150,7 @@ def _info_of(old: Manifest, is_saved: bool) -> ModelInfo:
         for one in fields(InputRule)
         if one.name in old.preprocessing
     }
-    notes = [note for note in old.notes if "--recorded" not in note]
+    notes = [note for note in old.notes if "--recorded" not in note and note != INT8_SIMULATED]
     return ModelInfo(
         InputRule(**rule),
         old.labels,

@@ -10,6 +10,7 @@ from torch import nn
 
 from d2trace.capture.captured import Captured
 from d2trace.capture.detector.capture import capture, inputs_of
+from d2trace.capture.module.retracing import check_doubles
 from d2trace.capture.part.arguments import Call
 from d2trace.capture.part.capture import capture_part
 from d2trace.capture.quantized.simulate import is_quantized
@@ -38,7 +39,7 @@ from d2trace.verify.samples import picture_for, read_samples, split_calibration
 from d2trace.workflows.pipeline import Say, Subject
 
 _OPTIONS_OF_PARTS = ("format", "target", "score_threshold", "skip_passes", "pixel_range")
-_INT8_SIMULATED = (
+INT8_SIMULATED = (
     "this format computes the model's int8 layers in float, which is slower than fp32; "
     "for real int8, use --format onnx or openvino"
 )
@@ -60,7 +61,7 @@ class Detector(Subject):
     ) -> None:
         self.model, self.reference, self.info = model, reference, (info := reference.info)
         if settings.precision not in format_for(settings).precisions:
-            self.info = replace(info, notes=(*info.notes, _INT8_SIMULATED))
+            self.info = replace(info, notes=(*info.notes, INT8_SIMULATED))
         self.samples = read_samples(sample_images, info.rule, settings.pixel_range)
         self.recorded = dict(self.samples) if record_samples else {}
         if settings.calibrate is not None:
@@ -137,6 +138,7 @@ class Part(Subject):
                 f"example_inputs go with a torch.nn.Module, not a {type(module).__name__}\n"
                 '  For a part of a config\'s model, pass part="backbone" instead.'
             )
+        check_doubles(module, settings.format)
         check_settable(module, settings.score_threshold)
         info = ModelInfo(InputRule(), source={"live": True, "state_sha256": state_digest(module)})
         copy = working_copy(module, settings.score_threshold, False)

@@ -174,6 +174,20 @@ def test_without_a_record_the_export_itself_is_compared(tiny, capsys, monkeypatc
         assert len(DefaultPredictor(tiny[0])(BGR)["instances"]) and exports(capsys) == count
 
 
+def test_openvino_compiles_once_and_notices_damage(tiny, monkeypatch):
+    monkeypatch.setattr(cache, "_FASTEST_FIRST", ("openvino",))
+    expected = Eager(cfg := tiny[0])(BGR)["instances"]
+    DefaultPredictor(cfg)
+    (file,) = cache.cache_folder().glob("*/compiled/*")
+    with monkeypatch.context() as patch:
+        patch.setattr("openvino.Core.compile_model", lambda *_: pytest.fail("it compiles again"))
+        assert_alike(DefaultPredictor(cfg)(BGR)["instances"], expected)
+    weight = toy().cells.weight.detach().numpy().tobytes()
+    assert weight in (content := file.read_bytes())
+    file.write_bytes(content.replace(weight, bytes(len(weight))))
+    assert_alike(DefaultPredictor(cfg)(BGR)["instances"], expected)
+
+
 def test_the_key_follows_code_that_did_not_run(tiny):
     cfg, write = tiny
     names = [key_of(cfg, "0", []).name]

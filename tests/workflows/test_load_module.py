@@ -186,6 +186,17 @@ def test_what_cannot_be_converted_is_refused(small, tmp_path):
     assert len(d2trace.load(output)(IMAGE))
 
 
+def test_float64_arithmetic_is_kept_or_refused(tmp_path):
+    class Cropped(Toy):
+        def describe(self, found, one):
+            return {"instances": found, "rows": torch.zeros(int(one["height"] * 0.7) + 1)}
+
+    d2trace.convert(module := d2trace.trace(toy(Cropped)), tmp_path, format="onnx")
+    assert len(d2trace.load(tmp_path)(IMAGE[:90]).image_extras["rows"]) == int(90 * 0.7) + 1 == 63
+    with pytest.raises(d2trace.TraceError, match="OpenVINO has no float64"):
+        d2trace.convert(module, tmp_path, format="openvino")
+
+
 @pytest.mark.parametrize("options", [{"batch": 2}, {"static": (40, 56)}], ids=str)
 def test_a_batch_or_a_static_size_is_kept(options, tmp_path):
     manifest = d2trace.convert(d2trace.trace(toy(), **options), tmp_path, format="onnx")
@@ -198,7 +209,7 @@ def test_a_batch_or_a_static_size_is_kept(options, tmp_path):
 
 def test_each_side_of_a_branch_is_converted_and_compared(tmp_path):
     module = pickle.loads(pickle.dumps(d2trace.trace(model := models.built(models.Crowded))))
-    assert d2trace.convert(module, tmp_path, format="onnx").verification["forced"]
+    assert d2trace.convert(module, tmp_path, format="onnx").branches
     predictor, images = d2trace.load(tmp_path), [models.spots(count) for count in (5, 40)]
     assert all(assert_same(model, image, predictor(image)) for image in images)
 

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from d2trace.capture.module import operators
 from d2trace.capture.module.stage import Numbered, Stage
+from d2trace.errors import TraceError
 
 aten = torch.ops.aten
 _STOCK = {ours: stock for stock, ours in operators.FOR_COMPILERS.items()}
@@ -93,6 +94,18 @@ def _truth(test: fx.Node) -> Any:
     """A test on sizes tells the tracer what holds on each side."""
     is_filled = test.target is aten.new_full.default and isinstance(test.args[2], fx.Node)
     return test.args[2] if is_filled else test
+
+
+def check_doubles(model: nn.Module, format: str) -> None:
+    """A first capture leaves arithmetic on Python floats as float64 tensors. Which rounding each
+    served can no longer be told, and so not whether float32 would do."""
+    nodes = (node for stage in _stages(model) for node in stage.graph.nodes)
+    casts = (node.kwargs.get("dtype") for node in nodes if node.target is aten._to_copy.default)
+    if format == "openvino" and torch.float64 in casts:
+        raise TraceError(
+            "the model's own code computes with Python floats, and OpenVINO has no float64\n"
+            "  Use --format onnx, or export the model itself to OpenVINO."
+        )
 
 
 def is_branch(function: Any) -> bool:

@@ -19,7 +19,7 @@ from d2trace.settings import ExportSettings
 
 _PINNED = "precision_pinned"  # in the model's runtime information
 _HEAVY = ("Convolution", "GroupConvolution", "MatMul", "Interpolate")
-_KEEP_THEIR_MARK = ("Add", "Relu", "Constant", "Parameter", "FakeQuantize")
+_KEEP_THEIR_MARK = ("Add", "Relu", "Constant", "Parameter")
 _TURNED, _SPARING = "/pinned_turned", "pinned_sparing"
 
 
@@ -138,7 +138,8 @@ def _spare_light_layers(body: Any) -> None:
     constant, at_risk, samples = _constant_nodes(body), set(), dict[Any, Any]()
     for node in body.get_ordered_ops():
         risky = [value for value in node.input_values() if value.get_node() in at_risk]
-        if node.get_type_name() in _HEAVY:
+        # A second reader of a quantized value makes the compiled model lose far more.
+        if node.get_type_name() in (*_HEAVY, "FakeQuantize"):
             samples |= {(one.get_node(), one.get_index()): one for one in risky}
         elif node not in constant and (risky or node.get_type_name() not in _KEEP_THEIR_MARK):
             at_risk.add(node)

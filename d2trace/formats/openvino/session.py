@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -15,6 +16,7 @@ from d2trace.errors import InputError
 from d2trace.formats.base import Arrays, LoadOptions
 from d2trace.formats.free_memory import release_free_memory
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
+from d2trace.formats.openvino.compiled import kept_in
 from d2trace.formats.openvino.pin_precision import is_pinned, unpin
 from d2trace.signature import THRESHOLD_NAME
 
@@ -25,17 +27,12 @@ class OpenVinoSession:
     """Threads may share it. In a forked process it compiles the model again."""
 
     def __init__(self, file: Path, names: list[str], options: LoadOptions) -> None:
-        self._names, self._options = names, options
-        self._model = openvino.Core().read_model(file)
-        if options.score_threshold is not None:
-            (stored,) = (n for n in self._model.get_ops() if n.friendly_name == THRESHOLD_NAME)
-            threshold = opset13.constant(np.float32(options.score_threshold))
-            stored.output(0).replace(threshold.output(0))
+        self._file, self._names, self._options = file, names, options
         self._settings = {"PERFORMANCE_HINT": "LATENCY"}
-        if not (options.stock and is_pinned(self._model)):
-            unpin(self._model)
+        if not (options.stock and is_pinned(openvino.Core().read_model(file))):
             self._settings["INFERENCE_PRECISION_HINT"] = "f32"
         self._in_use = threading.Lock()
+        self._mapped: list[np.ndarray] = []
         self._sizes: list[tuple[int, ...]] = []
         self._request: Any = self._compiled()
         _OPEN.add(self)
@@ -68,6 +65,17 @@ class OpenVinoSession:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._request))
         self._request, self._in_use = None, threading.Lock()
 
+    @cached_property
+    def _model(self) -> Any:
+        model = openvino.Core().read_model(self._file)
+        if self._options.score_threshold is not None:
+            (stored,) = (n for n in model.get_ops() if n.friendly_name == THRESHOLD_NAME)
+            threshold = opset13.constant(np.float32(self._options.score_threshold))
+            stored.output(0).replace(threshold.output(0))
+        if "INFERENCE_PRECISION_HINT" in self._settings:
+            unpin(model)
+        return model
+
     def _compiled(self) -> Any:
         core, device = openvino.Core(), self._options.device
         target = device.upper().replace(":", ".")
@@ -82,8 +90,21 @@ class OpenVinoSession:
         if threads := self._options.threads:  # pinned, two could share a core while others idle
             on_cpu |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
         core.set_property("CPU", on_cpu)
+
+        def anew() -> Any:
+            return core.compile_model(self._model, target, self._settings)
+
+        def restore(content: np.ndarray) -> Any:
+            self._mapped.append(content)  # the model reads its weights from there
+            tensor = openvino.Tensor(content, shared_memory=True)
+            return core.import_model(tensor, target, self._settings)
+
         try:
-            return core.compile_model(self._model, target, self._settings).create_infer_request()
+            if self._options.scratch is None or target != "CPU":
+                return anew().create_infer_request()
+            chip = core.get_property("CPU", "FULL_DEVICE_NAME")
+            facts = self._options.identity, self._options.score_threshold, self._settings, chip
+            return kept_in(self._options.scratch, facts, restore, anew).create_infer_request()
         except RuntimeError as error:
             raise InputError(
                 f"OpenVINO cannot run this on {device}: {str(error).strip().splitlines()[-1]}\n"

@@ -5,6 +5,8 @@ import functools
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -12,12 +14,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.jit import ScriptFunction
 
 from d2trace.capture.own_code.ownership import is_own, is_own_class
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.tracing.source import is_installed
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, range, slice)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, range, Enum)
 _HOLDERS = ("__func__", "__self__", "fget", "func", "args", "keywords", "__wrapped__")
 
 
@@ -86,6 +89,8 @@ class Digest:
                 )
             else:
                 yield list(_own_functions_in(value)), value.__bases__
+        elif isinstance(value, ScriptFunction):
+            yield value.code, vars(value)
         elif isinstance(value, ModuleType):
             yield value.__name__, str(vars(value).get("__version__"))
         elif isinstance(
@@ -115,11 +120,9 @@ class Digest:
             return
         self.has_own_code, names = True, sorted(set(_names_in(function.__code__)))
         yield function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)
-        yield [
-            cell.cell_contents
-            for cell in function.__closure__ or ()
-            if "empty" not in repr(cell).rpartition(":")[2]
-        ]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it has no value yet
+                yield cell.cell_contents
         spaces = [space]
         for one in spaces:  # as in `helpers.boxes.clip`
             yield (named := {name: one[name] for name in names if name in one})

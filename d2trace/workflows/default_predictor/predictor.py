@@ -21,6 +21,11 @@ class _Quiet(Predictor):
     _notes_shrinking = False  # its advice is an option that this class does not have
 
 
+class _Cached(_Quiet):
+    def _scratch(self) -> Path:
+        return self._path.with_name("compiled")
+
+
 class DefaultPredictor:
     """As detectron2's: a BGR image in, a dict with `instances` out. It runs a verified export.
 
@@ -61,7 +66,7 @@ class DefaultPredictor:
                 f"INPUT.FORMAT is {self.input_format}, and DefaultPredictor takes BGR or RGB\n"
                 "  Use d2trace.export and d2trace.load."
             )
-        self._run = cached_export(self.cfg, trust_code, _Quiet)
+        self._run = cached_export(self.cfg, trust_code, _Cached)
 
     def __call__(self, original_image: np.ndarray) -> dict[str, Any]:
         """`original_image` is H x W x 3 in BGR order, as `cv2.imread` gives it."""
