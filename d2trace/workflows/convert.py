@@ -25,14 +25,14 @@ from d2trace.tracing.precision import full_precision
 from d2trace.tracing.state import random_state_kept
 from d2trace.verify.cases import Mismatch
 from d2trace.verify.detector.source import SourceReference
-from d2trace.verify.detector.suite import INT8_SIMULATED, DetectorSuite
+from d2trace.verify.detector.suite import DetectorSuite
 from d2trace.verify.recorded.file import Scene, read_record
 from d2trace.verify.recorded.recording import gives_again, keep_record
 from d2trace.verify.routes import Route
 from d2trace.verify.samples import check_samples
 from d2trace.workflows import pipeline
 from d2trace.workflows.load_module import load_module
-from d2trace.workflows.subjects import Detector
+from d2trace.workflows.subjects import INT8_SIMULATED, Detector
 
 _UNVERIFIED = "its source was never compared with detectron2"
 _EDITED = "the module no longer gives the results that were recorded with it; its own are recorded"
