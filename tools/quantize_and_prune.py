@@ -86,7 +86,8 @@ def prune(model: Any, share: float) -> None:
     import torch
     import torch_pruning
 
-    d2trace.swap_parts(model, ["backbone"])  # gives each convolution and norm a call of its own
+    # This gives each convolution and norm a call of its own.
+    d2trace.replace_part(model, "backbone", d2trace.symbolic_trace(model.backbone))
     torch_pruning.pruner.MagnitudePruner(
         model,
         torch.zeros(1, len(model.pixel_mean), 64, 64, device=model.device),

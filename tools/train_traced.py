@@ -20,12 +20,16 @@ import d2trace
 from d2trace.workflows.training.launch import launch
 
 
-class TracedTrainer(DefaultTrainer):
-    @classmethod
-    def build_model(cls, cfg: Any) -> nn.Module:
-        model = super().build_model(cfg)
-        d2trace.swap_parts(model)  # Before DefaultTrainer wraps the model in DDP.
-        return model
+def trainer_for(args: argparse.Namespace) -> type[DefaultTrainer]:
+    class Trainer(DefaultTrainer):
+        @classmethod
+        def build_model(cls, cfg: Any) -> nn.Module:
+            model = super().build_model(cfg)
+            if not args.eager:
+                d2trace.swap_parts(model, optimize=args.optimize)
+            return model
+
+    return Trainer
 
 
 def train(args: argparse.Namespace) -> None:
@@ -38,7 +42,7 @@ def train(args: argparse.Namespace) -> None:
     cfg.freeze()
     default_setup(cfg, args)
 
-    trainer = (DefaultTrainer if args.eager else TracedTrainer)(cfg)
+    trainer = trainer_for(args)(cfg)
     if not args.no_export:
         trainer.register_hooks([d2trace.ExportHook(cfg, background=args.background)])
     trainer.resume_or_load(resume=args.resume)
@@ -50,7 +54,9 @@ def main() -> None:
     parser.add_argument(
         "--coco", nargs=2, metavar=("JSON", "IMAGES"), help="train on this COCO-format data set"
     )
-    parser.add_argument("--eager", action="store_true", help="leave the parts untraced, to compare")
+    parts = parser.add_mutually_exclusive_group()
+    parts.add_argument("--eager", action="store_true", help="leave the parts untraced, to compare")
+    parts.add_argument("--optimize", action="store_true", help="the same gradients, sooner")
     parser.add_argument("--no-export", action="store_true", help="save checkpoints only")
     parser.add_argument("--background", action="store_true", help="export while training goes on")
     args = parser.parse_args()

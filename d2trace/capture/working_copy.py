@@ -13,6 +13,7 @@ from d2trace.errors import InputError
 from d2trace.models.copies import cpu_copy, unwrapped
 from d2trace.models.info import ModelInfo
 from d2trace.models.structures import HAS_DETECTRON2
+from d2trace.symbolic.replace import settle_swapped
 
 NOTES_ATTRIBUTE = "d2trace_repairs"
 _LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -25,6 +26,7 @@ def working_copy(model: nn.Module, score_threshold: float | None, features: bool
     """
     model = cpu_copy(unwrapped(model))
     model.eval().requires_grad_(False)
+    settle_swapped(model)
     make_plain(model)
     notes = [*_repairs(model), *freeze_scales(model)]
     if any(tensor.dtype in _LOW_PRECISION for tensor in model.parameters()):

@@ -38,7 +38,7 @@ def cpu_copy(model: Module) -> Module:
             twin = copy.deepcopy(model, memo)
             for graph in graphs.values():
                 # A GraphModule's own copy drops its hooks, and whatever its graph does not read.
-                if "_origin" not in vars(graph):
+                if not {"_origin", "_swap"} & vars(graph).keys():
                     vars(memo[id(graph)]).update(copy.deepcopy(vars(graph), memo))
     except (TypeError, RuntimeError) as error:
         raise InputError(

@@ -56,6 +56,13 @@ def is_plain_conv(module: nn.Module) -> bool:
     return type(module) is layers.Conv2d and "forward" not in vars(module)
 
 
+def is_unpatched(cls: Any) -> bool:
+    """Is its forward the one that was written in the class?"""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    home = getattr(unpatched(cls.forward), "__globals__", {})
+    return home.get("__name__") == owner.__module__
+
+
 def is_layers_and_tail(cls: type[nn.Module]) -> bool:
     """Is this a head whose forward calls `layers`, and then one of the wrapped functions?"""
     heads = mask_head.BaseMaskRCNNHead, keypoint_head.BaseKeypointRCNNHead
@@ -69,9 +76,10 @@ def after_conv(conv: nn.Module, x: Any) -> Any:
 
 
 def install(patcher: Patcher) -> None:
-    patcher.patch(layers.Conv2d, "forward", _conv)
-    patcher.patch(poolers.ROIPooler, "forward", _pool)
-    patcher.patch(FastRCNNOutputLayers, "forward", _predict)
+    forwards: Any = {layers.Conv2d: _conv, poolers.ROIPooler: _pool, FastRCNNOutputLayers: _predict}
+    for cls, stand_in in forwards.items():
+        if is_unpatched(cls):
+            patcher.patch(cls, "forward", stand_in)
     for cls in (Boxes, RotatedBoxes):
         patcher.patch(cls, "__init__", _box_constructor(unpatched(cls.__init__)))
     _track_built_instances(patcher)

@@ -11,7 +11,7 @@ from torch import nn
 
 from d2trace.errors import InputError, TraceError
 from d2trace.symbolic.mirror import mirror
-from d2trace.tracing.graphs import from_rows, to_rows
+from d2trace.tracing.graphs import empty_graph, empty_module, from_rows, to_rows
 
 
 @dataclass
@@ -112,7 +112,7 @@ class TracedPart(torch.fx.GraphModule):
         return _blank, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        generated = set(vars(torch.fx.GraphModule(nn.Module(), _empty()))) - set(vars(nn.Module()))
+        generated = set(vars(empty_module())) - set(vars(nn.Module()))
         state = {k: v for k, v in vars(self).items() if k not in generated or k == "meta"}
         same = self._graphs[True] is self._graphs[False]
         other = None if same else to_rows(self._graphs[not self.training])
@@ -143,11 +143,5 @@ def refuse_mode(message: str) -> None:
     raise TraceError(message)
 
 
-def _empty() -> torch.fx.Graph:
-    graph = torch.fx.Graph()
-    graph.output(None)
-    return graph
-
-
 def _blank(name: str) -> TracedPart:
-    return TracedPart(nn.Module(), _empty(), name)
+    return TracedPart(nn.Module(), empty_graph(), name)

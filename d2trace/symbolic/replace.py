@@ -8,6 +8,7 @@ from d2trace.errors import InputError, TraceError
 from d2trace.symbolic.modes import ModeDifference
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.swap import check_replaceable, find_part, put_part, trace_part
+from d2trace.symbolic.swapped import SwappedPart, check_edited, is_edited, restore, unswapped
 from d2trace.symbolic.transformed import Interface, TransformedPart
 
 
@@ -25,20 +26,41 @@ def replace_part(model: nn.Module, path: str, graph: fx.GraphModule) -> fx.Graph
     old = find_part(model, path)
     check_replaceable(model, path)
     mode = old.training
-    if isinstance(graph, TracedPart) and "forward" not in vars(graph._origin.module):
+    is_whole = isinstance(graph, TracedPart) and "forward" not in vars(graph._origin.module)
+    if is_whole or isinstance(graph, SwappedPart):
         graph.recompile()
     else:
         if isinstance(graph, TracedPart):  # Of one method, such as a head's `layers`.
             graph = fx.GraphModule(graph, graph.graph)
+        old = unswapped(old)
         interface, unused = _study(model, path, old)
         if graph is not old:
-            _inherit(graph, old._origin.module if isinstance(old, TracedPart) else old, unused)
+            _inherit(graph, source_of(old), unused)
         graph = TransformedPart.adopt(graph, interface)
     # Not `train` if the modes agree already: that would reset layers that were set apart.
     if graph.training != mode or vars(graph).get("_training_nodes"):
         graph.train(mode)
     put_part(model, path, graph)
     return graph
+
+
+def settle_swapped(model: nn.Module) -> None:
+    """For a private copy whose mode is final: plain modules, and plain graphs for edited ones."""
+    for path, part in reversed(list(model.named_modules())):
+        if not isinstance(part, SwappedPart):
+            continue
+        if not is_edited(part):
+            restore(part)
+        elif path:
+            check_edited(part)
+            graph = fx.GraphModule(part, part.graph)
+            restore(part)
+            replace_part(model, path, graph)
+
+
+def source_of(part: nn.Module) -> Any:
+    """The module that a part was traced from."""
+    return unswapped(part._origin.module if isinstance(part, TracedPart) else part)
 
 
 def _study(model: nn.Module, path: str, old: nn.Module) -> tuple[Interface, set[str]]:
@@ -64,7 +86,7 @@ def _study(model: nn.Module, path: str, old: nn.Module) -> tuple[Interface, set[
         unused -= {node.target.partition(".")[0] for node in nodes}
     if isinstance(old, TransformedPart):
         return old._interface, unused & old._lent
-    source = old._origin.module if isinstance(old, TracedPart) else old
+    source = source_of(old)
     cls = nn.Module if isinstance(source, fx.GraphModule) else type(source)
     return Interface(cls, modes, Interface.facts_of(source)), unused
 

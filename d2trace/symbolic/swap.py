@@ -1,16 +1,18 @@
 """Put traced parts into a model, and take them out again."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.fx
 from torch import nn
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, TraceError, first_line, tell
 from d2trace.symbolic.part import TracedPart
-from d2trace.symbolic.trace import symbolic_trace
+from d2trace.symbolic.swap_tracer import SwapTracer
+from d2trace.symbolic.swapped import SwappedPart, restore
+from d2trace.symbolic.trace import Traced, fixed_levels, symbolic_trace, trace_modes
 from d2trace.symbolic.transformed import TransformedPart
+from d2trace.symbolic.watch import Reads, own_class
 
 # The names under which detectron2's architectures hold their parts. Users' classes go there too.
 PART_NAMES = (
@@ -28,28 +30,74 @@ PART_NAMES = (
     "keypoint_head",
     "sem_seg_head",
 )
+_STOCK = ("torch.nn.", "detectron2.modeling.", "detectron2.layers.")  # These take any layout.
 
 
-def swap_parts(model: nn.Module, paths: Iterable[str] | None = None, **options: Any) -> list[str]:
-    """Replace the model's backbone, poolers and heads, or the modules at `paths`, by traced ones.
+def swap_parts(
+    model: nn.Module, paths: Iterable[str] | None = None, *, optimize: bool = False, **options: Any
+) -> list[str]:
+    """Make the model's backbone, poolers and heads, or the modules at `paths`, traced ones.
 
-    Returns their paths. If one cannot be traced, none is replaced. `options` are the
+    Returns their paths. If one cannot be traced, none is changed. `options` are the
     `leaf_modules` classes and `wrapped_functions` of `symbolic_trace`.
+
+    With `optimize`, training gets the same losses and gradients for less work, and what cannot be
+    traced is passed over. Each part checks this on its first batch, and raises if it differs.
     """
     chosen = list(part_paths(model) if paths is None else [paths] if type(paths) is str else paths)
     if not chosen:
         raise InputError("found no part to trace; name some with paths=[...]")
+    options = {name: list(values) for name, values in options.items()}  # each part reads them
     traced = {}
-    for path in chosen:
-        if isinstance(find_part(model, path), TracedPart | TransformedPart):
-            continue
+    for path in list(chosen):
+        part = find_part(model, path)
         if any(path.startswith(f"{other}.") for other in chosen):
             raise InputError(f"{path} is inside another of the parts; name only the outer one")
-        check_replaceable(model, path)
-        traced[path] = trace_part(model, path, **options)
-    for path, part in traced.items():
-        put_part(model, path, part)
+        if isinstance(part, SwappedPart | TracedPart | TransformedPart) or part in traced:
+            continue
+        try:
+            traced[part] = _trace_in_place(model, path, optimize, options)
+        except TraceError as error:
+            if not optimize or paths is not None:
+                raise
+            tell(f"{path} is left as it is: {first_line(error)}")
+            chosen.remove(path)
+    faster = _optimized(model, chosen, options) if optimize else {}
+    for part, (graphs, reads) in traced.items():
+        SwappedPart.become(part, graphs, reads)
+    for path, optimized in faster.items():
+        if isinstance(part := model.get_submodule(path), SwappedPart):
+            part._swap.faster = optimized
     return chosen
+
+
+def _trace_in_place(
+    model: nn.Module, path: str, lenient: bool, options: dict[str, Any]
+) -> tuple[Traced, Reads]:
+    part, tracer = model.get_submodule(path), SwapTracer(lenient, **options)
+    if "forward" in vars(part):
+        raise TraceError(
+            f"{path} has a forward of its own, which would be called in the graph's place\n"
+            "  Call swap_parts before whatever wraps it"
+        )
+    SwappedPart.check_names(part)
+    fixed = fixed_levels(part, _levels(model, path))
+    return tracer.around_failures(part, lambda: trace_modes(part, tracer, fixed)), tracer.reads
+
+
+def _optimized(model: nn.Module, paths: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    if torch.__version__ < "2.5":  # it compares as a version
+        raise InputError(f"optimize=True needs torch 2.5 or later, not {torch.__version__}")
+    from d2trace.symbolic.faster.optimized import Optimized
+
+    inside = set(getattr(model, "backbone", nn.Module()).modules())
+    homes = {own_class(module).__module__ for module in model.modules() if module not in inside}
+    is_stock = all(home.startswith(_STOCK) for home in homes)
+    usual = set(part_paths(model))
+    return {
+        path: Optimized(path, _levels(model, path), options, is_stock and path in usual)
+        for path in paths
+    }
 
 
 def restore_parts(model: nn.Module) -> list[str]:
@@ -68,7 +116,11 @@ def restore_parts(model: nn.Module) -> list[str]:
             if "train" not in vars(twin):
                 source.training = twin.training
         put_part(model, path, part._origin.module)
-    return [*parts, *(restore_parts(model) if parts else ())]  # A part may have held others.
+    swapped = {path: m for path, m in model.named_modules() if isinstance(m, SwappedPart)}
+    for module in swapped.values():
+        restore(module)
+    # A part may have held others.
+    return list(dict.fromkeys([*parts, *swapped, *(restore_parts(model) if parts else ())]))
 
 
 def part_paths(model: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -99,14 +151,13 @@ def find_part(model: nn.Module, path: str) -> nn.Module:
 def trace_part(model: nn.Module, path: str, **options: Any) -> torch.fx.GraphModule:
     """`symbolic_trace`, with the number of feature maps that the model gives this part."""
     part = find_part(model, path)
+    return symbolic_trace(part, fixed_levels(part, _levels(model, path)), **options)
+
+
+def _levels(model: nn.Module, path: str) -> int:
     owner, _, name = path.rpartition(".")
-    holder = model.get_submodule(owner)
-    levels = getattr(
-        holder, {"rpn_head": "in_features", "head": "head_in_features"}.get(name, ""), ()
-    )
-    first = next(iter(inspect.signature(part.forward).parameters), None)
-    fixed = {first: [torch.fx.PH] * len(levels)} if levels and first else None
-    return symbolic_trace(part, fixed, **options)
+    attribute = {"rpn_head": "in_features", "head": "head_in_features"}.get(name, "")
+    return len(getattr(model.get_submodule(owner), attribute, ()))
 
 
 def check_replaceable(model: nn.Module, path: str) -> None:

@@ -4,7 +4,7 @@ import copy
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.fx
@@ -111,6 +111,33 @@ def _trace(
         raise InputError(f"expected a torch.nn.Module, got {type(module).__name__}")
     if isinstance(module, TracedPart):
         raise InputError("this module is already traced; d2trace.restore_parts(model) undoes that")
+
+    def finish(graph: torch.fx.Graph) -> None:
+        if names is not None:
+            _return_features(graph, tracer.results, names)
+
+    graphs, constants, modes = trace_modes(module, tracer, fixed, finish)
+    _check_leaves(module, tracer)
+    return TracedPart.build(
+        module, graphs, constants, tracer.leaves, tracer.convs, tracer.settings, modes
+    )
+
+
+class Traced(NamedTuple):
+    """A graph for each mode, and the mode of each inner module that it depends on."""
+
+    graphs: dict[bool, torch.fx.Graph]
+    constants: dict[str, torch.Tensor]
+    modes: dict[bool, dict[str, bool]]
+
+
+def trace_modes(
+    module: nn.Module,
+    tracer: Any,
+    fixed: Mapping[str, Any] | None,
+    finish: Callable[[torch.fx.Graph], None] = lambda graph: None,
+) -> Traced:
+    """After each trace, the `modes` of `tracer` must hold those of the modules that it entered."""
     before = set(vars(module))
     graphs = {}
     modes: dict[bool, Any] = {}
@@ -119,15 +146,14 @@ def _trace(
             with modes_restored(module):
                 module.train(mode)
                 try:
-                    graphs[mode] = _trace_mode(module, tracer, dict(fixed or {}))
+                    graphs[mode] = trace_mode(module, tracer, dict(fixed or {}))
                 except TraceError as error:
                     if not graphs or not _fails_in_eager_too(error):
                         raise
                     graphs[mode], modes[mode] = _refusing(graphs[not mode], mode, error), {}
                     continue
             modes[mode] = tracer.modes
-            if names is not None:
-                _return_features(graphs[mode], tracer.results, names)
+            finish(graphs[mode])
         constants = _constants(module, graphs.values())
     except TraceError as error:
         if not _is_detector(module):
@@ -141,15 +167,18 @@ def _trace(
         for name in set(vars(module)) - before:
             if name.startswith(CONSTANT_PREFIX):
                 delattr(module, name)
-    _check_leaves(module, tracer)
-    if _code(graphs[True]) == _code(graphs[False]):
+    if code_of(graphs[True]) == code_of(graphs[False]):
         graphs[True] = graphs[False]
         # Only a module that was seen in both modes is known not to care.
         both = {path for path, flag in modes[True].items() if flag != modes[False].get(path)}
         modes = {m: {p: flag for p, flag in modes[m].items() if p not in both} for m in modes}
-    return TracedPart.build(
-        module, graphs, constants, tracer.leaves, tracer.convs, tracer.settings, modes
-    )
+    return Traced(graphs, constants, modes)
+
+
+def fixed_levels(module: nn.Module, levels: int) -> dict[str, Any]:
+    """The `concrete_args` of a head that takes a list of so many feature maps."""
+    first = next(iter(inspect.signature(module.forward).parameters), None)
+    return {first: [torch.fx.PH] * levels} if levels and first else {}
 
 
 def _fails_in_eager_too(error: TraceError) -> bool:
@@ -175,11 +204,11 @@ def _is_detector(module: nn.Module) -> bool:
     return "batched_inputs" in arguments or {"backbone", "pixel_mean"} <= set(dir(module))
 
 
-def _code(graph: torch.fx.Graph) -> str:
+def code_of(graph: torch.fx.Graph) -> str:
     return graph.python_code("self").src
 
 
-def _trace_mode(module: nn.Module, tracer: _PartTracer, fixed: dict[str, Any]) -> torch.fx.Graph:
+def trace_mode(module: nn.Module, tracer: Tracer, fixed: dict[str, Any]) -> torch.fx.Graph:
     """Trace once, and guard each optional argument whose absence would take another branch."""
     absent = {}
     for name, parameter in inspect.signature(module.forward).parameters.items():

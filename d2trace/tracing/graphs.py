@@ -53,3 +53,13 @@ def from_rows(rows: list[Row]) -> torch.fx.Graph:
             made[-1].meta["is_wrapped"] = True
             keep_calls(target)
     return graph
+
+
+def empty_graph() -> torch.fx.Graph:
+    graph = torch.fx.Graph()
+    graph.output(None)
+    return graph
+
+
+def empty_module() -> torch.fx.GraphModule:
+    return torch.fx.GraphModule(torch.nn.Module(), empty_graph())

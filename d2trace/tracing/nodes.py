@@ -65,8 +65,12 @@ def set_attribute(target: Any, name: str, value: Any) -> None:
     setattr(target, name, value)
 
 
+class OtherArguments(InputError):
+    """A graph was called with arguments of another form than it was traced for."""
+
+
 def _refuse(name: str, traced: str, given: str, value: str) -> None:
-    raise InputError(
+    raise OtherArguments(
         f"this graph was traced with `{name}` {traced}, but got {given}\n"
         f"  Trace it again with concrete_args={{{name!r}: {value}}}"
     )

@@ -167,7 +167,7 @@ class StrictTracer(torch.fx.Tracer):
         return (
             isinstance(m, self.leaf_types)
             or module_qualified_name in self.leaf_paths
-            or any(getattr(m, hooks, None) for hooks in HOOKS)  # They must run at every call.
+            or has_hooks(m)  # They must run at every call.
             or super().is_leaf_module(m, module_qualified_name)
         )
 
@@ -227,6 +227,10 @@ class StrictTracer(torch.fx.Tracer):
             "it loops over a value of unknown length; for an argument, state the length with "
             "concrete_args={name: [torch.fx.PH] * length}"
         )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, HOOKS))
 
 
 def _is_constant(node: Any) -> bool:

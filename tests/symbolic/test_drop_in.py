@@ -71,7 +71,8 @@ def test_backbone_keeps_its_interface_and_frozen_norms(tiny):
 
 def test_settings_reach_the_original_unless_they_are_in_the_graph(tiny):
     model = tiny.model()
-    d2trace.swap_parts(model)
+    for path in ("roi_heads.box_predictor", "roi_heads.mask_head"):
+        d2trace.replace_part(model, path, d2trace.symbolic_trace(model.get_submodule(path)))
     model.roi_heads.box_predictor.test_topk_per_image = 1
     assert len(detections(model, tiny.batch())["scores"]) == 1
     with pytest.raises(d2trace.InputError, match="vis_period"):
@@ -82,7 +83,6 @@ def test_settings_reach_the_original_unless_they_are_in_the_graph(tiny):
     "paths, message",
     [
         (["backbone", "roi_heads.mask"], "roi_heads.mask_head"),
-        (["backbone.bottom_up.res2"], "keeps its own reference"),
         (["backbone", "backbone.top_block"], "inside another"),
         (["backbone", "roi_heads"], "cannot trace StandardROIHeads"),
     ],
@@ -93,11 +93,12 @@ def test_a_failed_swap_changes_nothing(paths, message, tiny):
     with pytest.raises(d2trace.D2TraceError, match=message):
         d2trace.swap_parts(model, paths)
     assert list(model.modules()) == before
+    assert not any(isinstance(module, torch.fx.GraphModule) for module in before)
 
 
 def test_restoring_never_drops_a_replaced_layer(tiny):
     model = tiny.model()
-    d2trace.swap_parts(model, ["roi_heads.box_head"])
+    model.roi_heads.box_head = d2trace.symbolic_trace(model.roi_heads.box_head)
     model.roi_heads.box_head.fc2 = nn.Linear(16, 16)
     with pytest.raises(d2trace.InputError, match="were replaced"):
         d2trace.restore_parts(model)

@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,8 +17,11 @@ import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
+from detectron2.data import DatasetCatalog
+from detectron2.engine import TrainerBase, hooks
 from detectron2.modeling import build_model
 from detectron2.utils import comm
+from detectron2.utils.events import JSONWriter
 from torch import nn
 
 import d2trace
@@ -60,12 +64,13 @@ def shapes(tmp_path_factory):
     return [make(folder, 6), folder / "images"]
 
 
-def train(folder, shapes, processes, *flags):
-    folder.mkdir()
+def train(folder, shapes, processes, *flags, last=()):
+    folder.mkdir(exist_ok=True)
     (folder / "driver.py").write_text(DRIVER.format(tools=str(ROOT / "tools")))
     command = [sys.executable, folder / "driver.py", "--config-file", CONFIG, "--coco", *shapes]
     command += ["--num-gpus", processes, "--dist-url", (folder / "store").as_uri(), *flags]
     command += [word for pair in {**SETTINGS, "OUTPUT_DIR": folder}.items() for word in pair]
+    command += last
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     env["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
@@ -95,6 +100,17 @@ def test_twenty_steps_give_eager_losses(processes, shapes, tmp_path):
     assert list(saved["traced"]) == list(stock.state_dict())
     DetectionCheckpointer(stock).load(str(tmp_path / "traced" / "model_final.pth"))
     torch.testing.assert_close(stock.state_dict(), saved["eager"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_two_optimized_processes_train_alike_and_stock_detectron2_resumes(shapes, tmp_path):
+    eager = train(tmp_path / "eager", shapes, 2, "--eager", "--no-export")
+    faster = train(run := tmp_path / "run", shapes, 2, "--optimize")
+    assert len(faster) == 20 and faster != eager
+    np.testing.assert_allclose(faster[:3], eager[:3], rtol=1e-3)
+    assert len(d2trace.load(run / "export" / "model_final")(PICTURE).boxes) > 0
+    flags = "--eager", "--no-export", "--resume"
+    assert len(train(run, shapes, 1, *flags, last=["SOLVER.MAX_ITER", 23])) == 23
 
 
 @pytest.mark.slow
@@ -243,3 +259,62 @@ def test_background_exports_are_of_their_own_step_and_are_not_waited_for(monkeyp
     hook.after_train()
     written = {file.name: file.read_text() for file in tmp_path.iterdir()}
     assert written == {"model_0000000": "0", "model_final": "2"}
+
+
+class Scored(TrainerBase):
+    """Its score is best after the second step, and again after the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Linear(1, 1)
+
+    def run_step(self):
+        nn.init.constant_(self.model.bias, self.iter)
+        self.storage.put_scalar("AP", [0, 5, 0, 2, 0, 9][self.iter], smoothing_hint=False)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("failing", ["model_0000002", "model_best"])
+def test_hook_exports_the_best_on_test_images_and_records_outcomes(
+    background, failing, monkeypatch, request, tmp_path
+):
+    def export(model, output, *, config, sample_images, **_):
+        assert sample_images == [str(PICTURE)]
+        if output.name == failing and model.bias != 1:
+            raise OSError("no space left")
+        output.write_text(str(int(model.bias)))
+
+    records = [{"file_name": "empty.png"}, {"file_name": PICTURE, "annotations": [{}]}]
+    DatasetCatalog.register("own_test", lambda: records)
+    request.addfinalizer(lambda: DatasetCatalog.remove("own_test"))
+    monkeypatch.setattr(d2trace, "export", export)
+    cfg, trainer = demo_config(), Scored()
+    cfg.DATASETS.TEST = ("own_test",)
+    hook = d2trace.ExportHook(cfg, 3, tmp_path, background=background)
+    if background:  # So that none is skipped.
+        trainer.register_hooks([hooks.CallbackHook(before_step=lambda _: hook._collect(wait=True))])
+    trainer.register_hooks(
+        [
+            hooks.PeriodicWriter([JSONWriter(tmp_path / "metrics.json")]),
+            hook,
+            hooks.BestCheckpointer(2, DetectionCheckpointer(trainer.model), "AP"),
+        ]
+    )
+    with pytest.raises(Exception, match="no space") if failing == "model_best" else nullcontext():
+        trainer.train(0, 6)
+    assert (tmp_path / "model_best").read_text() == ("1" if failing == "model_best" else "5")
+    rows = map(json.loads, (tmp_path / "metrics.json").read_text().splitlines())
+    outcomes = {key: value for row in rows for key, value in row.items() if "export" in key}
+    names = "model_0000002", "model_best", "model_final"
+    assert outcomes == {f"export/{name}": name != failing for name in names}
+
+
+def test_a_test_set_that_cannot_be_read_stops_nothing(exports, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("detectron2"), "propagate", True)
+    (cfg := demo_config()).DATASETS.TEST = ("never_registered",)
+    hook = d2trace.ExportHook(cfg)
+    hook.trainer = SimpleNamespace(model=None, _hooks=[hook])
+    hook.before_train()
+    with pytest.raises(OSError, match="no space"):
+        run_hook(hook, None, 1)
+    assert "never_registered" in caplog.text

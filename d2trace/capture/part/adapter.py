@@ -18,7 +18,7 @@ from d2trace.manifest import TensorSpec
 from d2trace.models.structures import Boxes, ImageList, Instances, ROIPooler
 from d2trace.settings import MAX_SIDE
 from d2trace.signature import GATHERED, POSITION
-from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.replace import source_of
 from d2trace.symbolic.tracer import components
 from d2trace.tracing.probes import assert_fx_safe
 
@@ -29,7 +29,7 @@ def axis_limits(label: str, multiple: int = 1) -> tuple[int, int]:
 
 def loops_over_images(part: nn.Module, call: Call) -> bool:
     """Python loops over a list of images, and so must the graph, unless rows never meet."""
-    cls = type(part._origin.module if isinstance(part, TracedPart) else part)
+    cls = type(source_of(part))
     listed = any(is_per_image(v) or isinstance(v, ImageList) for v in call.leaves().values())
     return (
         listed and cls.forward is not ROIPooler.forward and not components().is_layers_and_tail(cls)

@@ -11,6 +11,7 @@ from d2trace.formats.onnx.export import source_of
 from d2trace.formats.onnx.writer import Writer, attributes_of
 from d2trace.formats.passes import winograd
 from d2trace.formats.passes.winograd import Plan
+from d2trace.kernels.winograd import transforms
 from d2trace.settings import ExportSettings
 
 TILED = "d2trace.winograd"  # in the `meta` of each layer's result that was rewritten
@@ -79,7 +80,7 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
             relu = [one.op_type for one in readers] == ["Relu"] and readers[0].graph is node.graph
             if relu := relu and not result.is_graph_output():
                 (result,) = readers[0].outputs
-            matrix = winograd.transforms(plan.tile).filters
+            matrix = transforms(plan.tile).filters
             filters = tuning.filters(write, matrix, weight, _late_one(write, rows.table(write)))
             rows = _convolve(write, rows, filters, made, bias, relu, plan)
         last = write("Gather", rows.table(write), rows.order)
@@ -164,7 +165,7 @@ def _convolve(
     read = write("Pad", read, write("Concat", [0, 0, 0], spare, axis=0))
     read = write("Reshape", read, [points, plan.pieces, -1])
 
-    into, _, out_of = winograd.transforms(plan.tile)
+    into, _, out_of = transforms(plan.tile)
     pieces = []
     for piece in range(plan.pieces):
         x = write("Gather", table, write("Gather", read, piece, axis=1))

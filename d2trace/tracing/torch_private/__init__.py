@@ -21,6 +21,7 @@ NAMES = {
     "fuse": "torch.fx.experimental.optimization:fuse",
     "fx_state": "torch.fx._symbolic_trace",
     "load_from_state_dict": "torch.nn:Module._load_from_state_dict",
+    "module_internals": "torch.nn.modules.module",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "pair": "torch.nn.modules.utils:_pair",

@@ -45,7 +45,7 @@ AUTOCAST = Patch("torch:autocast", "__enter__",
 JOINS = Patch("torch", "cat stack",
     "takes a traced sequence, which older releases reject before FX sees it", "#91293")
 READS = Patch("torch.nn:Module", "__getattribute__",
-    "notes which settings a part reads; set on the class of that part alone", _OUR_OWN)
+    "notes which settings a part reads", _OUR_OWN)
 
 # While torch.export traces.
 SHAPE_RULES = Patch("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch",

@@ -16,17 +16,17 @@ Job = Callable[[], Any]
 
 
 class Background:
-    """One job runs and one waits. Each is forked, so that it has the user's classes and patches."""
+    """One job runs, and one waits in each place. Each is forked, to have the user's classes."""
 
     def __init__(self) -> None:
         if "fork" not in multiprocessing.get_all_start_methods():
             raise InputError("this system cannot fork\n  Leave out background=True.")
         self._running: tuple[str, Forked] | None = None
-        self._waiting: tuple[str, Job] | None = None
+        self._waiting: dict[str, tuple[str, Job]] = {}
 
-    def submit(self, name: str, job: Job) -> str | None:
+    def submit(self, place: str, name: str, job: Job) -> str | None:
         """Gives the name of the waiting job that this one displaces, if any."""
-        displaced, self._waiting = self._waiting, (name, job)
+        displaced, self._waiting[place] = self._waiting.get(place), (name, job)
         return displaced and displaced[0]
 
     def advance(self, wait: bool = False) -> Iterator[tuple[str, Exception | None]]:
@@ -39,7 +39,7 @@ class Background:
                 self._running = None
                 yield name, forked.outcome()
             elif self._waiting:
-                (name, job), self._waiting = self._waiting, None
+                name, job = self._waiting.pop(next(iter(self._waiting)))
                 try:
                     self._running = name, Forked(partial(_run, job), daemon=True)
                 except OSError as error:

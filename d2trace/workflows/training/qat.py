@@ -15,8 +15,9 @@ from d2trace.models.copies import cpu_copy
 from d2trace.models.running import info_of, network_input, run_network
 from d2trace.symbolic.components import is_layers_and_tail
 from d2trace.symbolic.part import TracedPart
-from d2trace.symbolic.replace import replace_part
+from d2trace.symbolic.replace import replace_part, source_of
 from d2trace.symbolic.swap import check_replaceable, find_part, part_paths, trace_part
+from d2trace.symbolic.swapped import SwappedPart
 from d2trace.symbolic.trace import symbolic_trace
 from d2trace.tracing.torch_private import fuse, pytree
 from d2trace.verify.samples import picture_for
@@ -54,7 +55,9 @@ def prepare_qat(
     examples = _first_inputs(twin, paths)
     for path in paths:
         graph = _exported(twin, path, examples[path], strict=quantizer is not None)
-        own = RuntimeQuantizer(predicts=not isinstance(_source(twin, path), Backbone))
+        own = RuntimeQuantizer(
+            predicts=not isinstance(source_of(twin.get_submodule(path)), Backbone)
+        )
         if is_quantized(graph := prepare_qat_pt2e(graph, quantizer or own)):
             prepared[path] = graph
         elif named or (path == paths[-1] and not prepared):
@@ -63,11 +66,6 @@ def prepare_qat(
         device = next(find_part(model, path).parameters(), torch.empty(0)).device
         replace_part(model, path, graph.to(device))
     return list(prepared)
-
-
-def _source(model: nn.Module, path: str) -> Any:
-    part = model.get_submodule(path)
-    return part._origin.module if isinstance(part, TracedPart) else part
 
 
 def _first_inputs(model: nn.Module, paths: list[str]) -> dict[str, Any]:
@@ -94,10 +92,10 @@ def _exported(model: nn.Module, path: str, example: Any, strict: bool) -> fx.Gra
 
     A `strict` export is slower, and records the classes of layers, which most quantizers go by.
     """
-    part, source = model.get_submodule(path), _source(model, path)
+    source = source_of(part := model.get_submodule(path))
     if is_layers_and_tail(type(source)):
         part = symbolic_trace(source.layers)
-    elif not isinstance(part, fx.GraphModule):
+    elif isinstance(part, SwappedPart) or not isinstance(part, fx.GraphModule):
         part = trace_part(model, path)
     if isinstance(part, TracedPart) and part._graphs[True] is not part._graphs[False]:
         raise InputError(

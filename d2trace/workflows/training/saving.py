@@ -16,6 +16,7 @@ from d2trace.models.weights.saved import MARK
 from d2trace.publish import check_replaceable, note_written, whole_file
 from d2trace.symbolic.modes import ModeDifference
 from d2trace.symbolic.part import TracedPart
+from d2trace.symbolic.swapped import SwappedPart
 from d2trace.symbolic.transformed import Interface, TransformedPart
 
 
@@ -34,7 +35,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tell(*freeze_scales(twin))
     for graph in [one for one in twin.modules() if isinstance(one, fx.GraphModule)]:
         # torch would keep only its code, and trace that again on loading.
-        if not isinstance(graph, TracedPart | TransformedPart):
+        if not isinstance(graph, SwappedPart | TracedPart | TransformedPart):
             TransformedPart.adopt(graph, Interface(nn.Module, ModeDifference(), {}))
     target = Path(path).expanduser()
     check_replaceable(target)

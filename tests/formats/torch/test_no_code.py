@@ -145,7 +145,8 @@ def test_odd_names_and_conditions_on_sizes_are_data(load, altered):
 
 def test_libraries_in_the_archive_do_not_reach_torch(altered, members):
     path = altered(lambda files: files.update({"data/aotinductor/model/model.so": b""}))
-    assert set(ZipFile(checked_copy(path)).namelist()) == {f"archive/{name}" for name in members}
+    needed = {f"archive/{name}" for name in members if name != "extra/stages.json"}  # we read that
+    assert set(ZipFile(checked_copy(path)).namelist()) == needed
 
 
 def test_no_allowed_operator_takes_a_file():

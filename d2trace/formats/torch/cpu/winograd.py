@@ -14,18 +14,18 @@ from torch.nn import functional as F
 from d2trace.capture.graph.editing import absorb_relu
 from d2trace.capture.graph.program import arguments_of
 from d2trace.formats.passes import winograd
+from d2trace.kernels.winograd import SPAN, TILE, tiles_of, transforms
 from d2trace.settings import ExportSettings
 from d2trace.tracing.torch_private import onednn
 
-_TILE, _SPAN = 4, 6  # tiles of 6 lose in the transforms what they gain in the products
-_POINTS = _SPAN**2
+_POINTS = SPAN**2
 _PIECE = 128  # tiles at a time; always as many, since the filters are packed for one shape
 
 
 @cache
 def _sparse_transform(which: str) -> tuple[Tensor, Tensor, Tensor]:
     """Both axes of every tile in a piece, as the rows, offsets and weights of `embedding_bag`."""
-    one_axis = torch.from_numpy(getattr(winograd.transforms(_TILE), which))
+    one_axis = torch.from_numpy(getattr(transforms(TILE), which))
     matrix = torch.kron(one_axis, one_axis)
     used = matrix.abs() > 1e-9
     rows = torch.arange(_PIECE)[:, None] * _POINTS + used.nonzero()[:, 1]
@@ -40,13 +40,8 @@ def _transform(which: str, rows: Tensor) -> Tensor:
 
 def _tiles(count: int, height: int, width: int) -> Tensor:
     """The pixels that each tile reads, in whole pieces. Padding is the pixel after the last."""
-    outside, steps = count * height * width, torch.arange(_SPAN) - 1
-    y = (torch.arange(0, height, _TILE)[:, None] + steps)[:, None, :, None]
-    x = (torch.arange(0, width, _TILE)[:, None] + steps)[None, :, None, :]
-    read = (torch.arange(count).view(-1, 1, 1, 1, 1) * height + y) * width + x
-    read = read.masked_fill_((y < 0) | (y >= height) | (x < 0) | (x >= width), outside)
-    read = read.flatten(0, 2)
-    return F.pad(read, (0, 0, 0, 0, 0, -len(read) % _PIECE), value=outside)
+    read = tiles_of(count, height, width)
+    return F.pad(read, (0, 0, 0, 0, 0, -len(read) % _PIECE), value=count * height * width)
 
 
 class WinogradConv(nn.Module):
@@ -60,7 +55,7 @@ class WinogradConv(nn.Module):
             # Off the heap, where each layer would leave a hole just too small for the next.
             scratch = mmap.mmap(-1, _POINTS * taps[0].nbytes)
             filters = torch.frombuffer(scratch, dtype=taps.dtype).view(_POINTS, -1)
-            torch.mm(torch.from_numpy(winograd.transforms(_TILE).filters), taps, out=filters)
+            torch.mm(torch.from_numpy(transforms(TILE).filters), taps, out=filters)
             self._packed[threads] = onednn.pack_pointwise(
                 filters.view(-1, channels, 1, 1), _POINTS, [1, _POINTS * channels, _PIECE, 1]
             )
@@ -68,7 +63,7 @@ class WinogradConv(nn.Module):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
         (count, channels, height, width), made = x.shape, len(weight)
-        if (outside := count * height * width) < _PIECE * _TILE**2:
+        if (outside := count * height * width) < _PIECE * TILE**2:
             result = F.conv2d(x, weight, bias, padding=1)
             return result.relu_() if relu else result
         pixels = x.permute(0, 2, 3, 1).contiguous().view(-1, channels)
