@@ -28,7 +28,7 @@ _OF_GRAPHS = frozenset(vars(empty_module())) - frozenset(vars(nn.Module()))
 @dataclass
 class _Swap:
     graphs: dict[bool, Any]
-    codes: dict[bool, str]  # As traced, which shows an edit.
+    as_traced: dict[bool, Any]  # For each mode whose graph began unedited: its `_content`.
     modes: dict[bool, dict[str, bool]]
     reads: Reads
     faster: Any = None  # An `Optimized`, if asked for.
@@ -43,6 +43,7 @@ class SwappedPart(fx.GraphModule):
 
     _swap: _Swap
     _run_graph: Any
+    _is_edited: bool
     graph: fx.Graph
 
     @staticmethod
@@ -56,10 +57,10 @@ class SwappedPart(fx.GraphModule):
 
     @staticmethod
     def become(module: Any, traced: Traced, reads: Reads) -> None:
-        codes = {mode: code_of(graph) for mode, graph in traced.graphs.items()}
+        contents = {mode: _content(graph) for mode, graph in traced.graphs.items()}
         module.__class__ = _class_for(type(module))
         vars(module).update({k: v for k, v in traced.constants.items() if "." not in k})
-        module._start(_Swap(traced.graphs, codes, traced.modes, reads))
+        module._start(_Swap(traced.graphs, contents, traced.modes, reads))
 
     def _start(self, swap: _Swap) -> None:
         blank = vars(empty_module())
@@ -72,6 +73,7 @@ class SwappedPart(fx.GraphModule):
         code = super().recompile()
         cls: Any = type(self)
         cls._run_graph, cls.forward = cls.forward, cls._choose
+        cls._is_edited = _content(self.graph) != self._swap.as_traced.get(self.training)
         del cls.__call__  # FX's own would cut tracebacks short.
         return code
 
@@ -83,10 +85,10 @@ class SwappedPart(fx.GraphModule):
                 "  Give the tool d2trace.symbolic_trace(part), and its result to replace_part"
             )
         if is_edited(self):
-            if proxy is None and not is_compiling():
+            if proxy is None:
                 check_edited(self)
             return self._run_graph(*args, **kwargs)
-        if proxy is None and not is_compiling() and not has_global_hooks():
+        if proxy is None and not has_global_hooks():
             try:
                 if swap.faster is not None and self.training:
                     return swap.faster(self, args, kwargs)
@@ -110,14 +112,17 @@ class SwappedPart(fx.GraphModule):
 
     def __getstate__(self) -> dict[str, Any]:
         swap = self._swap
-        graphs = {**swap.graphs, self.training: self.graph}
         is_one = swap.graphs[True] is swap.graphs[False]
+        other = self.graph if is_one else swap.graphs[not self.training]
+        graphs = {self.training: self.graph, not self.training: other}
         rows = {mode: to_rows(graphs[mode]) for mode in ([self.training] if is_one else graphs)}
         same, missed = (
             swap.was_same and swap.watch.is_same(),
             swap.had_missed or swap.watch.missed(),
         )
-        saved = replace(swap, graphs=rows, watch=None, was_same=same, had_missed=missed)
+        unedited = [m for m, graph in graphs.items() if _content(graph) == swap.as_traced.get(m)]
+        saved = replace(swap, graphs=rows, as_traced=dict.fromkeys(unedited), watch=None)
+        saved.was_same, saved.had_missed = same, missed
         left_out = _OF_GRAPHS - {"meta"} | {"_compiled_call_impl"}
         return {**{k: v for k, v in vars(self).items() if k not in left_out}, "_swap": saved}
 
@@ -125,7 +130,8 @@ class SwappedPart(fx.GraphModule):
         self.__dict__.update(state)
         graphs = {mode: from_rows(rows) for mode, rows in state["_swap"].graphs.items()}
         graphs.setdefault(not self.training, graphs[self.training])
-        self._start(replace(state["_swap"], graphs=graphs))
+        contents = {mode: _content(graphs[mode]) for mode in state["_swap"].as_traced}
+        self._start(replace(state["_swap"], graphs=graphs, as_traced=contents))
 
     def __copy__(self) -> "SwappedPart":
         part = _blank(own_class(self))
@@ -149,9 +155,7 @@ class SwappedPart(fx.GraphModule):
 
 
 def is_edited(part: SwappedPart) -> bool:
-    swap = part._swap
-    is_one = swap.graphs[True] is swap.graphs[False]
-    return _body(part.code) != _body(swap.codes[part.training and not is_one])
+    return part._is_edited
 
 
 def check_edited(part: SwappedPart) -> None:
@@ -183,8 +187,9 @@ def unswapped(part: nn.Module) -> Any:
     return view
 
 
-def _body(code: str) -> str:
-    return code.partition("def forward")[2]
+def _content(graph: fx.Graph) -> Any:
+    """The code alone would not tell a function from another of the same name."""
+    return code_of(graph), [node.target for node in graph.nodes]
 
 
 def _in_other_mode(part: SwappedPart) -> str | None:
@@ -199,6 +204,10 @@ def _class_for(cls: Any) -> type[SwappedPart]:
 
     @functools.wraps(cls.forward)
     def forward(self: SwappedPart, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():  # A compiler cannot follow the checks, and makes its own graph.
+            return (type(self)._run_graph if self._is_edited else cls.forward)(
+                self, *args, **kwargs
+            )
         return self._forward(*args, **kwargs)
 
     own = {"_own_class": cls, "_choose": forward, "forward": forward, "__module__": __name__}

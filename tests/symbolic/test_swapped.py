@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -204,6 +204,7 @@ def test_an_averaged_copy_has_its_own_weights_and_keeps_changes(duplicate, swap,
         for value in (value for one in copies for value in one.state_dict().values()):
             value.mul_(0.9)
     assert_alike(*map(step, copies))
+    assert not copies[0].backbone._is_edited and not duplicate(copies[0].eval()).backbone._is_edited
     assert_alike(*map(step, pair))
 
 
@@ -288,6 +289,25 @@ def test_an_edited_graph_refuses_a_change_that_it_would_miss(change, swap, pair)
     for one in (model, copy.deepcopy(model)):
         with pytest.raises(d2trace.InputError, match="was edited, and cannot follow"):
             step(one)
+
+
+def test_a_function_of_the_same_name_is_an_edit(swap, pair, tiny):
+    swap(model := pair[0].float(), paths=["roi_heads.mask_head"])
+    head, stock = model.roi_heads.mask_head, mask_head.mask_rcnn_loss
+    (node,) = (node for node in head.graph.nodes if node.target is stock)
+    node.target = wraps(stock)(lambda logits, *_: logits.new_tensor(7.0))
+    head.recompile()
+    head.predictor.register_forward_hook(lambda *_: None)
+    with EventStorage():
+        assert model.eval().train()(tiny.batch())["loss_mask"] == 7
+
+
+@new_torch
+def test_a_swapped_part_compiles(swap, pair):
+    swap(pair[0], paths=["backbone.bottom_up.res3"])
+    stages = [model.backbone.bottom_up.res3 for model in pair]
+    x = torch.randn(1, 8, 8, 8).double()
+    assert_alike(torch.compile(stages[0], backend="eager", fullgraph=True)(x), stages[1](x))
 
 
 def test_fx_tools_are_sent_to_the_graph_that_they_know(pair):
