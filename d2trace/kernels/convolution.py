@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from d2trace.kernels import winograd
+from d2trace.kernels.patches import Patches, used_rows
 from d2trace.kernels.winograd import rows_of
 from d2trace.tracing.torch_private import onednn
-
-_MOST_ROWS = 1 / 5  # of all pixels; with more, gathering them costs more than it saves
 
 
 class Layer(NamedTuple):
@@ -23,7 +22,7 @@ class Layer(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
     relu: bool
-    sparse: bool  # Worth a look whether its gradient is zero at most pixels.
+    sparse: bool  # It keeps its input's size, and its gradient may be zero at most pixels.
 
     def is_winograd(self, x: Tensor, weight: Tensor) -> bool:
         is_plain = {*self.stride, *self.padding, *self.dilation, self.groups} == {1}
@@ -83,7 +82,7 @@ class _Convolve(torch.autograd.Function):
         is_last = not torch.is_grad_enabled()  # or these steps are differentiated in turn
         with torch.autocast(x.device.type, enabled=False):
             scaled = _scaled(weight, scale).to(x.dtype)
-            rows = _used_rows(gradient) if layer.sparse and is_last and not for_plus else None
+            rows = used_rows([gradient]) if layer.sparse and is_last and not for_plus else None
             if rows is not None:
                 gradient, result = (
                     one if one is None else rows_of(one)[rows] for one in (gradient, result)
@@ -117,29 +116,11 @@ def _finish(result: Tensor, plus: Tensor | None, relu: bool) -> Tensor:
     return result.relu_() if relu else result
 
 
-def _used_rows(gradient: Tensor) -> Tensor | None:
-    """The pixels at which `gradient` is not zero, if they are few."""
-    sizes = torch.linalg.vector_norm(rows_of(gradient), 1, dim=1)
-    rows = sizes.nonzero()[:, 0]
-    return rows if len(rows) <= _MOST_ROWS * len(sizes) else None
-
-
 def _backward_at(
     rows: Tensor, gradient: Tensor, x: Tensor, weight: Tensor, layer: Layer, for_x: bool
 ) -> tuple[Tensor | None, Tensor]:
-    """Both gradients, from the result's at `rows` alone, for a layer that keeps the size."""
-    (count, channels, height, width), (made, _, tall, wide) = x.shape, weight.shape
-    down = torch.arange(tall, device=x.device)[:, None] * layer.dilation[0] - layer.padding[0]
-    across = torch.arange(wide, device=x.device) * layer.dilation[1] - layer.padding[1]
-    at = rows[:, None, None]
-    y, column = at // width % height + down, at % width + across
-    outside = ((y < 0) | (y >= height) | (column < 0) | (column >= width)).view(-1, 1)
-    read = (at + down * width + across).flatten().masked_fill_(outside[:, 0], 0)
-    patches = rows_of(x)[read].masked_fill_(outside, 0).view(len(rows), tall * wide * channels)
-    of_weight = (gradient.T @ patches).view(made, tall, wide, channels).permute(0, 3, 1, 2)
-    if not for_x:
-        return None, of_weight
-    shares = (gradient @ weight.permute(0, 2, 3, 1).flatten(1)).view(-1, channels)
-    of_x = x.new_zeros(count * height * width, channels)
-    of_x.index_add_(0, read, shares.masked_fill_(outside, 0))
-    return of_x.view(count, height, width, channels).permute(0, 3, 1, 2), of_weight
+    """Both gradients, from the result's at `rows` alone."""
+    patches = Patches(x, rows, weight.shape[2:], layer.dilation)
+    of_weight = (gradient.T @ patches.values).unflatten(1, (*weight.shape[2:], -1))
+    of_x = patches.spread(gradient @ weight.permute(0, 2, 3, 1).flatten(1)) if for_x else None
+    return of_x, of_weight.permute(0, 3, 1, 2)

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from d2trace.errors import InputError
-from d2trace.formats.free_memory import release_free_memory
+from d2trace.free_memory import release_free_memory
 from d2trace.runtime.predictor import Predictor
 
 Answer = TypeVar("Answer")

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from d2trace.errors import InputError, TooLargeError
-from d2trace.formats.free_memory import release_free_memory
+from d2trace.free_memory import release_free_memory
 from d2trace.origins import without_paths
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.pool import PredictorPool, release_memory

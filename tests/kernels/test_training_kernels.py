@@ -4,6 +4,7 @@ from torch.nn import functional as F
 from torchvision.ops import roi_align
 
 from d2trace.kernels import winograd
+from d2trace.kernels.anchor_head import AnchorHead
 from d2trace.kernels.convolution import Layer, convolve
 from d2trace.kernels.roi_align import Bins, PoolLevels
 
@@ -53,6 +54,23 @@ def test_a_gradient_can_be_differentiated_again():
     assert torch.autograd.gradgradcheck(
         lambda *a: convolve(*a, scale, None, None, layer), (x, weight)
     )
+
+
+@pytest.mark.parametrize("share", [0, 0.05, 1])
+@pytest.mark.parametrize("again", [False, True])
+def test_an_anchor_head_and_its_gradients(share, again):
+    torch.manual_seed(0)
+    shapes = (2, 4, 9, 11), (5, 4, 3, 3), (5,), (2, 5, 1, 1), (2,), (3, 5, 1, 1), (3,)
+    x, *tensors = inputs = [random(*shape) for shape in shapes]
+    hidden = F.conv2d(x, *tensors[:2], padding=1).relu()
+    expected = torch.cat([F.conv2d(hidden, *tensors[2:4]), F.conv2d(hidden, *tensors[4:])], 1)
+    found = torch.cat(AnchorHead.apply(Layer((1, 1), (1, 1), (1, 1), 1, True, False), *inputs), 1)
+    direction = torch.randn_like(expected) * (torch.rand_like(expected) < share / 2)
+    both = assert_same_gradients(found, expected, inputs, direction, create_graph=again)
+    if again:
+        torch.testing.assert_close(
+            *(torch.autograd.grad(one[0].square().sum(), tensors[0]) for one in both)
+        )
 
 
 @pytest.mark.parametrize("samples", [0, 2])

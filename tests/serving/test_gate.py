@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 import d2trace
-from d2trace.formats.free_memory import release_free_memory
+from d2trace.free_memory import release_free_memory
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.pool import PredictorPool, release_memory
 from d2trace.runtime.predictor import Predictor

@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 import d2trace
-from d2trace.kernels import convolution, winograd
+from d2trace.kernels import anchor_head, convolution, winograd
 from d2trace.symbolic.faster import steps
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="needs torch 2.5")
@@ -63,7 +63,12 @@ def used(monkeypatch):
     names = set()
     monkeypatch.setattr(winograd, "LEAST_CHANNELS", 1)
     monkeypatch.setattr(winograd, "_LEAST_TILES", 1)
-    for home, name in (winograd, "backward"), (convolution, "_backward_at"), (steps, "rows_of"):
+    for home, name in (
+        (winograd, "backward"),
+        (convolution, "_backward_at"),
+        (anchor_head, "_at_rows"),
+        (steps, "rows_of"),
+    ):
         function = getattr(home, name)
         monkeypatch.setattr(home, name, lambda *a, f=function: names.add(f.__name__) or f(*a))
     return names
@@ -73,7 +78,7 @@ def used(monkeypatch):
 def test_losses_and_gradients_are_the_originals(name, tiny, used, caplog):
     model = tiny.model(name, **{"MODEL.RPN.BATCH_SIZE_PER_IMAGE": 4})
     assert_same_step(model, tiny.batch(), caplog)
-    assert {"backward", "_backward_at"} <= used
+    assert {"backward", "_backward_at" if "retinanet" in name else "_at_rows"} <= used
     assert ("rows_of" in used) == hasattr(getattr(model, "roi_heads", None), "mask_head")
 
 

@@ -221,6 +221,20 @@ def test_autocast(swap, pair):
     assert 0 < errors[0] <= 2 * errors[1] < exact.norm()
 
 
+def test_a_whole_step_under_autocast(swap, pair, tiny):
+    pair, batch, gradients = [model.float() for model in pair], tiny.batch(), []
+    swap(pair[0], paths=None)
+    for model in pair:
+        torch.manual_seed(0)
+        with EventStorage(), torch.autocast("cpu", torch.bfloat16):
+            losses = model(batch)
+        losses["loss_rpn_cls"].backward(retain_graph=True)
+        gradients.append(model.proposal_generator.rpn_head.conv.weight.grad.clone())
+        sum(losses.values()).backward()
+    assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
+    assert pair[0].roi_heads.mask_head.predictor.weight.grad.any()
+
+
 def halved(self, x):
     return self.conv1(x)[:, :, ::2, ::2] / 2
 

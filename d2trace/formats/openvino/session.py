@@ -14,10 +14,10 @@ from openvino import opset13
 
 from d2trace.errors import InputError
 from d2trace.formats.base import Arrays, LoadOptions
-from d2trace.formats.free_memory import release_free_memory
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.openvino.compiled import kept_in
 from d2trace.formats.openvino.pin_precision import is_pinned, unpin
+from d2trace.free_memory import release_free_memory
 from d2trace.signature import THRESHOLD_NAME
 
 _KERNELS_KEPT = 256

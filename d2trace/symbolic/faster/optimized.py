@@ -1,5 +1,6 @@
 """Runs a part's training step by a rewritten graph, once that has been compared with the part."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from d2trace.errors import TraceError, first_line, tell
+from d2trace.free_memory import release_free_memory
 from d2trace.symbolic.faster.proof import Unprovable, prove
 from d2trace.symbolic.faster.rewrite import rewrite
 from d2trace.symbolic.swap_tracer import SwapTracer
@@ -61,6 +63,9 @@ class Optimized:
             tell(f"{self.path} trains at its usual speed from here on: {first_line(error)}")
             self.given_up = True
             return None
+        if form.run:  # Or the proof's copies would add to the peak of the first steps.
+            gc.collect()
+            release_free_memory()
         self.forms.append(form)
         return form
 

@@ -105,9 +105,22 @@ def _step(
             torch.autograd.backward(trained, directions)
     leaves = {**dict(twin.named_parameters()), **inputs}
     return _Outcome(
-        {f"{'result' if x.ndim else 'loss'} {i}": x.detach() for i, x in enumerate(results)},
-        {f"the gradient of {name}": x.grad for name, x in leaves.items() if x.grad is not None},
+        {f"{'result' if x.ndim else 'loss'} {i}": _shortened(x) for i, x in enumerate(results)},
+        {
+            f"the gradient of {name}": _shortened(x.grad)
+            for name, x in leaves.items()
+            if x.grad is not None
+        },
     )
+
+
+def _shortened(values: Tensor) -> Tensor:
+    """Large ones as random sums of 16, which differ as much as they do, in less memory."""
+    if values.numel() < 2**18 or values.numel() % 16:
+        return values.detach()
+    factors = torch.randn(16, generator=torch.Generator().manual_seed(0)).to(values) / 4
+    with full_precision(values.device.type):
+        return factors @ values.detach().reshape(16, -1)
 
 
 def _direction(result: Tensor, seed: int, is_sparse: bool) -> Tensor:

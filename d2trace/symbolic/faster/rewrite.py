@@ -21,7 +21,8 @@ _SPARSE = ("rpn_head.", "head.bbox_", "head.ctrness")
 _ANY_LAYOUT = (*_RELUS, operator.add, operator.mul, operator.truediv, F.max_pool2d, F.interpolate)
 _ANY_LAYOUT_LAYERS = (nn.ReLU, nn.MaxPool2d, nn.Upsample, nn.ConvTranspose2d)
 _ANY_LAYOUT_LAYERS += (nn.BatchNorm2d, nn.SyncBatchNorm, layers.NaiveSyncBatchNorm)  # type: ignore[assignment]
-_STEPS = (steps.convolution, steps.true_class_logits)
+_SETTINGS = ("activation", "bias", "dilation", "groups", "padding", "padding_mode", "stride")
+_STEPS = (steps.convolution, steps.anchor_head, steps.true_class_logits)
 
 
 def rewrite(graph: fx.Graph, root: nn.Module, path: str, any_layout: bool, reads: Reads) -> bool:
@@ -32,12 +33,14 @@ def rewrite(graph: fx.Graph, root: nn.Module, path: str, any_layout: bool, reads
     convs = [
         n for n in graph.nodes if rewriter.is_plain_conv(rewriter.layer(n)) and len(n.args) == 1
     ]
-    reads.attributes |= {(n.target, name) for n in convs for name in ("activation", "padding_mode")}
+    reads.attributes |= {(n.target, name) for n in convs for name in _SETTINGS}
     made = []
     for node in convs:
         if not rewriter.true_class_only(node):
             name = f"{path}.{node.target}"
             made.append(rewriter.fuse(node, any(mark in name for mark in _SPARSE)))
+    if path.endswith("rpn_head"):
+        made = rewriter.drop_hidden_maps(made)
     rewriter.restore_layout(made, any_layout and not has_hooks(root))
     return any(node.target in (*_STEPS, steps.pool) for node in graph.nodes)
 
@@ -91,6 +94,42 @@ class _Rewriter:
                     result = graph.call_method(name, (graph.get_attr(path), result))
         self._replace(taken, result)
         return step
+
+    def drop_hidden_maps(self, made: list[fx.Node]) -> list[fx.Node]:
+        """Joins each step to the 1x1 layers that read it. Returns the steps' results as they are now."""
+        results = dict.fromkeys(made)
+        for hidden in made:
+            users: list[Any] = list(hidden.users)
+            if not (
+                users
+                and self._is_bare(hidden, True)
+                and all(self._is_bare(u, False) for u in users)
+            ):
+                continue
+            with self.graph.inserting_before(hidden):
+                last = [self.graph.node_copy(user.args[0]) for user in users]
+                step = self.graph.call_function(steps.anchor_head, (*hidden.args[:2], last))
+                picks = [
+                    self.graph.call_function(operator.getitem, (step, i)) for i in range(len(users))
+                ]
+            for user, pick in zip(users, picks):
+                self._replace([user], pick)
+                del results[user]
+            self.graph.erase_node(hidden)
+            del results[hidden]
+            results |= dict.fromkeys(picks)
+        return list(results)
+
+    def _is_bare(self, step: Any, relu: bool) -> bool:
+        """A convolution with a bias, and with no norm or sum."""
+        if step.target is not steps.convolution or step.args[2:5] != (None, None, relu):
+            return False
+        conv: Any = self.root.get_submodule(step.args[0].target)
+        return (
+            conv.bias is not None
+            and steps.keeps_size(conv)
+            and (relu or conv.kernel_size == (1, 1))
+        )
 
     def true_class_only(self, node: Any) -> bool:
         conv, loss = self.layer(node), self._next(node)

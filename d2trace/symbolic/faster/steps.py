@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from d2trace.kernels.anchor_head import AnchorHead
 from d2trace.kernels.convolution import Layer, convolve
 from d2trace.kernels.roi_align import Bins, PoolLevels
 from d2trace.kernels.winograd import rows_of
@@ -19,13 +20,26 @@ def convolution(conv: Any, x: Tensor, norm: Any, plus: Any, relu: bool, sparse: 
         bias = norm.bias + scale * (
             -norm.running_mean if bias is None else bias - norm.running_mean
         )
-    reaches = zip(conv.weight.shape[2:], conv.stride, conv.padding, conv.dilation)
-    keeps_size = all(step == 1 and 2 * pad == gap * (taps - 1) for taps, step, pad, gap in reaches)
-    sparse = sparse and keeps_size and conv.groups == 1
-    layer = Layer(conv.stride, conv.padding, conv.dilation, conv.groups, relu, sparse)
+    layer = _layer(conv, relu, sparse and keeps_size(conv))
     if x.ndim == 3:  # One image, with no batch axis.
         return convolve(x[None], conv.weight, scale, bias, plus, layer)[0]
     return convolve(x, conv.weight, scale, bias, plus, layer)
+
+
+def anchor_head(conv: Any, x: Tensor, predictors: list[Any]) -> tuple[Tensor, ...]:
+    tensors = [tensor for one in (conv, *predictors) for tensor in (one.weight, one.bias)]
+    return AnchorHead.apply(_layer(conv, True, False), x, *tensors)
+
+
+def keeps_size(conv: Any) -> bool:
+    """And reads all channels."""
+    reaches = zip(conv.weight.shape[2:], conv.stride, conv.padding, conv.dilation)
+    is_centred = all(step == 1 and 2 * pad == gap * (taps - 1) for taps, step, pad, gap in reaches)
+    return is_centred and conv.groups == 1
+
+
+def _layer(conv: Any, relu: bool, sparse: bool) -> Layer:
+    return Layer(conv.stride, conv.padding, conv.dilation, conv.groups, relu, sparse)
 
 
 def pool(poolers: list[Any], maps: list[Tensor], rois: Tensor, rows: list[Tensor] | None) -> Tensor:
