@@ -75,6 +75,7 @@ def _trace_in_place(
     model: nn.Module, path: str, lenient: bool, options: dict[str, Any]
 ) -> tuple[Traced, Reads]:
     part, tracer = model.get_submodule(path), SwapTracer(lenient, **options)
+    tracer.keeps_in_place = True  # Or the graph would take more time and memory than the module.
     if "forward" in vars(part):
         raise TraceError(
             f"{path} has a forward of its own, which would be called in the graph's place\n"

@@ -36,7 +36,11 @@ class _Recording:
 
 def _augmented(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        if self.node.users or not self.tracer.is_new_tensor(self.node):
+        if (
+            self.node.users
+            or self.tracer.keeps_in_place
+            or not self.tracer.is_new_tensor(self.node)
+        ):
             return nodes.in_place(f"i{name}", self, other)
         # Nothing else can see this tensor, so the plain operator, which FX tools know, will do.
         self.node = getattr(self, f"__{name}__")(other).node

@@ -44,6 +44,7 @@ class StrictTracer(torch.fx.Tracer):
     """
 
     proxy_buffer_attributes = True  # Or arithmetic on a buffer would be frozen into the graph.
+    keeps_in_place = False  # Records `+=` as it is even where `+` would give the same.
     new_tensor_layers: tuple[type, ...] = (ConvNd, BatchNorm, nn.GroupNorm, nn.Linear)
 
     def __init__(

@@ -17,9 +17,10 @@ from d2trace.symbolic.swapped import unswapped
 from d2trace.symbolic.trace import fixed_levels, trace_mode
 from d2trace.symbolic.watch import Watch, own_class
 from d2trace.tracing.graphs import empty_module
-from d2trace.tracing.state import CONSTANT_PREFIX
+from d2trace.tracing.state import CONSTANT_PREFIX, tensors_in
 
 _MOST_FORMS = 6  # Each costs a trace and a proof, and a setting may change at every step.
+_OFF_THE_HEAP = 2**25  # bytes, from which glibc maps each tensor apart
 
 
 class _Form(NamedTuple):
@@ -49,7 +50,11 @@ class Optimized:
             form = self._new_form(part, args, kwargs)
         if form is None or form.run is None:
             return own_class(part).forward(part, *args, **kwargs)
-        return form.run(part, *args, **kwargs)
+        result = form.run(part, *args, **kwargs)
+        is_backbone = self.path.endswith("backbone")
+        if is_backbone and any(x.is_cpu and x.nbytes > _OFF_THE_HEAP for x in tensors_in(result)):
+            release_free_memory()  # The heads' large tensors cannot use the holes that it left.
+        return result
 
     def _new_form(self, part: Any, args: Any, kwargs: Any) -> _Form | None:
         try:
