@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from d2trace.errors import TraceError
 from d2trace.symbolic.tracer import Tracer
-from d2trace.symbolic.watch import Reads
+from d2trace.symbolic.watch import Reads, is_tracing
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import patches
 from d2trace.tracing.tracer import Refusal, has_hooks
@@ -53,7 +53,11 @@ class SwapTracer(Tracer):
 
         def note_read(module: nn.Module, name: str) -> Any:
             if id(module) in paths:
-                self.reads.note(paths[id(module)], name, sys._getframe(2))  # Above the switch.
+                path, reader = paths[id(module)], sys._getframe(2)  # Above the patch's switch.
+                if name != "training":
+                    self.reads.note(path, name, reader)
+                elif path and not is_tracing(reader):
+                    self.modes[path] = object.__getattribute__(module, name)
             return object.__getattribute__(module, name)
 
         patches.READS.apply(patcher, lambda *_: note_read)

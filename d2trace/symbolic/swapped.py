@@ -211,6 +211,9 @@ def _class_for(cls: Any) -> type[SwappedPart]:
         return self._forward(*args, **kwargs)
 
     own = {"_own_class": cls, "_choose": forward, "forward": forward, "__module__": __name__}
+    own["__new__"] = lambda _, *args, **kwargs: cls(
+        *args, **kwargs
+    )  # Such as a Sequential's slice.
     return type(cls.__name__, (SwappedPart, cls), own)
 
 

@@ -24,10 +24,9 @@ class Reads:
 
     def note(self, path: str, name: str, reader: FrameType) -> None:
         home = reader.f_globals.get("__name__", "")
-        is_tracing = home.partition(".")[0] in ("torch", "d2trace")
-        if name != "training" and (not is_tracing or home.endswith(".components")):
+        if not is_tracing(reader) or home.endswith(".components"):  # These stand in for a forward.
             self.attributes.add((path, name))
-        if not is_tracing and home in sys.modules:
+        if not is_tracing(reader) and home in sys.modules:
             used = reader.f_globals.keys() & reader.f_code.co_names
             self.names.update((home, one) for one in used)
 
@@ -80,13 +79,17 @@ class Watch:
         return next((f"`{path}` has another length" for path in resized), None)
 
 
+def is_tracing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "d2trace")
+
+
 def has_global_hooks() -> bool:
     return any(getattr(module_internals, f"_global{hooks}", None) for hooks in HOOKS)
 
 
 def own_class(module: nn.Module) -> Any:
     """The class that it had before it was swapped."""
-    return vars(type(module)).get("_own_class", type(module))
+    return getattr(type(module), "_own_class", type(module))
 
 
 def _layer(module: nn.Module, root: nn.Module) -> Any:
@@ -100,7 +103,7 @@ def _attribute(module: nn.Module, name: str, kept: list[Any]) -> Any:
         return _value(vars(module)[name], kept)
     tables = module._parameters, module._buffers, module._modules
     is_set = any(table.get(name) is not None for table in tables)  # The graph reads it by name.
-    return is_set, getattr(own_class(module), name, None)
+    return is_set, getattr(type(module), name, None)
 
 
 def _value(value: Any, kept: list[Any], depth: int = 3) -> Any:

@@ -305,6 +305,29 @@ def test_an_edited_graph_refuses_a_change_that_it_would_miss(change, swap, pair)
             step(one)
 
 
+def test_an_inner_part_can_be_swapped_edited_and_sliced(swap, pair):
+    swap(model := pair[0])
+    swap(model, paths=["backbone.bottom_up.res3"])
+    stage, x = model.backbone.bottom_up.res3, torch.randn(1, 8, 8, 8).double()
+    assert torch.equal(stage[:2](x), pair[1].backbone.bottom_up.res3[:2](x))
+    *_, relu, _ = stage.graph.nodes
+    relu.target, relu.kwargs = torch.tanh, {}
+    stage.recompile()
+    assert not torch.allclose(step(model)[0]["p3"], step(pair[1])[0]["p3"])
+
+
+def test_a_branch_on_a_layers_mode_is_followed(swap):
+    class Asking(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) * (2 if self[0].training else 3)
+
+    model, x = nn.ModuleDict({"backbone": Asking(nn.Conv2d(1, 1, 1))}), torch.rand(1, 1, 2, 2)
+    swap(model)
+    before = model.backbone(x)
+    model.backbone[0].eval()
+    torch.testing.assert_close(model.backbone(x), before * 1.5)
+
+
 def test_a_function_of_the_same_name_is_an_edit(swap, pair, tiny):
     swap(model := pair[0].float(), paths=["roi_heads.mask_head"])
     head, stock = model.roi_heads.mask_head, mask_head.mask_rcnn_loss

@@ -21,7 +21,16 @@ _SPARSE = ("rpn_head.", "head.bbox_", "head.ctrness")
 _ANY_LAYOUT = (*_RELUS, operator.add, operator.mul, operator.truediv, F.max_pool2d, F.interpolate)
 _ANY_LAYOUT_LAYERS = (nn.ReLU, nn.MaxPool2d, nn.Upsample, nn.ConvTranspose2d)
 _ANY_LAYOUT_LAYERS += (nn.BatchNorm2d, nn.SyncBatchNorm, layers.NaiveSyncBatchNorm)  # type: ignore[assignment]
-_SETTINGS = ("activation", "bias", "dilation", "groups", "padding", "padding_mode", "stride")
+_SETTINGS = (
+    "activation",
+    "bias",
+    "dilation",
+    "groups",
+    "norm",
+    "padding",
+    "padding_mode",
+    "stride",
+)
 _STEPS = (steps.convolution, steps.anchor_head, steps.true_class_logits)
 
 
