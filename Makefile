@@ -12,11 +12,11 @@ demo: $(ENV)
 	$(PYTHON) -m d2trace predict out/demo d2trace/demo/shapes.png --draw out/pictures --json out/found.jsonl
 
 test: $(ENV)
-	$(PYTHON) -m pytest -n 2
+	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 test-all: test
 	$(if $(ENV),$(PYTHON) -m pip install --quiet --editable ".[test-all]")
-	$(PYTHON) -m pytest -n 2 -m slow
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
 
 test-versions: $(ENV)
 	$(PYTHON) tools/test_versions.py

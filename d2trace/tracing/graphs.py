@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch.fx
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from d2trace.tracing.nodes import keep_calls
 
@@ -13,6 +13,13 @@ from d2trace.tracing.nodes import keep_calls
 class _Reference:
     def __init__(self, index: int) -> None:
         self.index = index
+
+
+class _Layout:
+    """Recent releases of torch cannot pickle `torch.channels_last` and its kin."""
+
+    def __init__(self, layout: torch.memory_format) -> None:
+        self.name = str(layout).removeprefix("torch.")
 
 
 class Row(NamedTuple):
@@ -26,6 +33,12 @@ class Row(NamedTuple):
 
 def to_rows(graph: torch.fx.Graph) -> list[Row]:
     references = {node: _Reference(index) for index, node in enumerate(graph.nodes)}
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, torch.fx.Node):
+            return references[value]
+        return _Layout(value) if isinstance(value, torch.memory_format) else value
+
     rows = []
     for node in graph.nodes:
         target: Any = node.target
@@ -34,7 +47,7 @@ def to_rows(graph: torch.fx.Graph) -> list[Row]:
             home, name = target.__module__, target.__name__
             if getattr(sys.modules.get(home), name, None) is target:
                 target = home, name
-        args, kwargs = map_arg((node.args, node.kwargs), references.__getitem__)
+        args, kwargs = map_aggregate((node.args, node.kwargs), stored)
         rows.append(Row(node.op, node.name, target, args, kwargs, "is_wrapped" in node.meta))
     return rows
 
@@ -42,12 +55,16 @@ def to_rows(graph: torch.fx.Graph) -> list[Row]:
 def from_rows(rows: list[Row]) -> torch.fx.Graph:
     graph = torch.fx.Graph()
     made: list[torch.fx.Node] = []
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, _Reference):
+            return made[value.index]
+        return getattr(torch, value.name) if isinstance(value, _Layout) else value
+
     for op, name, target, args, kwargs, wrapped in rows:
         if isinstance(target, tuple):
             target = getattr(import_module(target[0]), target[1])
-        args, kwargs = map_aggregate(
-            (args, kwargs), lambda a: made[a.index] if isinstance(a, _Reference) else a
-        )
+        args, kwargs = map_aggregate((args, kwargs), restored)
         made.append(graph.create_node(op, target, tuple(args), dict(kwargs), name))
         if wrapped:
             made[-1].meta["is_wrapped"] = True

@@ -11,6 +11,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 import d2trace
+from d2trace.capture.detector.pillow_order import installed_order, when_very_tall
 from d2trace.manifest import Manifest
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.images.reading import read_image
@@ -89,7 +90,11 @@ def test_an_artifact_of_53c73ee_runs_and_passes_both_checks():
     found = d2trace.load(STORED / "graphmodule")(DEMO_IMAGE)
     assert {one.class_name for one in found} == {"circle", "square", "triangle"}
     assert d2trace.verify_artifact(STORED / "graphmodule", recorded=True)["detections"] > 4
-    assert d2trace.verify_artifact(STORED / "graphmodule")["detections"] > 20
+    if installed_order() is when_very_tall:  # as the Pillow that exported it
+        assert d2trace.verify_artifact(STORED / "graphmodule")["detections"] > 20
+    else:
+        with pytest.raises(d2trace.VerificationError, match=r"(?s)on tall.*resizes as the Pillow"):
+            d2trace.verify_artifact(STORED / "graphmodule")
 
 
 def test_an_old_report_proves_nothing_of_exactly_one_detection():

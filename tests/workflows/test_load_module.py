@@ -103,7 +103,7 @@ def test_a_predictor_takes_a_tensor(small):
         predictor(IMAGE / 255)
 
 
-@pytest.mark.parametrize("release", ["v1", "53c73ee"])
+@pytest.mark.parametrize("release", [pytest.param("v1", marks=pytest.mark.slow), "53c73ee"])
 def test_an_old_artifact_has_unknown_stages_and_converts(release, tmp_path, caplog):
     module = d2trace.load_module(DATA / release / "graphmodule")
     assert "stages are unknown" in caplog.text

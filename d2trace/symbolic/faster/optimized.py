@@ -51,8 +51,7 @@ class Optimized:
         if form is None or form.run is None:
             return own_class(part).forward(part, *args, **kwargs)
         result = form.run(part, *args, **kwargs)
-        is_backbone = self.path.endswith("backbone")
-        if is_backbone and any(x.is_cpu and x.nbytes > _OFF_THE_HEAP for x in tensors_in(result)):
+        if self.path.endswith("backbone") and _is_large(result):
             release_free_memory()  # The heads' large tensors cannot use the holes that it left.
         return result
 
@@ -68,7 +67,8 @@ class Optimized:
             tell(f"{self.path} trains at its usual speed from here on: {first_line(error)}")
             self.given_up = True
             return None
-        if form.run:  # Or the proof's copies would add to the peak of the first steps.
+        if form.run and _is_large(args, *part.parameters()):
+            # Or the proof's copies would add to the peak of the first steps.
             gc.collect()
             release_free_memory()
         self.forms.append(form)
@@ -86,6 +86,10 @@ class Optimized:
             run = partial(_run, type(holder).forward, constants)
         modes = [(part.get_submodule(path), flag) for path, flag in tracer.modes.items()]
         return _Form(Watch(part, tracer.reads), modes, run)
+
+
+def _is_large(*values: Any) -> bool:
+    return sum(x.nbytes for x in tensors_in(values) if x.is_cpu) > _OFF_THE_HEAP
 
 
 def _holds(form: _Form) -> bool:

@@ -8,12 +8,23 @@ from tests.families import FAMILIES, build
 from tests.paths import ROOT
 
 SUPPORT = ROOT / "docs" / "support.md"
-FORMATS = uncompiled_formats()
-# `make test` runs each family once, with the formats in turn; `make test-all` runs every pair.
+# `make test` runs each family once, in the quickest format unless it is named here.
+# `make test-all` runs every pair.
+IN_CI = {
+    "mask_rcnn": "onnx",
+    "semantic": "onnx",
+    "rpn": "onnx",
+    "retinanet": "openvino",
+    "class_agnostic": "openvino",
+    "faster_rcnn": "graphmodule",
+    "rotated": "graphmodule",
+}
 PAIRS = [
-    pytest.param(family, format, marks=[pytest.mark.slow] * (format != FORMATS[n % len(FORMATS)]))
-    for n, family in enumerate(FAMILIES)
-    for format in FORMATS
+    pytest.param(
+        family, format, marks=[pytest.mark.slow] * (format != IN_CI.get(family, "torchscript"))
+    )
+    for family in FAMILIES
+    for format in uncompiled_formats()
 ]
 
 
