@@ -105,7 +105,7 @@ class _Rewriter:
         return step
 
     def drop_hidden_maps(self, made: list[fx.Node]) -> list[fx.Node]:
-        """Joins each step to the 1x1 layers that read it. Returns the steps' results as they are now."""
+        """Joins each step to the 1x1 layers that read it. Returns what then stands for `made`."""
         results = dict.fromkeys(made)
         for hidden in made:
             users: list[Any] = list(hidden.users)
