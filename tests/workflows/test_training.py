@@ -107,7 +107,14 @@ def test_two_optimized_processes_train_alike_and_stock_detectron2_resumes(shapes
     eager = train(tmp_path / "eager", shapes, 2, "--eager", "--no-export")
     faster = train(run := tmp_path / "run", shapes, 2, "--optimize")
     assert len(faster) == 20 and faster != eager
-    np.testing.assert_allclose(faster[:3], eager[:3], rtol=1e-3)
+    # The others depend on which proposals are sampled, which rounding decides in a new model.
+    first = [
+        json.loads((tmp_path / name / "losses.json").read_text().split("\n")[0])
+        for name in ("run", "eager")
+    ]
+    for name in ("loss_rpn_cls", "loss_rpn_loc"):
+        assert first[0][name] == pytest.approx(first[1][name], rel=1e-4)
+    assert np.mean(faster[-5:]) < 0.7 * faster[0]
     assert len(d2trace.load(run / "export" / "model_final")(PICTURE).boxes) > 0
     flags = "--eager", "--no-export", "--resume"
     assert len(train(run, shapes, 1, *flags, last=["SOLVER.MAX_ITER", 23])) == 23
