@@ -15,6 +15,7 @@ register_coco_instances("own_test_set", {{}}, {!r}, {!r})
 """
 
 
+@pytest.mark.slow
 def test_the_flags_of_export_model_py_work(tmp_path, capsys):
     import d2trace
 

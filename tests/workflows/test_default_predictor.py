@@ -167,6 +167,7 @@ def test_no_change_gets_a_stale_file(tiny, capsys, monkeypatch):
     check(1)
 
 
+@pytest.mark.slow
 def test_without_a_record_the_export_itself_is_compared(tiny, capsys, monkeypatch):
     monkeypatch.setattr("d2trace.verify.recorded.recording.MOST_BYTES", 0)
     for gain, count in (("1", 1), ("1", 0), ("0.5", 1)):
@@ -174,6 +175,7 @@ def test_without_a_record_the_export_itself_is_compared(tiny, capsys, monkeypatc
         assert len(DefaultPredictor(tiny[0])(BGR)["instances"]) and exports(capsys) == count
 
 
+@pytest.mark.slow
 def test_openvino_compiles_once_and_notices_damage(tiny, monkeypatch):
     monkeypatch.setattr(cache, "_FASTEST_FIRST", ("openvino",))
     expected = Eager(cfg := tiny[0])(BGR)["instances"]

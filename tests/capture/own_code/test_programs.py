@@ -19,8 +19,10 @@ class Program(Stub):
 @pytest.mark.parametrize(
     ("format", "seeds"),
     [
-        ("graphmodule", range(30)),
-        ("onnx", range(30, 40)),
+        ("graphmodule", range(15)),
+        ("onnx", range(30, 35)),
+        pytest.param("graphmodule", range(15, 30), marks=pytest.mark.slow),
+        pytest.param("onnx", range(35, 40), marks=pytest.mark.slow),
         *(  # in runs of 250, so that the workers share them
             pytest.param(format, range(start, start + 250), marks=pytest.mark.slow)
             for format, first, end in (("graphmodule", 1000, 3000), ("onnx", 3000, 3500))
