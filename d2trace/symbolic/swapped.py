@@ -48,7 +48,15 @@ class SwappedPart(fx.GraphModule):
 
     @staticmethod
     def check_names(module: nn.Module) -> None:
-        for name in (*_OF_GRAPHS, "graph", "code", "recompile"):
+        for name in (
+            *_OF_GRAPHS,
+            "graph",
+            "code",
+            "recompile",
+            "_swap",
+            "_run_graph",
+            "_is_edited",
+        ):
             if hasattr(module, name):
                 raise TraceError(
                     f"{type(module).__name__} has an attribute `{name}`, and so has a GraphModule\n"
@@ -60,45 +68,15 @@ class SwappedPart(fx.GraphModule):
         contents = {mode: _content(graph) for mode, graph in traced.graphs.items()}
         module.__class__ = _class_for(type(module))
         vars(module).update({k: v for k, v in traced.constants.items() if "." not in k})
-        module._start(_Swap(traced.graphs, contents, traced.modes, reads))
-
-    def _start(self, swap: _Swap) -> None:
-        blank = vars(empty_module())
-        self.__dict__.update({name: vars(self).get(name, blank[name]) for name in _OF_GRAPHS})
-        self.__dict__["_swap"] = swap
-        self.graph = swap.graphs[self.training]
-        swap.watch = Watch(self, swap.reads)
+        _start(module, _Swap(traced.graphs, contents, traced.modes, reads))
 
     def recompile(self) -> Any:
         code = super().recompile()
         cls: Any = type(self)
-        cls._run_graph, cls.forward = cls.forward, cls._choose
+        cls._run_graph, cls.forward = cls.forward, cls._graph_or_own
         cls._is_edited = _content(self.graph) != self._swap.as_traced.get(self.training)
         del cls.__call__  # FX's own would cut tracebacks short.
         return code
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        swap, proxy = self._swap, find_proxy((args, kwargs))
-        if proxy is not None and not isinstance(proxy.tracer, StrictTracer):
-            raise TraceError(
-                "a swapped part keeps detectron2's own layers, which FX tools do not know\n"
-                "  Give the tool d2trace.symbolic_trace(part), and its result to replace_part"
-            )
-        if is_edited(self):
-            if proxy is None:
-                check_edited(self)
-            return self._run_graph(*args, **kwargs)
-        if proxy is None and not has_global_hooks():
-            try:
-                if swap.faster is not None and self.training:
-                    return swap.faster(self, args, kwargs)
-                # In a mode that it was not written for, the module fails in its own way.
-                fits = refuse_mode.__name__ not in self.code and _in_other_mode(self) is None
-                if fits and swap.was_same and swap.watch.is_same():
-                    return self._run_graph(*args, **kwargs)
-            except OtherArguments:  # These checks come before all else in a graph.
-                pass
-        return own_class(self).forward(self, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         previous, graphs = self.training, self._swap.graphs
@@ -116,13 +94,10 @@ class SwappedPart(fx.GraphModule):
         other = self.graph if is_one else swap.graphs[not self.training]
         graphs = {self.training: self.graph, not self.training: other}
         rows = {mode: to_rows(graphs[mode]) for mode in ([self.training] if is_one else graphs)}
-        same, missed = (
-            swap.was_same and swap.watch.is_same(),
-            swap.had_missed or swap.watch.missed(),
-        )
         unedited = [m for m, graph in graphs.items() if _content(graph) == swap.as_traced.get(m)]
         saved = replace(swap, graphs=rows, as_traced=dict.fromkeys(unedited), watch=None)
-        saved.was_same, saved.had_missed = same, missed
+        saved.was_same = swap.was_same and swap.watch.is_same()
+        saved.had_missed = swap.had_missed or swap.watch.missed()
         left_out = _OF_GRAPHS - {"meta"} | {"_compiled_call_impl"}
         return {**{k: v for k, v in vars(self).items() if k not in left_out}, "_swap": saved}
 
@@ -131,7 +106,7 @@ class SwappedPart(fx.GraphModule):
         graphs = {mode: from_rows(rows) for mode, rows in state["_swap"].graphs.items()}
         graphs.setdefault(not self.training, graphs[self.training])
         contents = {mode: _content(graphs[mode]) for mode in state["_swap"].as_traced}
-        self._start(replace(state["_swap"], graphs=graphs, as_traced=contents))
+        _start(self, replace(state["_swap"], graphs=graphs, as_traced=contents))
 
     def __copy__(self) -> "SwappedPart":
         part = _blank(own_class(self))
@@ -152,6 +127,39 @@ class SwappedPart(fx.GraphModule):
 
     def __prepare_scriptable__(self) -> nn.Module:
         return fx.GraphModule(self, self.graph) if is_edited(self) else unswapped(self)
+
+
+# No methods, since the module's own class may have some of these names.
+def _start(part: SwappedPart, swap: _Swap) -> None:
+    blank = vars(empty_module())
+    part.__dict__.update({name: vars(part).get(name, blank[name]) for name in _OF_GRAPHS})
+    part.__dict__["_swap"] = swap
+    part.graph = swap.graphs[part.training]
+    swap.watch = Watch(part, swap.reads)
+
+
+def _forward(part: SwappedPart, *args: Any, **kwargs: Any) -> Any:
+    swap, proxy = part._swap, find_proxy((args, kwargs))
+    if proxy is not None and not isinstance(proxy.tracer, StrictTracer):
+        raise TraceError(
+            "a swapped part keeps detectron2's own layers, which FX tools do not know\n"
+            "  Give the tool d2trace.symbolic_trace(part), and its result to replace_part"
+        )
+    if is_edited(part):
+        if proxy is None:
+            check_edited(part)
+        return part._run_graph(*args, **kwargs)
+    if proxy is None and not has_global_hooks():
+        try:
+            if swap.faster is not None and part.training:
+                return swap.faster(part, args, kwargs)
+            # In a mode that it was not written for, the module fails in its own way.
+            fits = refuse_mode.__name__ not in part.code and _in_other_mode(part) is None
+            if fits and swap.was_same and swap.watch.is_same():
+                return part._run_graph(*args, **kwargs)
+        except OtherArguments:  # These checks come before all else in a graph.
+            pass
+    return own_class(part).forward(part, *args, **kwargs)
 
 
 def is_edited(part: SwappedPart) -> bool:
@@ -208,9 +216,9 @@ def _class_for(cls: Any) -> type[SwappedPart]:
             return (type(self)._run_graph if self._is_edited else cls.forward)(
                 self, *args, **kwargs
             )
-        return self._forward(*args, **kwargs)
+        return _forward(self, *args, **kwargs)
 
-    own = {"_own_class": cls, "_choose": forward, "forward": forward, "__module__": __name__}
+    own = {"_own_class": cls, "_graph_or_own": forward, "forward": forward, "__module__": __name__}
     own["__new__"] = lambda _, *args, **kwargs: cls(
         *args, **kwargs
     )  # Such as a Sequential's slice.

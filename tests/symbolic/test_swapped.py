@@ -319,6 +319,9 @@ def test_an_inner_part_can_be_swapped_edited_and_sliced(swap, pair):
 def test_a_branch_on_a_layers_mode_is_followed(swap):
     class Asking(nn.Sequential):
         def forward(self, x):
+            return self._forward(x)
+
+        def _forward(self, x):
             return self[0](x) * (2 if self[0].training else 3)
 
     model, x = nn.ModuleDict({"backbone": Asking(nn.Conv2d(1, 1, 1))}), torch.rand(1, 1, 2, 2)

@@ -102,9 +102,8 @@ class ExportHook(HookBase):
             _log.info("Training waited %.2f s for the export", time.monotonic() - started)
 
     def after_train(self) -> None:
-        for name in (
-            self._new_best() if comm.is_main_process() else ()
-        ):  # After the last evaluation.
+        # The last evaluation may have found a better one.
+        for name in self._new_best() if comm.is_main_process() else ():
             self._begin(name)
         self._collect(wait=True)
         if self._is_last:
@@ -143,9 +142,7 @@ class ExportHook(HookBase):
                 self._export(model, name)
                 self._ended(name, None)
                 return
-            place = (
-                name if name in self._best else _FINAL
-            )  # A best one is never displaced by others.
+            place = name if name in self._best else _FINAL  # So no other displaces a best one.
             if skipped := self._background.submit(place, name, partial(self._export, model, name)):
                 _log.warning("Skipped %s: checkpoints come faster than exports", skipped)
         except Exception as error:  # whatever went wrong, training is worth more
