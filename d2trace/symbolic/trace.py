@@ -192,7 +192,7 @@ def _fails_in_eager_too(error: TraceError) -> bool:
 def _refusing(other: torch.fx.Graph, mode: bool, error: TraceError) -> torch.fx.Graph:
     """For a module that was written for one mode: a graph that fails in the other, as it does."""
     graph = torch.fx.Graph()
-    for node in other.find_nodes(op="placeholder"):
+    for node in (node for node in other.nodes if node.op == "placeholder"):
         graph.node_copy(node)
     message = f"in {'training' if mode else 'evaluation'} mode, {error}"
     graph.output(graph.call_function(refuse_mode, (message,)))

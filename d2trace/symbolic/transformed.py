@@ -131,7 +131,7 @@ class _TransformedHead(TransformedPart):
         logits = _logits(self.graph)
         if logits is None:
             return type(self).forward(self, x)
-        interpreter = fx.Interpreter(self, garbage_collect_values=False, graph=self.graph)
+        interpreter = fx.Interpreter(self, garbage_collect_values=False)
         first, *others = (node for node in self.graph.nodes if node.op == "placeholder")
         interpreter.env = {first: x}
         for node in self.graph.nodes:

@@ -56,6 +56,7 @@ def test_plain_graphs_of_every_part_serve_both_modes(tiny, traced_in):
     assert not len(model(batch)[0]["instances"])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.0", reason="its convert_fx goes by the graph's class")
 def test_quantization_aware_training_of_heads(tiny):
     model, batch = tiny.model(**SMALL).eval(), tiny.batch()
     mapping = get_default_qat_qconfig_mapping(torch.backends.quantized.engine)
@@ -97,6 +98,7 @@ class Stem(nn.Module):
         return self.prior * self.live.weight.sum()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="needs torch.export's free sizes")
 def test_an_exported_graph_follows_modes_and_frozen_norms_stay_frozen():
     model, x = nn.Sequential(Stem()), torch.rand(2, 3, 4, 4) + 5
     model[0].frozen.eval()

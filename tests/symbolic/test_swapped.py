@@ -42,7 +42,7 @@ def image():
 
 
 def step(model):
-    model.zero_grad()
+    model.zero_grad(set_to_none=True)
     maps = model.backbone(image().to(model.pixel_mean))
     sum(one.square().mean() for one in maps.values()).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
@@ -221,6 +221,7 @@ def test_autocast(swap, pair):
     assert 0 < errors[0] <= 2 * errors[1] < exact.norm()
 
 
+@new_torch
 def test_a_whole_step_under_autocast(swap, pair, tiny):
     pair, batch, gradients = [model.float() for model in pair], tiny.batch(), []
     swap(pair[0], paths=None)

@@ -102,7 +102,9 @@ def test_three_artifacts_chain_into_the_detector(format, tmp_path, capsys):
         words = ["trace", "--config", "demo", "--part", path, "--output", str(tmp_path / path)]
         assert main([*words, *choice]) == 0
     assert "values agree" in capsys.readouterr().out
-    backbone, rpn, heads = (d2trace.load(tmp_path / path) for path in ("backbone", *WHOLE))
+    backbone, rpn, heads = (
+        d2trace.load(tmp_path / path, trust_code=True) for path in ("backbone", *WHOLE)
+    )
     model = d2trace.build_model("demo")
     pixels = [drawn_scene(150, 200 - 30 * seed, seed) for seed in range(2)]
     batch = [{"image": torch.tensor(one).permute(2, 0, 1)} for one in pixels]
@@ -124,8 +126,11 @@ def test_three_artifacts_chain_into_the_detector(format, tmp_path, capsys):
         rpn(features)
     assert main(["predict", str(tmp_path / "backbone"), str(DEMO_IMAGE)]) == 2
     assert "one part of a model" in capsys.readouterr().err
-    assert main(["verify", str(tmp_path / "backbone")]) == 0
-    assert main(["verify", str(tmp_path / "backbone"), "MODEL.FPN.FUSE_TYPE", "avg"]) == 1
+    assert main(["verify", "--trust-code", str(tmp_path / "backbone")]) == 0
+    assert (
+        main(["verify", "--trust-code", str(tmp_path / "backbone"), "MODEL.FPN.FUSE_TYPE", "avg"])
+        == 1
+    )
 
 
 class Neck(nn.Module):
