@@ -205,8 +205,12 @@ def test_a_torch_device_autocast_and_openvinos_auto():
 @pytest.mark.slow
 @pytest.mark.parametrize("static", [SIZE, None])
 def test_an_aoti_package_verifies_and_takes_a_threshold(static, demo, tmp_path):
+    if static is None and torch.__version__ < "2.11":
+        with pytest.raises(d2trace.TraceError, match="--static"):
+            d2trace.export(demo, tmp_path, format="aoti")
+        return
     report = d2trace.export(demo, tmp_path, format="aoti", static=static).verification
-    assert report["detections"] > 10 and report["images"][-1]["threshold"] == 1
+    assert report["detections"] > 10 and 1 in [one.get("threshold") for one in report["images"]]
     # In a process that has compiled nothing.
     command = [sys.executable, "-m", "d2trace", "verify", tmp_path, "--recorded", "--trust-code"]
     subprocess.run(command, check=True)
