@@ -48,8 +48,8 @@ class Aoti(TorchFormat):
         except Exception as error:
             raise TraceError(
                 f"AOTInductor cannot compile this graph: {first_line(error)}\n"
-                "  --traceback shows torch's report. Free sizes need a newer torch than 2.10; or use "
-                "--static, or --format onnx, which needs no compiler."
+                "  --traceback shows torch's report. Free sizes need a newer torch than 2.10; "
+                "or use --static, or --format onnx, which needs no compiler."
             ) from error
         blank_paths(folder / self.files[0])
 
