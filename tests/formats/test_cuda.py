@@ -165,3 +165,10 @@ def test_a_whole_graph_follows_its_input_to_the_gpu():
     graph, image = d2trace.trace("demo"), torch.tensor(drawn_scene(200, 260, 0))
     expected = graph(image)["classes"]
     assert len(expected) > 0 and torch.equal(graph.cuda()(image.cuda())["classes"].cpu(), expected)
+
+
+def test_a_loaded_module_follows_its_input_to_the_gpu(tmp_path):
+    d2trace.export("demo", tmp_path, target="gpu")
+    module, image = d2trace.load_module(tmp_path), torch.tensor(drawn_scene(200, 260, 0))
+    expected = module(image)["classes"]
+    assert len(expected) > 0 and torch.equal(module.cuda()(image.cuda())["classes"].cpu(), expected)

@@ -82,6 +82,26 @@ def test_losses_and_gradients_are_the_originals(name, tiny, used, caplog):
     assert ("rows_of" in used) == hasattr(getattr(model, "roi_heads", None), "mask_head")
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("name", MODELS)
+def test_on_cuda_they_are_the_originals_too(name, tiny, used, caplog):
+    model = tiny.model(name, **{"MODEL.RPN.BATCH_SIZE_PER_IMAGE": 4})
+    assert_same_step(model.cuda(), tiny.batch(), caplog)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
+def test_on_cuda_the_proof_holds_with_tf32_and_autocast(dtype, tiny, caplog):
+    eager = copy.deepcopy(model := tiny.model().cuda())
+    d2trace.swap_parts(model, optimize=True)
+    batch = tiny.batch()
+    with torch.autocast("cuda", dtype, enabled=dtype is not None):
+        (found, gradients), (expected, _) = step(model, batch), step(eager, batch)
+    torch.testing.assert_close(found["loss_rpn_cls"], expected["loss_rpn_cls"], rtol=0.02, atol=0)
+    assert all(one.isfinite().all() for one in gradients.values())
+    assert "usual speed" not in caplog.text
+
+
 def test_a_lazy_config_with_batch_norms(tiny, caplog):
     config = model_zoo.get_config("common/models/mask_rcnn_fpn.py").model
     body = config.backbone.bottom_up

@@ -127,6 +127,15 @@ def test_it_gives_eagers_dict_and_pictures(stock, capsys):
     assert not len(DefaultPredictor(stock)(BGR)["instances"]) and exports(capsys) == 1
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_on_cuda_it_gives_eagers_results_there(stock, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for eager's sake
+    stock.MODEL.DEVICE = "cuda"
+    found = DefaultPredictor(stock.clone())(BGR)["instances"]
+    assert found.scores.is_cuda
+    assert_alike(found, Eager(stock)(BGR)["instances"])
+
+
 def test_the_key_has_all_that_shapes_the_file_and_no_more(stock, monkeypatch):
     def name(*changes, weights="0"):
         (cfg := stock.clone()).merge_from_list(changes)
