@@ -3,6 +3,7 @@
 import ast
 import gc
 import linecache
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FunctionType
@@ -34,14 +35,25 @@ class Compiler:
         return self.objects.get(value, value) if isinstance(value, str) else value
 
 
+def functions_of(*namespaces: dict[str, Any]) -> list[FunctionType]:
+    """Decorators keep functions where no name leads, but each refers to its module's globals."""
+    found = gc.get_referrers(*namespaces) if namespaces else []
+    # So does the module itself, unless `gc.freeze` has hidden it, as in a forked worker.
+    modules = set(map(id, found)).intersection(map(id, list(sys.modules.values())))
+    if len(modules) < len(set(map(id, namespaces))):
+        gc.collect()  # now, so that no collection meets the frozen objects
+        gc.unfreeze()
+        found = gc.get_referrers(*namespaces)
+        gc.freeze()
+    return [one for one in found if type(one) is FunctionType]
+
+
 @contextmanager
 def recompiled(
     namespaces: Sequence[dict[str, Any]], codes_for: Callable[[str, str, str], Codes]
 ) -> Iterator[None]:
     """`codes_for(source, file, module_name)` gives the new code for each old one."""
-    # Decorators keep functions where no name leads, but each refers to its module's globals.
-    found = gc.get_referrers(*namespaces) if namespaces else []
-    before = {f: f.__code__ for f in found if type(f) is FunctionType}
+    before = {function: function.__code__ for function in functions_of(*namespaces)}
     by_file: dict[str, Codes] = {}
     try:
         for function, code in before.items():

@@ -1,6 +1,5 @@
 """What the user has replaced in detectron2 is part of their model, and no stand-in may hide it."""
 
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from torch import nn
 from d2trace.capture import rewrites
 from d2trace.capture.own_code.branches.heap import names_in
 from d2trace.capture.own_code.ownership import is_own, is_own_class
+from d2trace.capture.own_code.recompiling import functions_of
 from d2trace.capture.rewrites.registry import Rewrite, built_in_rewrites, original
 from d2trace.tracing.patcher import unpatched
 
@@ -96,6 +96,5 @@ def _reach(function: Any) -> Reach:
 
 def _stock(entry: Rewrite) -> Any:
     """The function that the target's module defined under that name, if anything still holds it."""
-    space = vars(sys.modules[entry.target.partition(":")[0]])
-    functions = (one for one in gc.get_referrers(space) if type(one) is FunctionType)
+    functions = functions_of(vars(sys.modules[entry.target.partition(":")[0]]))
     return next((one for one in functions if one.__qualname__ == entry.name), None)

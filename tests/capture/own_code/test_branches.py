@@ -3,6 +3,7 @@
 import pytest
 
 import d2trace
+from d2trace.workflows.processes import results_of
 from tests.capture.own_code import models
 from tests.capture.own_code.following import counts_found, counts_traced, exported
 
@@ -17,6 +18,15 @@ def test_sides_that_differ_only_on_crowded_images_are_both_followed(format, tmp_
         "if len(found) > 30:",
     )
     assert branch["handling"] == "conditional"
+    assert manifest.verification["not_covered"] == []
+
+
+def test_a_branch_is_exported_in_a_worker_with_a_frozen_heap(tmp_path):
+    def export(folder):
+        return exported(models.Crowded, folder, "torchscript")[1]
+
+    (manifest,) = results_of(export, [tmp_path], 1)
+    assert [branch["handling"] for branch in manifest.branches] == ["conditional"]
     assert manifest.verification["not_covered"] == []
 
 
