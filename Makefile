@@ -11,7 +11,9 @@ demo: $(ENV)
 	$(PYTHON) -m d2trace trace --config demo --sample-image d2trace/demo/shapes.png --output out/demo
 	$(PYTHON) -m d2trace predict out/demo d2trace/demo/shapes.png --draw out/pictures --json out/found.jsonl
 
+# Many tests start a process, which would compile the source again under PYTHONDONTWRITEBYTECODE.
 test: $(ENV)
+	$(PYTHON) -m compileall -q d2trace
 	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 test-all: test

@@ -2,6 +2,8 @@ import gc
 import logging
 import os
 import tempfile
+from contextlib import suppress
+from functools import cache
 
 # Set before any of these libraries is imported, and inherited by every subprocess.
 os.environ.update(
@@ -18,3 +20,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # pytest would listen to this logger, and torch then records a stack for every step of a trace.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
 gc.set_threshold(100_000)  # as `d2trace trace` does
+
+
+def pytest_collection_finish():
+    """torch has onnxscript parse all of its operators again at each export."""
+    with suppress(ImportError):
+        from onnxscript.values import TracedOnnxFunction
+
+        TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.fget))

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -87,9 +87,8 @@ class Patcher(ExitStack):
             # issubclass(type(...)) asks nothing of lazy modules, which isinstance would load.
             if not issubclass(type(module), ModuleType):
                 continue
-            names = object.__getattribute__(module, "__dict__")
-            for name, value in list(names.items()):
-                if type(value) is type(unpatched):
-                    value = unpatched(value)
+            for name, value in object.__getattribute__(module, "__dict__").copy().items():
+                if type(value) is FunctionType:  # `unpatched`, which is too slow for every name
+                    value = getattr(value, "d2trace_original", value)
                 if id(value) in by_id:
                     self.patch(module, name, by_id[id(value)])

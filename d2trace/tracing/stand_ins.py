@@ -100,10 +100,11 @@ def _install(patcher: Patcher, switches: dict[Function, Function]) -> None:
     bound = {original: switch for original, switch in switches.items() if bound_class(original)}
     plain = {original: switch for original, switch in switches.items() if original not in bound}
     # `function = SomeFunction.apply` makes a new object, so these are found by equality.
+    methods = MethodType, type(len)
     for module in list(sys.modules.values()) if bound else ():
         if issubclass(type(module), ModuleType):
-            for name, alias in list(object.__getattribute__(module, "__dict__").items()):
-                if type(alias) in (MethodType, type(len)) and bound_class(alias) and alias in bound:
+            for name, alias in object.__getattribute__(module, "__dict__").copy().items():
+                if type(alias) in methods and bound_class(alias) and alias in bound:
                     patcher.patch(module, name, bound[alias])
     patcher.patch_everywhere(plain)
     names = {original.__name__ for original in plain if inspect.isfunction(original)}

@@ -9,14 +9,12 @@ from tests.paths import ROOT
 
 SUPPORT = ROOT / "docs" / "support.md"
 # `make test` runs each family once, in the quickest format unless it is named here.
+# tests/formats/test_contract.py has Mask R-CNN in every format.
 # `make test-all` runs every pair.
 IN_CI = {
-    "mask_rcnn": "onnx",
     "semantic": "onnx",
     "rpn": "onnx",
     "retinanet": "openvino",
-    "class_agnostic": "openvino",
-    "faster_rcnn": "graphmodule",
     "rotated": "graphmodule",
 }
 PAIRS = [
