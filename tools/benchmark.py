@@ -37,7 +37,8 @@ MODELS = {
     "retinanet": "COCO-Detection/retinanet_R_50_FPN_1x.yaml",
     "demo": "demo",
 }
-OURS = [(format, "fp32") for format in FORMATS] + [("onnx", "int8"), ("openvino", "int8")]
+LOSSY = [("onnx", "int8"), ("openvino", "int8"), ("openvino", "bf16"), ("graphmodule", "bf16")]
+OURS = [(format, "fp32") for format in FORMATS] + LOSSY
 SIZE = (800, 1067)
 
 
@@ -62,15 +63,11 @@ def prepare(
     entries: dict[str, Contender] = {"eager": partial(runners.eager, make_reference)}
     if wanted.search("torch.compile"):
         entries["torch.compile"] = partial(runners.eager, partial(rivals.compiled, make_reference))
-    for runtime in ("torchscript", "onnx", "openvino"):
-        if wanted.search(label := f"TracingAdapter {runtime}"):
-            if not (work / "by-hand" / "model.onnx").exists():
-                try:
-                    rivals.export_by_hand(make_reference(), image, work / "by-hand")
-                except ImportError as error:
-                    print(f"{label} is left out: {error}", file=sys.stderr)
-                    continue
-            entries[label] = partial(rivals.by_hand, runtime, work / "by-hand", reference.info.rule)
+    scenes = [drawn_scene(*SIZE, seed + 1) for seed in range(3)]
+    for route in rivals.ROUTES:
+        if wanted.search(label := f"hand-made {route}"):
+            rivals.make(route, make_reference(), [image, *scenes], work / "by-hand")
+            entries[label] = partial(rivals.by_hand, route, work / "by-hand", reference.info.rule)
 
     if wanted.search("DefaultPredictor"):
         os.environ["D2TRACE_CACHE"] = str(work / "cache")
@@ -81,8 +78,8 @@ def prepare(
             entries[f"{home}.DefaultPredictor"] = opened
 
     (work / "calibration").mkdir(exist_ok=True)
-    for seed in range(3):
-        Image.fromarray(drawn_scene(*SIZE, seed + 1)).save(work / "calibration" / f"{seed}.png")
+    for number, scene in enumerate(scenes):
+        Image.fromarray(scene).save(work / "calibration" / f"{number}.png")
     for format, precision in OURS:
         if not wanted.search(label := f"d2trace {format} {precision}"):
             continue
