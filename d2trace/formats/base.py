@@ -62,8 +62,8 @@ class LoadOptions:
 class Format(Protocol):
     """`files` are always written, the main one first. `libraries` get their versions recorded, and
     come with d2trace's `extra`. `has_own_loader` says that `open` differs from the stock way.
-    `is_code` says that opening a file runs whatever its maker put in. `widens_fp16` says that on a
-    CPU the runtime computes fp16 layers in fp32."""
+    `is_code` says that opening a file runs whatever its maker put in. `widens_16_bits` says that on
+    a CPU the runtime may compute fp16 and bf16 layers in fp32."""
 
     name: str
     files: Sequence[str]
@@ -74,7 +74,7 @@ class Format(Protocol):
     has_own_loader: bool = False
     is_compiled: bool = False
     is_code: bool = False
-    widens_fp16: bool = False
+    widens_16_bits: bool = False
     triton_backend: str | None = None
 
     def needs(self, settings: ExportSettings) -> Sequence[str]:
@@ -89,8 +89,8 @@ class Format(Protocol):
         """What runs the file on a device on which it has opened, for reports."""
         return self.libraries[0]
 
-    def write_true_fp16(self, folder: Path, copy: Path) -> None:
-        """Where `widens_fp16`: writes `files` into `copy`, with each fp16 tensor really rounded."""
+    def write_rounding_copy(self, folder: Path, copy: Path) -> None:
+        """Where `widens_16_bits`: writes `files` into `copy`, with each such tensor rounded."""
         return
 
     def save(self, draft: Draft, folder: Path) -> None: ...

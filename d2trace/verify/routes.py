@@ -56,21 +56,21 @@ def routes_to(
     if get_format(manifest.format).has_own_loader:
         stock = for_trials(kind, stock=True)
         routes.append(Route("the stock runtime", partial(stock, folder, **options)))
-    if manifest.precision == "fp16" and get_format(manifest.format).widens_fp16:
-        emulated = partial(_in_true_fp16(kind), folder, **options | {"device": "cpu"})
-        routes.append(Route("emulated fp16 arithmetic", emulated, every_case=True))
+    if manifest.precision in ("fp16", "bf16") and get_format(manifest.format).widens_16_bits:
+        emulated = partial(_with_rounding(kind), folder, **options | {"device": "cpu"})
+        routes.append(Route(f"emulated {manifest.precision} arithmetic", emulated, every_case=True))
     return routes
 
 
-def _in_true_fp16(kind: type) -> Any:
-    """A `kind` of predictor that opens a copy of the file, in which fp16 tensors are rounded."""
+def _with_rounding(kind: type) -> Any:
+    """A `kind` of predictor that opens a copy of the file, with its 16-bit tensors rounded."""
 
     @cache
     def rounding_copy(path: Path) -> tuple[Path, Manifest]:
         folder, manifest = intact_artifact(path)
         copy = Path(tempfile.mkdtemp(prefix="d2trace-"))
         weakref.finalize(emulating, shutil.rmtree, copy, ignore_errors=True)
-        get_format(manifest.format).write_true_fp16(folder, copy)
+        get_format(manifest.format).write_rounding_copy(folder, copy)
         return copy, manifest
 
     emulating = for_trials(kind)

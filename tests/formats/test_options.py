@@ -45,6 +45,7 @@ def test_each_image_of_a_batch_gets_its_own_pasted_masks(demo, tmp_path):
         ("openvino", "int8"),
         ("onnx", "mixed"),
         ("torchscript", "bf16"),
+        ("openvino", "bf16"),
         ("onnx", "int8"),
         ("onnx", "fp16"),
         ("graphmodule", "fp16"),

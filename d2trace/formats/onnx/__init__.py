@@ -41,7 +41,7 @@ class Onnx(Format):
     triton_backend = "onnxruntime"
     libraries = ("onnx", "onnxruntime")
     precisions = ("fp32", "fp16", "int8", "mixed")
-    widens_fp16 = True
+    widens_16_bits = True
     passes = (
         *SPELL,
         *TRANSLATE,
@@ -75,9 +75,9 @@ class Onnx(Format):
             quantise(model, draft.calibration(), file, draft.settings.for_accelerators)
         onnx.checker.check_model(str(file))
 
-    def write_true_fp16(self, folder: Path, copy: Path) -> None:
+    def write_rounding_copy(self, folder: Path, copy: Path) -> None:
         require_extra(self.extra, "onnx", "onnx_ir")
-        from d2trace.formats.onnx.true_fp16 import write_copy
+        from d2trace.formats.onnx.rounding_copy import write_copy
 
         write_copy(folder / self.files[0], copy / self.files[0])
 

@@ -17,9 +17,9 @@ class OpenVino(Format):
     files = ("model.xml", "model.bin")
     extra = "openvino"
     libraries = ("openvino",)
-    precisions = ("fp32", "fp16", "int8", "mixed")
+    precisions = ("fp32", "fp16", "bf16", "int8", "mixed")
     has_own_loader = True
-    widens_fp16 = True
+    widens_16_bits = True
     # No row_pooling: OpenVINO's own RoiAlign is fast.
     passes = (
         *SPELL,
@@ -66,8 +66,8 @@ class OpenVino(Format):
         if is_pinned(model):
             mark_layers(folder / self.files[0])
 
-    def write_true_fp16(self, folder: Path, copy: Path) -> None:
-        from d2trace.formats.openvino.true_fp16 import write_copy
+    def write_rounding_copy(self, folder: Path, copy: Path) -> None:
+        from d2trace.formats.openvino.rounding_copy import write_copy
 
         write_copy(folder / self.files[0], copy / self.files[0])
 

@@ -1,6 +1,7 @@
 """Runs convolutions and linear layers in 16 bits. Box arithmetic, pooling and NMS stay fp32, and so
-does a layer whose values are out of fp16's range."""
+does a layer whose values are out of fp16's range, or one that gives scores or boxes in bf16."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
         return is_call(node, *CONVOLUTIONS, aten.linear.default)
 
     region = grow_region(module, is_layer)
-    if name == "fp16":  # bf16 has the range of fp32
+    if name == "bf16":  # It has the range of fp32, but only 8 bits to tell scores apart.
+        region = grow_region(module, is_layer, without=_last_layers(module, is_layer))
+    else:
         unfit = out_of_range(module, region, settings.examples())
         layers = list(filter(is_layer, region))
         region = grow_region(module, is_layer, without=unfit)
@@ -63,6 +66,16 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
             node.meta["val"] = node.meta["val"].new_empty(node.meta["val"].shape, dtype=half)
     leave_region(module, region, lambda node: emit(module, aten.to.dtype, node, torch.float32))
     return bool(region)
+
+
+def _last_layers(module: fx.GraphModule, is_layer: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Those from which scores and boxes, of proposals too, come with no other layer between."""
+    outputs: Any = module.graph.output_node().args[0]
+    reached = {outputs[name] for name in ("boxes", "scores") if name in outputs}
+    for node in reversed(module.graph.nodes):
+        if node in reached and not is_layer(node) and not is_call(node, aten.sym_size.int):
+            reached.update(node.all_input_nodes)
+    return set(filter(is_layer, reached))
 
 
 def _note(module: fx.GraphModule, kept: list[fx.Node], total: int) -> str:

@@ -8,9 +8,14 @@ from d2trace.formats.base import Draft, LoadOptions, Session
 from d2trace.formats.passes.runner import for_cpu, passes_in
 from d2trace.formats.torch import cpu
 from d2trace.formats.torch.session import TorchFormat, session_for
+from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 
 _pass = passes_in(cpu.__name__)
+
+
+def _in_cpu_types(settings: ExportSettings) -> bool:
+    return not settings.for_accelerators and settings.precision in ("fp32", "bf16")
 
 
 class GraphModule(TorchFormat):
@@ -20,8 +25,8 @@ class GraphModule(TorchFormat):
         *TorchFormat.passes,
         passes_in(__package__)("for_compilers", "converted"),
         _pass("winograd", "load", for_cpu),
-        _pass("row_pooling", "load", for_cpu),
-        _pass("fused_layers", "load", for_cpu),
+        _pass("row_pooling", "load", _in_cpu_types),
+        _pass("fused_layers", "load", _in_cpu_types),
     )
     has_own_loader = True
 

@@ -12,6 +12,12 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
 
 
+def fast_types() -> tuple[torch.dtype, ...]:
+    """Those that it computes in on this CPU."""
+    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return (torch.float32, torch.bfloat16) if has_bf16 else (torch.float32,)
+
+
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -59,10 +65,13 @@ def pack_pointwise(weight: Tensor, groups: int, input_shape: Sequence[int]) -> T
     )
 
 
-def check_operators() -> None:
+def check_operators(dtype: torch.dtype = torch.float32) -> None:
     """Raises if one of the private operators is gone, or no longer means what it did."""
     x, plus, weight, bias = (
-        torch.arange(math.prod(shape), dtype=torch.float32, device="cpu").sin().view(shape)
+        torch.arange(math.prod(shape), dtype=torch.float32, device="cpu")
+        .sin()
+        .view(shape)
+        .to(dtype)
         for shape in ((2, 4, 5, 6), (2, 4, 3, 4), (4, 2, 1, 1), (4,))
     )
     layer: Any = weight, bias, (2, 3), (0, 2), (1, 1), 2

@@ -21,6 +21,7 @@ _ROUTES = (
     ("onnx", "fp32"),
     ("openvino", "fp32"),
     ("openvino", "int8"),
+    ("openvino", "bf16"),
     ("onnx", "int8"),
     ("graphmodule", "bf16"),
     ("openvino", "mixed"),

@@ -1,6 +1,7 @@
-"""fp16 keeps to the layers that it can hold, and is verified as a GPU would compute it."""
+"""16 bits keep to the layers that they can hold, and are verified with their own rounding."""
 
 import numpy as np
+import openvino
 import pytest
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ import d2trace
 from d2trace.formats import get_format
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.passes import half_precision
+from d2trace.formats.rounding import to_bf16
 from d2trace.manifest import TensorSpec
 from d2trace.signature import Signature
 from tests.formats.passes.graphs import graph_of, run_passes, saved
@@ -81,9 +83,9 @@ def test_the_verified_arithmetic_is_fp16_to_the_bit(format, tmp_path):
     image = torch.tensor(np.concatenate([halves, halves * 1.0003])).reshape(-1, 1, 4, 4)
     wanted = ((image.half().float() * 3).half().float() / 4).half().float()
     assert wanted.isinf().any()
-    if (chosen := get_format(format)).widens_fp16:
+    if (chosen := get_format(format)).widens_16_bits:
         (copy := tmp_path / "copy").mkdir()
-        chosen.write_true_fp16(tmp_path, copy)
+        chosen.write_rounding_copy(tmp_path, copy)
         signature = Signature((), (TensorSpec("y", "float32", []),))
         run = chosen.open(copy, signature, LoadOptions(threads=1))
         found = torch.tensor(run({"image": image.numpy()})["y"])
@@ -91,6 +93,63 @@ def test_the_verified_arithmetic_is_fp16_to_the_bit(format, tmp_path):
         found = torch.cat([load()(part)["y"] for part in image.split(200)[::5]])
         wanted = torch.cat(wanted.split(200)[::5])
     assert torch.equal(found, wanted)
+
+
+def test_the_verified_arithmetic_is_bf16_to_the_bit():
+    operators = {"Abs": torch.abs, "Less": torch.lt, "Where": torch.where}
+    operators |= {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
+    exact = (torch.arange(2**16, dtype=torch.int32) << 16).view(torch.float32)
+    exact = exact[(exact.abs() < 1e30) & (exact.abs() > 1e-30)]
+    values = torch.cat([exact, exact * 1.001, exact * 1.003, torch.tensor([0, torch.inf])])
+    found = to_bf16(lambda name, *inputs: operators[name](*inputs), values)
+    assert torch.equal(found, values.bfloat16().float()) and not torch.equal(found, values)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.boxes, self.masks = (nn.Conv2d(4, 4, 1) for _ in range(4))
+        self.c = nn.Linear(4, 3)
+
+    def forward(self, image):
+        first = self.a(image).relu()
+        x = (self.b(first) + first).relu()
+        boxes = self.boxes(x).mean((2, 3)) * first.shape[2]
+        return {"boxes": boxes, "scores": self.c(x.mean((2, 3))).sigmoid(), "masks": self.masks(x)}
+
+
+def test_in_bf16_the_layers_that_give_scores_and_boxes_stay_in_fp32(tmp_path):
+    saved(Heads(), torch.ones(2, 4, 5, 5), [2], "openvino", tmp_path, precision="bf16")
+    model = openvino.Core().read_model(tmp_path / "model.xml")
+    types = {
+        node.friendly_name: node.get_element_type().get_type_name()
+        for node in model.get_ops()
+        if "_weight" in node.friendly_name
+    }
+    assert types == {
+        **dict.fromkeys(["a_weight_bf16", "b_weight_bf16", "masks_weight_bf16"], "bf16"),
+        **dict.fromkeys(["boxes_weight", "c_weight"], "f32"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["openvino", "graphmodule"])
+def test_bf16_rounds_on_any_cpu_when_it_is_verified(format, tmp_path):
+    model, image = Heads(), torch.randn(2, 4, 7, 5)
+    load, used = saved(model, image, [2], format, tmp_path, precision="bf16")
+    assert ("fused_layers" in used) == (format == "graphmodule")
+    run = load()
+    if (chosen := get_format(format)).widens_16_bits:
+        (copy := tmp_path / "copy").mkdir()
+        chosen.write_rounding_copy(tmp_path, copy)
+        outputs = tuple(TensorSpec(name, "float32", []) for name in ("boxes", "scores", "masks"))
+        session = chosen.open(copy, Signature((), outputs), LoadOptions(threads=1))
+        run = lambda x: {k: torch.tensor(v) for k, v in session({"image": x.numpy()}).items()}  # noqa: E731
+    found = run(image)
+    torch.testing.assert_close(found, model(image), atol=0.03, rtol=0.02)
+    assert torch.equal(found["masks"], found["masks"].bfloat16().float())
+    assert not torch.equal(found["scores"], found["scores"].bfloat16().float())
 
 
 class Loud(Toy):

@@ -1,4 +1,4 @@
-"""Copies an OpenVINO file, so that on a CPU each fp16 tensor holds what it would on a GPU."""
+"""Copies an OpenVINO file, so that each 16-bit tensor holds what its type can."""
 
 from pathlib import Path
 from typing import Any
@@ -7,10 +7,11 @@ import numpy as np
 import openvino
 from openvino import opset13
 
-from d2trace.formats.fp16_rounding import rounded
 from d2trace.formats.openvino.pin_precision import bodies, unpin
+from d2trace.formats.rounding import to_bf16, to_fp16
 
 _NO_NEW_VALUES = ("Relu", "MaxPool", "Transpose", "Reshape", "Constant", "Parameter", "Result")
+_ROUNDINGS = {openvino.Type.f16: to_fp16, openvino.Type.bf16: to_bf16}
 _OPERATORS = {
     "Abs": opset13.absolute,
     "Add": opset13.add,
@@ -28,10 +29,10 @@ def write_copy(file: Path, copy: Path) -> None:
     for body in bodies(model):
         nodes = [node for node in body.get_ops() if node.get_type_name() not in _NO_NEW_VALUES]
         for value in [value for node in nodes for value in node.outputs()]:
-            if value.get_element_type() == openvino.Type.f16:
+            if rounded := _ROUNDINGS.get(kind := value.get_element_type()):
                 readers = value.get_target_inputs()
                 result = rounded(_call, opset13.convert(value, np.float32))
-                half = opset13.convert(result, np.float16).output(0)
+                half = opset13.convert(result, kind).output(0)
                 for reader in readers:
                     reader.replace_source_output(half)
     openvino.save_model(model, copy, compress_to_fp16=False)
