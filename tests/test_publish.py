@@ -234,4 +234,5 @@ def test_twenty_killed_exports_lose_nothing(tmp_path):
         kills += process.returncode == -signal.SIGKILL
         assert d2trace.load(output)(shapes).boxes == pytest.approx(expected, abs=0.01)
     subprocess.run(command, check=True, cwd=ROOT)
-    assert tree(tmp_path) == ["out", "out/manifest.json", "out/model.onnx", "out/notes.txt"]
+    names = ["manifest.json", "model.onnx", "notes.txt", "recorded.npz"]
+    assert tree(tmp_path) == ["out", *(f"out/{name}" for name in names)]
