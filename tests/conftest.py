@@ -23,6 +23,10 @@ gc.set_threshold(100_000)  # as `d2trace trace` does
 
 
 def pytest_collection_finish():
+    parse_onnx_operators_once()
+
+
+def parse_onnx_operators_once():
     """torch has onnxscript parse all of its operators again at each export."""
     with suppress(ImportError):
         from onnxscript.values import TracedOnnxFunction

@@ -1,9 +1,14 @@
 """Generated inference programs are exported right or refused, and most are exported."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
 import pytest
 
 import d2trace
 from tests.capture.own_code.generated import check, search
+from tests.conftest import parse_onnx_operators_once
 
 PROGRAM = """
 from tests.capture.own_code.generated.stub import Stub
@@ -31,9 +36,14 @@ class Program(Stub):
     ],
 )
 def test_no_export_is_wrong_and_few_are_refused(format, seeds):
+    # In new processes: capture searches the whole heap, which other tests have made large.
+    outcomes, spawn = [], multiprocessing.get_context("spawn")
+    for first in range(0, len(seeds), 50):
+        with ProcessPoolExecutor(1, spawn, parse_onnx_operators_once) as process:
+            programs = map(search.program, seeds[first : first + 50])
+            outcomes += process.map(partial(check.check, format=format), programs)
     exported = 0
-    for seed in seeds:
-        outcome = check.check(search.program(seed), format)
+    for seed, outcome in zip(seeds, outcomes):
         if outcome.kind in check.FAULTS:
             source, outcome = search.shrunk(seed, outcome, format)
             pytest.fail(f"seed {seed}: {outcome.kind}\n{source}\n{outcome.message}", pytrace=False)
