@@ -66,7 +66,7 @@ def prepare(
     scenes = [drawn_scene(*SIZE, seed + 1) for seed in range(3)]
     for route in rivals.ROUTES:
         if wanted.search(label := f"hand-made {route}"):
-            rivals.make(route, make_reference(), [image, *scenes], work / "by-hand")
+            rivals.make(route, make_reference, [image, *scenes], work / "by-hand")
             entries[label] = partial(rivals.by_hand, route, work / "by-hand", reference.info.rule)
 
     if wanted.search("DefaultPredictor"):

@@ -23,11 +23,14 @@ ROUTES: dict[str, tuple[str, dict[str, str] | None]] = {
 _STRIDE = 32
 
 
-def make(route: str, reference: Any, images: list[np.ndarray], folder: Path) -> None:
+def make(
+    route: str, make_reference: Callable[[], Any], images: list[np.ndarray], folder: Path
+) -> None:
     """Writes the file of a route unless it is there. The first image is traced; all calibrate."""
     if (file := folder / ROUTES[route][0]).exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
+    reference = make_reference()
     inputs = [_padded(reference.prepare(image)["image"]) for image in images]
     if file.suffix != ".xml":
         return _trace(reference.model, inputs[0], file)
@@ -35,7 +38,7 @@ def make(route: str, reference: Any, images: list[np.ndarray], folder: Path) -> 
     import nncf
     import openvino
 
-    make("onnx", reference, images, folder)
+    make("onnx", make_reference, images, folder)
     model = nncf.quantize(
         openvino.convert_model(folder / ROUTES["onnx"][0]),
         nncf.Dataset([pixels.numpy() for pixels in inputs]),

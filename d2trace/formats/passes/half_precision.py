@@ -33,10 +33,10 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
     def is_layer(node: fx.Node) -> bool:
         return is_call(node, *CONVOLUTIONS, aten.linear.default)
 
-    region = grow_region(module, is_layer)
     if name == "bf16":  # It has the range of fp32, but only 8 bits to tell scores apart.
         region = grow_region(module, is_layer, without=_last_layers(module, is_layer))
     else:
+        region = grow_region(module, is_layer)
         unfit = out_of_range(module, region, settings.examples())
         layers = list(filter(is_layer, region))
         region = grow_region(module, is_layer, without=unfit)

@@ -25,7 +25,8 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         weight = constant(module, node.args[1])
         if weight is not None and weight.ndim == 2 and weight.numel() >= _LEAST_LINEAR:
             layers.append(node)
-    layers = [node for node in layers if node.meta["val"].dtype in onednn.fast_types()]
+    types = onednn.fast_types()
+    layers = [node for node in layers if node.meta["val"].dtype in types]
     if any(node.meta["val"].dtype == torch.bfloat16 for node in layers):
         onednn.check_operators(torch.bfloat16)
     for node in layers:
