@@ -41,7 +41,6 @@ class _WithDetections:
 
 
 def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> Any:
-    _drop_factors_of_one(model)
     operations, from_data = [], set()
     for node in model.get_ordered_ops():
         name, kind = node.get_friendly_name(), node.get_type_name()
@@ -64,12 +63,3 @@ def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) 
             subset_size=sum(calibration.usable),
             ignored_scope=nncf.IgnoredScope(names=sorted(in_float), validate=False),
         )
-
-
-def _drop_factors_of_one(model: Any) -> None:
-    """OpenVINO reads Gemm with its two factors, which would part a linear layer from its ReLU."""
-    for node in model.get_ordered_ops():
-        if node.get_type_name() == "Multiply":
-            value, factor = node.input_value(0), node.input_value(1).get_node()
-            if factor.get_type_name() == "Constant" and np.array_equal(factor.data, 1):
-                node.output(0).replace(value)
