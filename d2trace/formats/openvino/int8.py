@@ -15,21 +15,25 @@ from d2trace.capture.quantized.int8_layers import Operation, hidden_layers
 from d2trace.errors import InputError
 
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
+_OF_ANY_DETECTION = ("boxes", "scores", "classes")
 _KINDS = {"Relu": "relu", "Add": "between", "MaxPool": "between", "Interpolate": "between"}
 
 
 class _WithDetections:
-    """The calibration inputs in which the model finds something.
+    """The calibration inputs, but for those in which a model with heads on them finds nothing.
 
-    On the others the mask head's tensors are empty. NNCF takes their mean, NaN, into its bias
+    On those the mask head's tensors are empty. NNCF takes their mean, NaN, into its bias
     correction, and every mask comes out flat.
     """
 
     def __init__(self, model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> None:
         run = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        has_scores = any("scores" in output.get_names() for output in model.outputs)
-        self.inputs = inputs
-        self.usable = [not has_scores or bool(run(one)["scores"].any()) for one in inputs()]
+        names = {name for output in model.outputs for name in output.get_names()}
+        has_heads = "scores" in names and len(model.outputs) > len(_OF_ANY_DETECTION)
+        self.inputs, self.usable = inputs, list[bool]()
+        for one in inputs():
+            is_known = "scores" not in names or not has_heads and any(self.usable)
+            self.usable.append(is_known or bool(run(one)["scores"].any()))
         if not any(self.usable):
             raise InputError(
                 "the model finds nothing in any calibration image\n"
@@ -41,6 +45,7 @@ class _WithDetections:
 
 
 def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) -> Any:
+    _drop_factors_of_one(model)
     operations, from_data = [], set()
     for node in model.get_ordered_ops():
         name, kind = node.get_friendly_name(), node.get_type_name()
@@ -62,4 +67,17 @@ def quantise(model: Any, inputs: Callable[[], Iterator[dict[str, np.ndarray]]]) 
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=sum(calibration.usable),
             ignored_scope=nncf.IgnoredScope(names=sorted(in_float), validate=False),
+            # CPUs without VNNI add pairs of products in 16 bits, which full weights overflow.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.ENABLE
+            ),
         )
+
+
+def _drop_factors_of_one(model: Any) -> None:
+    """OpenVINO reads Gemm with its two factors, which would part a linear layer from its ReLU."""
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Multiply":
+            value, factor = node.input_value(0), node.input_value(1).get_node()
+            if factor.get_type_name() == "Constant" and np.array_equal(factor.data, 1):
+                node.output(0).replace(value)

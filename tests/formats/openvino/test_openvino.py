@@ -52,6 +52,30 @@ def test_the_file_computes_in_fp32_where_the_default_is_bf16(axes, tmp_path):
             np.testing.assert_allclose(results[name], values, atol=1e-4, rtol=1e-4)
 
 
+class BoxHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(64, 32), nn.Linear(32, 24), nn.Linear(24, 4)
+
+    def forward(self, image):
+        return {"y": self.last(self.second(self.first(image.flatten(1)).relu()).relu())}
+
+
+def test_int8_takes_the_linear_layers_of_a_head_but_for_the_last(tmp_path):
+    torch.manual_seed(0)
+    module, rows = BoxHead().eval(), torch.rand(50, 4, 4, 4)
+    options = {"calibration": lambda: iter([{"image": rows.numpy()}]), "calibrate": "."}
+    load, _ = saved(module, rows, [0], "openvino", tmp_path, precision="int8", **options)
+    weights = {
+        tuple(node.shape): node.get_element_type().get_type_name()
+        for node in openvino.Core().read_model(tmp_path / "model.xml").get_ops()
+        if node.get_type_name() == "Constant"
+    }
+    assert [weights[shape] for shape in ((32, 64), (24, 32), (4, 24))] == ["i8", "i8", "f32"]
+    wanted = module(rows[:9])["y"]
+    assert 0 < (load()(rows[:9])["y"] - wanted).norm() < 0.1 * wanted.norm()
+
+
 FORKED = """
 import os, signal, sys, d2trace
 used, unused = (d2trace.load("tests/data/v1/openvino", threads=2) for _ in range(2))
