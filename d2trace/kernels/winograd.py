@@ -15,7 +15,11 @@ from torch import Tensor
 LEAST_CHANNELS = 128  # with fewer, the transforms cost more than the products they save
 TILE, SPAN = 4, 6  # in torch, tiles of 6 lose in the transforms what they gain in the products
 # Any distinct points are exact. These keep the rounding error low.
-_POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 6: (0, 0.5, -0.5, 1, -1, 2, -2)}
+_POINTS = {
+    4: (0, 0.75, -0.75, 1.5, -1.5),
+    5: (0.25, -0.25, 0.75, -0.75, 1.75, -1.75),
+    6: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 _PIECE = 160  # tiles at a time, so that their scratch stays in the cache
 _LEAST_TILES = 100  # with fewer, transforming the filters costs more than is saved
 

@@ -15,20 +15,19 @@ from d2trace.kernels.winograd import transforms
 from d2trace.settings import ExportSettings
 
 TILED = "d2trace.winograd"  # in the `meta` of each layer's result that was rewritten
-_MOST_AT_ONCE = 36 * 64  # entries of a transform over both axes; beyond, two passes are faster
 
 
 class Tuning(NamedTuple):
     """What differs between runtimes.
 
-    With an input of fewer than `least_values`, the larger filters cost more than they save.
     `channels_last` takes a map, its N, H and W, and its channel count, and puts its values in that
     order. `filters` takes the matrix G, the weight and a 1, and gives points x channels x made.
+    With `gathers_zeros`, the row after a table's last reads as zeros.
     """
 
-    least_values: int
     channels_last: Callable[[Writer, Value, Value, int], Value]
     filters: Callable[[Writer, np.ndarray, Value, Value], Value]
+    gathers_zeros: bool = False
 
 
 class _Rows(NamedTuple):
@@ -40,13 +39,16 @@ class _Rows(NamedTuple):
     sizes: Value
     channels: int
 
-    def table(self, write: Writer) -> Value:
-        """Ends in a row of zeros, which stands for all of the padding."""
-        return write("Concat", *self.pieces, np.zeros((1, self.channels)), axis=0)
+    def table(self, write: Writer, tuning: Tuning) -> tuple[Value, Value]:
+        """All of them, and the number of a row of zeros, which stands for all of the padding."""
+        zeros = [] if tuning.gathers_zeros else [np.zeros((1, self.channels))]
+        is_whole = len(self.pieces) == 1 and not zeros
+        table = self.pieces[0] if is_whole else write("Concat", *self.pieces, *zeros, axis=0)
+        return table, write("Sub", write("Gather", write("Shape", table), 0), len(zeros))
 
 
 def apply(model: ir.Model, _settings: ExportSettings) -> bool:
-    return rewrite(model, Tuning(400_000, _channels_last, _filters))
+    return rewrite(model, Tuning(_channels_last, _filters))
 
 
 def _channels_last(write: Writer, source: Value, _sizes: Value, _channels: int) -> Value:
@@ -60,7 +62,7 @@ def _filters(write: Writer, matrix: np.ndarray, weight: Value, one: Value) -> Va
 
 
 def rewrite(model: ir.Model, tuning: Tuning) -> bool:
-    plans = winograd.plans(source_of(model), tuning.least_values)
+    plans = winograd.plans(source_of(model))
     write = Writer(model.graph, "winograd")
     tiled: dict[Value, _Rows] = {}
     for node in [node for node in model.graph if node.op_type == "Conv"]:
@@ -80,10 +82,8 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
             relu = [one.op_type for one in readers] == ["Relu"] and readers[0].graph is node.graph
             if relu := relu and not result.is_graph_output():
                 (result,) = readers[0].outputs
-            matrix = transforms(plan.tile).filters
-            filters = tuning.filters(write, matrix, weight, _late_one(write, rows.table(write)))
-            rows = _convolve(write, rows, filters, made, bias, relu, plan)
-        last = write("Gather", rows.table(write), rows.order)
+            rows = _convolve(write, rows, weight, bias, relu, plan, tuning)
+        last = write("Gather", rows.table(write, tuning)[0], rows.order)
         last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
         result = write.replace(result, "Transpose", last, perm=[0, 3, 1, 2])
         if plan is not None:
@@ -114,13 +114,11 @@ def _late_one(write: Writer, table: Value) -> Value:
     return write("Cast", one, to=ir.DataType.FLOAT)
 
 
-def _transform(write: Writer, matrix: np.ndarray, tiles: Value) -> Value:
+def _transform(write: Writer, matrix: np.ndarray, tiles: Value, lanes: int) -> Value:
     """Applies `matrix` down the tiles and across them."""
     made, span = matrix.shape
-    if matrix.size**2 <= _MOST_AT_ONCE:
-        return write("MatMul", np.kron(matrix, matrix), write("Reshape", tiles, [span**2, -1]))
-    tiles = write("MatMul", matrix, write("Reshape", tiles, [span, -1]))
-    return write("MatMul", matrix, write("Reshape", tiles, [made, span, -1]))
+    tiles = write("MatMul", matrix, write("Reshape", tiles, [lanes, span, -1]))
+    return write("MatMul", matrix, write("Reshape", tiles, [lanes * made, span, -1]))
 
 
 def _indices(write: Writer, sizes: Value, tile: int) -> tuple[Value, Value, Value, Value]:
@@ -150,12 +148,19 @@ def _indices(write: Writer, sizes: Value, tile: int) -> tuple[Value, Value, Valu
 
 
 def _convolve(
-    write: Writer, rows: _Rows, filters: Value, made: int, bias: list[Value], relu: bool, plan: Plan
+    write: Writer,
+    rows: _Rows,
+    weight: Value,
+    bias: list[Value],
+    relu: bool,
+    plan: Plan,
+    tuning: Tuning,
 ) -> _Rows:
-    points, outputs = (plan.tile + 2) ** 2, plan.tile**2
+    points, outputs, made = (plan.tile + 2) ** 2, plan.tile**2, weight.shape[0]
+    into, to_filters, out_of = transforms(plan.tile)
+    table, zero_row = rows.table(write, tuning)
+    filters = tuning.filters(write, to_filters, weight, _late_one(write, table))
     read, inside, owner, place = _indices(write, rows.sizes, plan.tile)
-    table = rows.table(write)
-    zero_row = write("Sub", write("Gather", write("Shape", table), 0), 1)
     read = write("Gather", rows.order, read) if rows.order is not None else read
     read = write("Reshape", write("Where", inside, read, zero_row), [points, -1])
     # Filled up to equal pieces, none of them empty.
@@ -163,15 +168,14 @@ def _convolve(
     each = write("Add", write("Div", tiles, plan.pieces), 1)
     spare = write("Reshape", write("Sub", write("Mul", each, plan.pieces), tiles), [1])
     read = write("Pad", read, write("Concat", [0, 0, 0], spare, axis=0))
-    read = write("Reshape", read, [points, plan.pieces, -1])
+    read = write("Transpose", write("Reshape", read, [points, plan.pieces, -1]), perm=[1, 0, 2])
+    read = write("Reshape", read, [plan.turns, -1])
 
-    into, _, out_of = transforms(plan.tile)
     pieces = []
-    for piece in range(plan.pieces):
-        x = write("Gather", table, write("Gather", read, piece, axis=1))
-        x = _transform(write, into, x)
-        x = write("MatMul", write("Reshape", x, [points, -1, rows.channels]), filters)
-        x = write("Reshape", _transform(write, out_of, x), [-1, made])
+    for turn in range(plan.turns):
+        x = _transform(write, into, write("Gather", table, write("Gather", read, turn)), plan.lanes)
+        x = write("MatMul", write("Reshape", x, [plan.lanes, points, -1, rows.channels]), filters)
+        x = write("Reshape", _transform(write, out_of, x, plan.lanes), [-1, made])
         x = write("Add", x, bias[0]) if bias else x
         pieces.append(write("Relu", x) if relu else x)
     # A piece's rows run over places, then over its tiles.

@@ -37,7 +37,7 @@ class Writer:
             (self._known[key],) = self.node(operator, *values, **attributes).outputs
         return self._known[key]
 
-    def node(self, operator: str, *inputs: ir.Value, results: int = 1, **given: Any) -> ir.Node:
+    def node(self, operator: str, *inputs: Any, results: int = 1, **given: Any) -> ir.Node:
         """A node that is shared with no other call."""
         outputs = [ir.Value(name=self._name()) for _ in range(results)]
         node = ir.node(operator, inputs, given, outputs=outputs, name=outputs[0].name)
@@ -47,7 +47,7 @@ class Writer:
             self.graph.insert_before(self.before, node)
         return node
 
-    def replace(self, old: ir.Value, operator: str, *inputs: ir.Value, **given: Any) -> ir.Value:
+    def replace(self, old: ir.Value, operator: str, *inputs: Any, **given: Any) -> ir.Value:
         """Writes the node that takes over the name and the readers of `old`."""
         (new,) = self.node(operator, *inputs, **given).outputs
         new.name, old.name = old.name, new.name

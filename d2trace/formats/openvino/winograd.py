@@ -10,7 +10,7 @@ from d2trace.settings import ExportSettings
 
 
 def apply(model: ir.Model, _settings: ExportSettings) -> bool:
-    return rewrite(model, Tuning(500_000, _channels_last, _filters))
+    return rewrite(model, Tuning(_channels_last, _filters, gathers_zeros=True))
 
 
 def _channels_last(write: Writer, source: Value, sizes: Value, channels: int) -> Value:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import fx
+from torch import SymInt, fx
 
 from d2trace.capture.graph.editing import aten, calls
 from d2trace.capture.graph.program import arguments_of
@@ -10,19 +10,31 @@ from d2trace.capture.graph.shapes import upper_bound
 from d2trace.formats.passes.attention import before_attention
 from d2trace.kernels.winograd import LEAST_CHANNELS
 
+_LEAST_PIXELS = 800  # with fewer, making the larger filters costs more than they save
 _LARGE = 10_000
 _PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
-_MOST_PIECES = 12
+_MOST_PIECES, _LANES = 12, 2
 _LARGEST_TYPICAL_IMAGE = 1344**2
 
 
 class Plan(NamedTuple):
+    """Each of the `turns` takes `lanes` pieces of the map. Threads share out the lanes first, so
+    that a piece stays in one core's cache through all its steps."""
+
     tile: int
-    pieces: int
+    turns: int
+    lanes: int
+
+    @property
+    def pieces(self) -> int:
+        return self.turns * self.lanes
 
 
-def _plan_for(pixels: int, channels: int) -> Plan:
-    return Plan(6 if pixels >= _LARGE else 4, min(pixels * channels // _PIECE + 1, _MOST_PIECES))
+def _tile_for(pixels: int, height: int | SymInt, width: int | SymInt) -> int:
+    """Of a small map for each box, a tile that does not fit covers mostly padding."""
+    if isinstance(height, int) and isinstance(width, int) and height <= 32:
+        return min((4, 5), key=lambda tile: (tile + 2) ** 2 * (-height // tile) * (-width // tile))
+    return 6 if pixels >= _LARGE else 4
 
 
 def candidates(module: fx.GraphModule) -> list[fx.Node]:
@@ -41,11 +53,8 @@ def candidates(module: fx.GraphModule) -> list[fx.Node]:
     return found
 
 
-def plans(module: fx.GraphModule, least_values: int) -> dict[str, Plan]:
-    """By node name, for a typical image: half the pixels, or boxes, that a layer can get.
-
-    On an input of fewer than `least_values`, the larger filters cost more than they save.
-    """
+def plans(module: fx.GraphModule) -> dict[str, Plan]:
+    """By node name, for a typical image: half the pixels, or boxes, that a layer can get."""
 
     def most_pixels(node: fx.Node) -> int:
         count, _, height, width = node.args[0].meta["val"].shape
@@ -53,14 +62,13 @@ def plans(module: fx.GraphModule, least_values: int) -> dict[str, Plan]:
 
     chosen = {}
     for node in candidates(module):
-        _, channels, height, _ = node.args[0].meta["val"].shape
+        _, channels, height, width = node.args[0].meta["val"].shape
         pixels = most_pixels(node) // 2
         if not isinstance(height, int):  # a model that never resizes has a far higher bound
             image = most_pixels(calls(module, aten.conv2d.default)[0])
             pixels = pixels * min(image, _LARGEST_TYPICAL_IMAGE) // image
-        if pixels * channels >= least_values:
-            plan = _plan_for(pixels, channels)
-            # Tiles of 6 would mostly cover the padding of a small map for each box.
-            small = isinstance(height, int) and height <= 32
-            chosen[node.name] = plan._replace(tile=4) if small else plan
+        if pixels >= _LEAST_PIXELS:
+            pieces = min(pixels * channels // _PIECE + 1, _MOST_PIECES)
+            lanes = min(pieces, _LANES)
+            chosen[node.name] = Plan(_tile_for(pixels, height, width), -(-pieces // lanes), lanes)
     return chosen

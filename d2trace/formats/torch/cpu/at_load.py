@@ -10,12 +10,10 @@ from d2trace.formats.torch.cpu import row_pooling
 from d2trace.settings import ExportSettings
 from d2trace.tracing.torch_private import onednn
 
-_LEAST_VALUES = 500_000  # in the input of a layer that Winograd tiles speed up
-
 
 def useful_passes(graph: fx.GraphModule, applied: Collection[str]) -> list[str]:
     useful = {
-        "winograd": winograd.plans(graph, _LEAST_VALUES),
+        "winograd": winograd.plans(graph),
         "row_pooling": row_pooling.candidates(graph),
         "fused_layers": "channels_last" in applied,
     }
