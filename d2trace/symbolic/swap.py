@@ -1,6 +1,7 @@
 """Put traced parts into a model, and take them out again."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch.fx
@@ -99,6 +100,13 @@ def _optimized(model: nn.Module, paths: list[str], options: dict[str, Any]) -> d
         path: Optimized(path, _levels(model, path), options, is_stock and path in usual)
         for path in paths
     }
+
+
+def speed_up_inference(model: nn.Module) -> None:
+    """Gives the parts of a private copy in eval mode the steps of `optimize`, with no proof."""
+    for path, optimized in _optimized(model, list(part_paths(model)), {}).items():
+        with suppress(TraceError):
+            optimized.take_over(model.get_submodule(path))
 
 
 def restore_parts(model: nn.Module) -> list[str]:

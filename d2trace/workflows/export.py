@@ -2,8 +2,9 @@
 
 import inspect
 import os
+import shutil
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from d2trace.formats import check_pass_names, format_for
 from d2trace.formats.passes import FOLLOW_INPUT_DEVICE, PORTABLE, TIES_BY_INDEX
 from d2trace.formats.passes.pipeline import tune
 from d2trace.formats.passes.runner import PassRunner
-from d2trace.manifest import RECORD_NAME, Manifest
+from d2trace.manifest import MANIFEST_NAME, RECORD_NAME, Manifest
 from d2trace.models.handed_over import resolve
 from d2trace.models.info import ModelInfo
 from d2trace.publish import staged
@@ -82,7 +83,7 @@ def export(request: ExportRequest) -> Manifest:
     With `part`, only the module at that path is exported. With `example_inputs`, a tuple of
     arguments, `model` is any module and needs no config. docs/export.md describes the options.
     """
-    say = request.progress or (lambda _message: None)
+    say = request.progress or _silent
     require_capture_support()
     settings = pick(ExportSettings, request)
     if isinstance(request.model, str | os.PathLike) and not request.trust_code:
@@ -91,6 +92,22 @@ def export(request: ExportRequest) -> Manifest:
     _check(request)
     with staged(request.output, files) as folder, random_state_kept(), full_precision():
         return pipeline.run(_subject(request, settings, say), folder, request.verify, say)
+
+
+def verify_written(model: Any, folder: Path, **options: Any) -> Manifest:
+    """Verifies what `export` has put in `folder` for the same arguments and `verify=False`."""
+    request, manifest = ExportRequest(model, folder, **options), Manifest.read(folder)
+    with staged(folder, [*manifest.checksums, RECORD_NAME]) as copy:
+        for name in (*manifest.checksums, MANIFEST_NAME):
+            shutil.copyfile(folder / name, copy / name)
+        notes = [note for note in manifest.notes if note not in unchecked(manifest.branches)]
+        with random_state_kept(), full_precision():
+            subject = _subject(request, pick(ExportSettings, request), _silent)
+            return pipeline.finish(subject, replace(manifest, notes=notes), copy, True, _silent)
+
+
+def _silent(_message: str) -> None:
+    pass
 
 
 def _check(request: ExportRequest) -> None:

@@ -55,9 +55,14 @@ class Subject(ABC):
 
 def run(subject: Subject, folder: Path, verify: bool, say: Say) -> Manifest:
     """Fills `folder`, which `publish.staged` has given. On an error it must not be published."""
-    settings, report = subject.settings, None
     tell(*subject.info.notes, *subject.info.reference_notes)
-    manifest = _write(subject, subject.model, settings, folder, say)
+    manifest = _write(subject, subject.model, subject.settings, folder, say)
+    return finish(subject, manifest, folder, verify, say)
+
+
+def finish(subject: Subject, manifest: Manifest, folder: Path, verify: bool, say: Say) -> Manifest:
+    """All that follows once the files of `manifest` are in `folder`."""
+    settings, report = subject.settings, None
     notes = unchecked(manifest.branches)
     if verify:
         routes = routes_to(folder, manifest)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,17 +14,21 @@ import torch
 import d2trace
 from d2trace.cli.main import main
 from d2trace.evaluation.truth import Truth
+from d2trace.kernels.convolution import convolve
 from d2trace.models.shortcuts import Shortcuts, spare_levels
 from d2trace.models.zoo import DEMO_IMAGE, DEMO_WEIGHTS
 from d2trace.runtime.images.reading import read_image
+from d2trace.symbolic.faster import steps as faster_steps
 from d2trace.verify.detector.reference import Reference
 from d2trace.workflows.processes import in_processes
 from d2trace.workflows.tuning import run
 from d2trace.workflows.tuning.candidates import CandidateRunner, Run
-from d2trace.workflows.tuning.data import unmeasured
+from d2trace.workflows.tuning.data import Data, unmeasured
 from d2trace.workflows.tuning.losses import Yardstick, objection
 from d2trace.workflows.tuning.report import check_replaceable
+from d2trace.workflows.tuning.screening import FewerProposals, finds_the_same_sped_up
 from d2trace.workflows.tuning.search import descend
+from d2trace.workflows.tuning.selection import Selection
 from tests.paths import ROOT
 
 
@@ -47,6 +52,47 @@ def test_shortcuts_equal_the_settings_of_a_config():
     ours, theirs = (Reference(one)(image) for one in (model, configured))
     assert len(ours) > 2 and ours.scores.tolist() == theirs.scores.tolist()
     np.testing.assert_array_equal(ours.masks, theirs.masks)
+
+
+def test_the_quick_search_finds_what_eager_does_with_each_number_of_proposals():
+    image, counts = read_image(DEMO_IMAGE), [8, 3]
+    model = d2trace.build_model("demo")
+    assert finds_the_same_sped_up(Reference(model), image)
+    calls, stock = [], model.backbone.forward
+    model.backbone.forward = lambda x: calls.append(1) or stock(x)
+    quick = FewerProposals(Reference(model), counts)
+    for picture in (image[::-1].copy(), image):
+        found = [one for one, _ in quick(picture)]
+    assert len(calls) == 2 and len(found[0]) > len(found[2]) > 0
+    for count, ours in zip([None, *counts], found, strict=True):
+        Shortcuts(proposals=count).change(plain := d2trace.build_model("demo"))
+        np.testing.assert_allclose(ours.boxes, Reference(plain)(image).boxes, atol=0.01)
+
+
+def test_a_model_that_differs_when_sped_up_is_searched_as_it_is(monkeypatch):
+    monkeypatch.setattr(faster_steps, "convolve", lambda *given: convolve(*given) * 1.01)
+    assert not finds_the_same_sped_up(
+        Reference(d2trace.build_model("demo")), read_image(DEMO_IMAGE)
+    )
+
+
+@pytest.mark.parametrize(("missed_every", "images"), [(1, 16), (48, 48)])
+def test_only_a_step_near_the_budget_is_run_on_all_the_images(missed_every, images):
+    ids, box, seen = list(range(1, 73)), [0, 0, 10, 10], set()
+    found = [{"image_id": n, "category_id": 1, "bbox": box, "score": 0.9} for n in ids]
+    objects = [{**one, "id": one["image_id"], "area": 100, "iscrowd": 0} for one in found]
+    data = {"images": [{"id": n} for n in ids], "categories": [{"id": 1, "name": "a"}]}
+    truth = Truth({**data, "annotations": objects}, dict.fromkeys(ids, ""), ["bbox"])
+
+    def run(candidate, wanted):
+        if candidate.is_exact:
+            return Run([found[n - 1] for n in wanted], 1, [])
+        seen.update(wanted)
+        return Run([found[n - 1] for n in wanted if (n - 1) % missed_every], 1, [])
+
+    runner = SimpleNamespace(run=run, data=Data(truth, None, None, ids[:48], ids[48:]))
+    selection = Selection(runner, 6, True, print)
+    assert selection.screen(Shortcuts(100)) == (missed_every > 1) and len(seen) == images
 
 
 def test_the_descent_steps_over_one_failure_and_stops_at_two():
@@ -116,8 +162,12 @@ def test_tune_publishes_a_verified_winner_and_resumes(
     words += ["--output", tmp_path, "--max-ap-loss", "30", "--threads", "1", "--precision", "fp32"]
     words += ["--format", "torchscript" if labelled else "onnx"]
     words, threads = list(map(str, words)), torch.get_num_threads()
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
     with monkeypatch.context() as stopped:
-        stopped.setattr(CandidateRunner, "exported", lambda *_: exec("raise KeyboardInterrupt"))
+        stopped.setattr(CandidateRunner, "exported", interrupt)
         assert main(words) == 130
     screened = {file: file.stat().st_mtime_ns for file in tmp_path.glob("tuning/*/*.json")}
     assert main(words) == 0 and torch.get_num_threads() == threads
@@ -146,12 +196,12 @@ def test_with_nothing_that_fits_the_exact_model_is_published(shapes, tmp_path, m
     """One shortcut crashes, and the others find nothing in the held-out images alone."""
     each_image = CandidateRunner._each_image
 
-    def troubled(runner, candidate, ids):
+    def troubled(runner, candidate, fewer, quick, ids):
         if candidate.shortcuts.proposals:
             os.kill(os.getpid(), signal.SIGKILL)
         if candidate.shortcuts.size and ids[0] in runner.data.held_out:
-            return [Run([], 1, [])]
-        return each_image(runner, replace(candidate, shortcuts=Shortcuts()), ids)
+            return {id_: [Run([], 1, [])] for id_ in ids}
+        return each_image(runner, replace(candidate, shortcuts=Shortcuts()), fewer, quick, ids)
 
     def export(_model, folder, format, precision, **_):
         if precision != "fp32":
@@ -160,6 +210,7 @@ def test_with_nothing_that_fits_the_exact_model_is_published(shapes, tmp_path, m
 
     monkeypatch.setattr(CandidateRunner, "_each_image", troubled)
     monkeypatch.setattr("d2trace.workflows.tuning.candidates.export", export)
+    monkeypatch.setattr("d2trace.workflows.tuning.candidates.verify_written", lambda *_, **__: None)
     monkeypatch.setattr(run, "steps_for", lambda *_: {"size": [160], "proposals": [50]})
     options = {"formats": ["onnx"], "precisions": ["int8"], "max_ap_loss": 30, "threads": 1}
     tuning = d2trace.tune("demo", tmp_path, images=shapes / "images", **options).tuning

@@ -55,6 +55,11 @@ class Optimized:
             release_free_memory()  # The heads' large tensors cannot use the holes that it left.
         return result
 
+    def take_over(self, module: Any) -> None:
+        """Replaces the forward of a plain module that will not change, if that saves work."""
+        if "forward" not in vars(module) and (run := self._trace(module).run):
+            module.forward = partial(run, module)
+
     def _new_form(self, part: Any, args: Any, kwargs: Any) -> _Form | None:
         try:
             if len(self.forms) == _MOST_FORMS:

@@ -1,5 +1,6 @@
 """Times contenders in turns, each in its own process, so that its memory is its own."""
 
+import math
 import multiprocessing
 import os
 import resource
@@ -43,8 +44,12 @@ def race(
     rounds: int,
     progress: Callable[[str], None],
     here: dict[str, Callable[[np.ndarray], int]] | None = None,
+    too_slow: float = math.inf,
 ) -> dict[str, Result]:
-    """Those `here` are loaded already, and take their turns in this process."""
+    """Those `here` are loaded already, and take their turns in this process.
+
+    One that takes `too_slow` times as long as the best sits out the rounds after the second.
+    """
     context = multiprocessing.get_context("spawn")
     results = {name: Result() for name in contenders}
     pipes: dict[str, Any] = {}
@@ -77,12 +82,14 @@ def race(
                 ask(name)  # some runtimes only settle on their second run
         for number in range(rounds):
             progress(f"round {number + 1} of {rounds}")
-            for name in list(pipes):
+            best = {name: min(one.seconds) for name, one in results.items() if one.seconds[1:]}
+            out = [name for name in best if best[name] > too_slow * min(best.values())]
+            for name in [name for name in pipes if name not in out]:
                 time.sleep(_SETTLE_SECONDS)
                 if not isinstance(answer := ask(name), str):
                     seconds, results[name].detections, results[name].peak_bytes = answer
                     results[name].seconds.append(seconds)
-            for name, detect in (here or {}).items():
+            for name, detect in [one for one in (here or {}).items() if one[0] not in out]:
                 time.sleep(_SETTLE_SECONDS)
                 started = time.perf_counter()
                 detect(image)

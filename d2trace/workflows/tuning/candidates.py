@@ -5,9 +5,10 @@ import inspect
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,20 +21,22 @@ from d2trace.capture.working_copy import working_copy
 from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.models.copies import cpu_copy
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
-from d2trace.models.shortcuts import Shortcuts
+from d2trace.models.shortcuts import Shortcuts, short_side
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.publish import sha256, whole_file
 from d2trace.runtime.coco import results as coco
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 from d2trace.verify.detector.reference import Reference
-from d2trace.workflows.export import export
-from d2trace.workflows.processes import MOST_PROCESSES, results_of
+from d2trace.workflows.export import export, verify_written
+from d2trace.workflows.processes import MOST_PROCESSES, in_processes, results_of
 from d2trace.workflows.tuning.data import Data
 from d2trace.workflows.tuning.losses import Results
+from d2trace.workflows.tuning.screening import FewerProposals, finds_the_same_sped_up, sped_up
+from d2trace.workflows.tuning.search import steps_for
 
 _PREFIX = "work-"
-_CALIBRATION_IMAGES = 40
+_CALIBRATION_IMAGES, _IMAGES_TO_TIME = 25, 3
 
 
 @dataclass(frozen=True)
@@ -100,43 +103,44 @@ class CandidateRunner:
         for _ in data.truth.pictures(data.read, {*data.searched, *data.held_out}):
             pass
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._counts = steps_for(model, info.rule)["proposals"]
 
-    def run(self, candidate: Candidate, held_out: bool = False) -> Run:
-        """On the searched or the held-out images, in other processes."""
-        file = self.folder / f"{candidate.file_name}{'-held-out' * held_out}.json"
-        if not file.exists():
-            ids = sorted(self.data.held_out if held_out else self.data.searched)
-            count = min(self.threads, MOST_PROCESSES, len(ids))
-            shares = [ids[first::count] for first in range(count)]
-            parts = results_of(lambda share: self._each_image(candidate, share), shares, count)
-            runs = [run for part in parts for run in part]
-            whole = Run(
-                [entry for run in runs for entry in run.results],
-                float(np.median([run.seconds for run in runs])),
-                sorted({name for run in runs for name in run.outputs}),
-            )
-            with whole_file(file) as draft:
-                draft.write_text(json.dumps(whole))
-        return Run(*json.loads(file.read_bytes()))
+    def run(self, candidate: Candidate, ids: Sequence[int]) -> Run:
+        """In other processes, and only on the images that it has not seen yet."""
+        if missing := sorted(set(ids) - self._runs_of(candidate).keys()):
+            count = min(self.threads, MOST_PROCESSES, len(missing))
+            shares = [missing[first::count] for first in range(count)]
+            quick = not candidate.format and self._is_quick
+            fewer = self._with_fewer_proposals(candidate) * (missing[0] in self.data.searched)
+            parts = results_of(partial(self._each_image, candidate, fewer, quick), shares, count)
+            by_image = {id_: runs for part in parts for id_, runs in part.items()}
+            for number, one in enumerate([candidate, *fewer]):
+                known = self._runs_of(one) | {id_: runs[number] for id_, runs in by_image.items()}
+                with whole_file(self._file_of(one)) as draft:
+                    draft.write_text(json.dumps(known))
+        runs = [run for id_, run in sorted(self._runs_of(candidate).items()) if id_ in ids]
+        return Run(
+            [entry for run in runs for entry in run.results],
+            float(np.median([run.seconds for run in runs])),
+            sorted({name for run in runs for name in run.outputs}),
+        )
 
-    def exported(self, candidate: Candidate, verify: bool = False) -> Path:
-        folder = self.folder / candidate.file_name
-        if (
-            not (folder / MANIFEST_NAME).exists()
-            or verify
-            and not Manifest.read(folder).verification
-        ):
-            files = [Path(self.data.truth.files[id_]) for id_ in self.data.searched]
-            calibrated = candidate.precision in ("int8", "mixed")
-            export(
+    def exported(self, candidate: Candidate, verify: bool = False, to_time: bool = False) -> Path:
+        """A file that is only there `to_time` is calibrated on as few images as will do."""
+        files = [Path(self.data.truth.files[id_]) for id_ in self.data.searched]
+        count = _IMAGES_TO_TIME if to_time else _CALIBRATION_IMAGES
+        calibrated = candidate.precision in ("int8", "mixed")
+        folder = self.folder / f"{candidate.file_name}-{count * calibrated}"
+        is_written = (folder / MANIFEST_NAME).exists()
+        if not is_written or verify and not Manifest.read(folder).verification:
+            (verify_written if is_written else partial(export, verify=verify))(
                 self._shortened(candidate.shortcuts),
                 folder,
                 format=str(candidate.format),
                 precision=candidate.precision,
-                calibrate=self._calibration(candidate, files) if calibrated else None,
+                calibrate=self._calibration(folder, count) if calibrated else None,
                 sample_images=files[:2],
                 pixel_range=self._pixel_range,
-                verify=verify,
             )
         return folder
 
@@ -154,24 +158,68 @@ class CandidateRunner:
         setattr(copy, INFO_ATTRIBUTE, replace(self.info, rule=shortcuts.resizing(self.info.rule)))
         return copy
 
-    def _each_image(self, candidate: Candidate, ids: list[int]) -> list[Run]:
-        detect, runs = self._detector(candidate), []
-        for id_, _, pixels in self.data.truth.pictures(self.data.read, ids):
-            started = time.perf_counter()
-            results = coco.to_results(found := detect(pixels), id_, self.data.categories)
-            runs.append(Run(results, time.perf_counter() - started, list(found.outputs)))
-        return runs
+    @cached_property
+    def _is_quick(self) -> bool:
+        """Whether the search may run on the sped-up model."""
+        ((_, _, image),) = self.data.truth.pictures(self.data.read, self.data.searched[:1])
+        half = Shortcuts(short_side(self.info.rule) // 2 or None)
+        (is_same,) = in_processes(
+            lambda one: finds_the_same_sped_up(self.reference(one), image), [half], 1
+        )
+        return is_same is True
 
-    def _detector(self, candidate: Candidate) -> Callable[[np.ndarray], Detections]:
-        if candidate.format is None:
-            return self.reference(candidate.shortcuts)
-        return Predictor(self.exported(candidate), threads=torch.get_num_threads(), trust_code=True)
+    def _with_fewer_proposals(self, candidate: Candidate) -> list[Candidate]:
+        """The search's later steps, which cost little beside this one."""
+        most = 0 if candidate.format else candidate.shortcuts.proposals or 0
+        counts = [count for count in self._counts if count < most]
+        return [Candidate(replace(candidate.shortcuts, proposals=count)) for count in counts]
 
-    def _calibration(self, candidate: Candidate, files: list[Path]) -> Path:
-        (folder := self.folder / f"{candidate.file_name}-calibration").mkdir(exist_ok=True)
-        for number, file in enumerate(files[:_CALIBRATION_IMAGES]):
+    def _file_of(self, candidate: Candidate) -> Path:
+        return self.folder / f"{candidate.file_name}-by-image.json"
+
+    def _runs_of(self, candidate: Candidate) -> dict[int, Run]:
+        file = self._file_of(candidate)
+        known = json.loads(file.read_bytes()) if file.exists() else {}
+        return {int(id_): Run(*run) for id_, run in known.items()}
+
+    def _each_image(
+        self, candidate: Candidate, fewer: list[Candidate], quick: bool, ids: list[int]
+    ) -> dict[int, list[Run]]:
+        """The runs of the candidate, and of those with `fewer` proposals."""
+        detect = self._detector(candidate, fewer, quick)
+        return {
+            id_: [
+                Run(coco.to_results(found, id_, self.data.categories), seconds, list(found.outputs))
+                for found, seconds in detect(pixels)
+            ]
+            for id_, _, pixels in self.data.truth.pictures(self.data.read, ids)
+        }
+
+    def _detector(
+        self, candidate: Candidate, fewer: list[Candidate], quick: bool
+    ) -> Callable[[np.ndarray], Iterator[tuple[Detections, float]]]:
+        if candidate.format:
+            folder, threads = self.exported(candidate), torch.get_num_threads()
+            return partial(_timed, Predictor(folder, threads=threads, trust_code=True))
+        reference = self.reference(candidate.shortcuts)
+        reference = sped_up(reference) if quick else reference
+        if not fewer:
+            return partial(_timed, reference)
+        return FewerProposals(reference, [one.shortcuts.proposals or 0 for one in fewer])
+
+    def _calibration(self, artifact: Path, count: int) -> Path:
+        """Images in which the model finds something come first."""
+        (folder := artifact.with_name(f"{artifact.name}-calibration")).mkdir(exist_ok=True)
+        runs = self._runs_of(Candidate(Shortcuts()))
+        ids = sorted(self.data.searched, key=lambda id_: not runs[id_].results)
+        for number, file in enumerate(Path(self.data.truth.files[id_]) for id_ in ids[:count]):
             shutil.copyfile(file, folder / f"{number}{file.suffix}")
         return folder
+
+
+def _timed(detect: Any, image: np.ndarray) -> Iterator[tuple[Detections, float]]:
+    started = time.perf_counter()
+    yield detect(image), time.perf_counter() - started
 
 
 def _code_of(model: nn.Module) -> list[str]:

@@ -27,7 +27,7 @@ _ROUTES = (
     ("openvino", "mixed"),
     ("onnx", "mixed"),
 )
-_ROUNDS = 5
+_ROUNDS, _TOO_SLOW = 5, 3
 
 
 def finalists(shortcuts: Shortcuts, formats: list[str], precisions: list[str]) -> list[Candidate]:
@@ -59,20 +59,22 @@ def _has_bf16() -> bool:
 
 def time_in_turns(rows: list[Row], runner: CandidateRunner, say: Callable[[str], None]) -> None:
     """Sets the speed of each row, on the searched image that has the median number of results."""
-    baseline = runner.run(Candidate(Shortcuts())).results
+    baseline = runner.run(Candidate(Shortcuts()), runner.data.searched).results
     ids = sorted(
         runner.data.searched, key=lambda id_: sum(one["image_id"] == id_ for one in baseline)
     )
     ((_, _, image),) = runner.data.truth.pictures(runner.data.read, [ids[len(ids) // 2]])
     entries: dict[str, Contender] = {
         str(row.candidate): partial(
-            runners.artifact, os.fspath(runner.exported(row.candidate)), trust_code=True
+            runners.artifact,
+            os.fspath(runner.exported(row.candidate, to_time=True)),
+            trust_code=True,
         )
         for row in rows
     }
     # Eager takes its turns in this process: not every model can be sent to another.
     eager = runners.eager(lambda: runner.reference(Shortcuts()), runner.threads)
-    results = race(entries, image, runner.threads, _ROUNDS, say, here={"eager": eager})
+    results = race(entries, image, runner.threads, _ROUNDS, say, {"eager": eager}, _TOO_SLOW)
     for row in rows:
         result = results[str(row.candidate)]
         row.refusal = row.refusal or result.error or ""

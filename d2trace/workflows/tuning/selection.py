@@ -13,6 +13,8 @@ from d2trace.workflows.tuning.losses import Losses, Yardstick, objection, worst_
 from d2trace.workflows.tuning.report import Row
 
 _AS_TRAINED = Candidate(Shortcuts())
+_LEAST_FOR_A_LOOK = 15  # images
+_CLEAR = 2  # standard errors between a loss and the budget
 
 
 class Selection:
@@ -28,7 +30,9 @@ class Selection:
         self.rows: dict[Candidate, Row] = {}
         data = runner.data
         say(f"running the model as trained on {len(data.searched) + len(data.held_out)} images")
-        searched, held_out = (runner.run(_AS_TRAINED, kept) for kept in (False, True))
+        searched, held_out = (
+            runner.run(_AS_TRAINED, ids) for ids in (data.searched, data.held_out)
+        )
         self.seconds, self.outputs = searched.seconds, {*searched.outputs, *held_out.outputs}
         self.truth = "the annotations"
         if not labelled:
@@ -37,6 +41,10 @@ class Selection:
             tell(f"without annotations, AP is against {self.truth}")
         self.searched = Yardstick(data.truth, data.searched, searched.results)
         self.held_out = Yardstick(data.truth, data.held_out, held_out.results)
+        first = data.searched[: len(data.searched) // 3]
+        self._first_look = None
+        if len(first) >= _LEAST_FOR_A_LOOK:
+            self._first_look = Yardstick(data.truth, first, runner.run(_AS_TRAINED, first).results)
         if not (self.searched.has_objects and self.held_out.has_objects):
             raise InputError(
                 f"too few of the images show anything, by {self.truth}\n"
@@ -51,13 +59,20 @@ class Selection:
             )
 
     def screen(self, shortcuts: Shortcuts) -> bool:
-        row = self.rows.get(Candidate(shortcuts)) or self._judge(Candidate(shortcuts))
-        return not row.refusal
+        """A step that is far from the budget on a third of the images is spared the others."""
+        if (candidate := Candidate(shortcuts)) not in self.rows:
+            row, look = self.rows.setdefault(candidate, Row(candidate)), self._first_look
+            if look and look.has_objects:
+                self._judge(row, look)
+            if not _is_settled(row, self.budget):
+                self._judge(row, self.searched)
+            self._tell_of(row)
+        return not self.rows[candidate].refusal
 
     def boldest_confirmed(self) -> Shortcuts:
         """Goes back over the steps that the search took, to one that the held-out images allow."""
         for row in reversed(self.rows.values()):
-            if not row.refusal and self._on_held_out(row) is not None:
+            if self._keeps_budget(row):
                 return row.candidate.shortcuts
         return Shortcuts()
 
@@ -67,8 +82,7 @@ class Selection:
         def attempt(number: int) -> bool:
             if due := is_due(number):
                 self.say(f"exporting {candidates[number]}")
-                # With no rival it is verified at once, which saves exporting it again.
-                self.runner.exported(candidates[number], len(candidates) == 1)
+                self.runner.exported(candidates[number], to_time=True)
             return due
 
         outcomes = in_processes(attempt, range(len(candidates)), self.runner.threads)
@@ -76,8 +90,10 @@ class Selection:
         for candidate, outcome in zip(candidates, outcomes):
             if isinstance(outcome, D2TraceError):
                 self._leave_out(self.rows.setdefault(candidate, Row(candidate)), outcome)
-            elif outcome and (row := self._judge(candidate)).loss:
-                exported.append(row)
+            elif outcome:
+                exported.append(row := self.rows.setdefault(candidate, Row(candidate)))
+                if candidate.precision == "fp32":  # the others must run, so only if they may win
+                    self._judge(row, self.searched)
         if exported:
             time_in_turns(exported, self.runner, self.say)
         return False not in outcomes
@@ -87,7 +103,7 @@ class Selection:
         while True:
             finals = [row for row in self.rows.values() if row.candidate.format]
             for row in sorted(finals, key=lambda row: -row.speed):
-                if not row.refusal and self._verifies(row) and (losses := self._on_held_out(row)):
+                if not row.refusal and (losses := self._try_as_winner(row)):
                     return row, losses
             if not (untried := [one for one in exact if one not in self.rows]):
                 causes = "".join(f"\n  {row.candidate}: {row.refusal}" for row in finals)
@@ -97,40 +113,58 @@ class Selection:
                 )
             self.try_exports(untried[:1], lambda _number: True)
 
-    def _judge(self, candidate: Candidate) -> Row:
-        row = self.rows[candidate] = Row(candidate)
+    def _judge(self, row: Row, yardstick: Yardstick) -> None:
         try:
-            run = self.runner.run(candidate.measured_as)
+            run = self.runner.run(row.candidate.measured_as, yardstick.ids)
         except D2TraceError as error:
-            self._leave_out(row, error)
-            return row
-        losses = self.searched.losses(run.results)
-        row.loss, row.speed = worst_of(losses), self.seconds / run.seconds
-        row.refusal = "" if candidate.is_exact else objection(losses, self.budget, with_margin=True)
-        self.say(f"{candidate}: {f'{row.speed:.1f}x, ' * (not candidate.format)}{row.outcome}")
-        return row
+            return self._leave_out(row, error)
+        losses, is_exact = yardstick.losses(run.results), row.candidate.is_exact
+        row.loss = worst_of(losses)
+        row.refusal = "" if is_exact else objection(losses, self.budget, with_margin=True)
+        if not row.candidate.format:
+            row.speed = self.seconds / run.seconds
 
-    def _on_held_out(self, row: Row) -> Losses | None:
-        """None if it is refused. That the exact model is exact, its verification shows."""
+    def _keeps_budget(self, row: Row) -> Losses | None:
+        """Those on the held-out images. That the exact model is exact, its verification shows."""
+        if not row.refusal:
+            self._judge(row, self.searched)
+        if row.refusal:
+            return None
         try:
-            losses = self.held_out.losses(self.runner.run(row.candidate, held_out=True).results)
+            results = self.runner.run(row.candidate, self.held_out.ids).results
         except D2TraceError as error:
             self._leave_out(row, error)
             return None
+        losses = self.held_out.losses(results)
         if row.candidate.is_exact or not (why := objection(losses, self.budget, with_margin=False)):
             return losses
         row.refusal = f"on the held-out images, {why}"
-        self.say(f"{row.candidate}: {row.refusal}")
         return None
 
-    def _verifies(self, row: Row) -> bool:
-        self.say(f"verifying {row.candidate}")
+    def _try_as_winner(self, row: Row) -> Losses | None:
+        self.say(f"measuring {row.candidate}")
         try:
-            results_of(partial(self.runner.exported, verify=True), [row.candidate], 1)
+            results_of(self.runner.exported, [row.candidate], 1)
+            if losses := self._keeps_budget(row):
+                self.say(f"verifying {row.candidate}")
+                results_of(partial(self.runner.exported, verify=True), [row.candidate], 1)
         except D2TraceError as error:
             self._leave_out(row, error)
-        return not row.refusal
+            return None
+        self._tell_of(row)
+        return losses
+
+    def _tell_of(self, row: Row) -> None:
+        self.say(f"{row.candidate}: {f'{row.speed:.1f}x, ' * bool(row.speed)}{row.outcome}")
 
     def _leave_out(self, row: Row, error: D2TraceError) -> None:
         row.refusal = str(error).partition("\n")[0] or "it failed"
         tell(f"{row.candidate} is left out: {row.refusal}")
+
+
+def _is_settled(row: Row, budget: float) -> bool:
+    """A collapse of a class needs all the images, and a failure to run needs no more."""
+    if row.loss is None:
+        return bool(row.refusal)
+    beyond = row.loss.lost - budget if row.refusal else budget - row.loss.lost
+    return beyond > _CLEAR * row.loss.error
