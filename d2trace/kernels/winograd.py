@@ -19,6 +19,7 @@ _POINTS = {
     4: (0, 0.75, -0.75, 1.5, -1.5),
     5: (0.25, -0.25, 0.75, -0.75, 1.75, -1.75),
     6: (0, 0.5, -0.5, 1, -1, 2, -2),
+    7: (0.25, -0.25, 0.625, -0.625, 1.125, -1.125, 2.25, -2.25),
 }
 _PIECE = 160  # tiles at a time, so that their scratch stays in the cache
 _LEAST_TILES = 100  # with fewer, transforming the filters costs more than is saved

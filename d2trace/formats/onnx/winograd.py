@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from d2trace.formats.onnx.export import source_of
-from d2trace.formats.onnx.writer import Writer, attributes_of
+from d2trace.formats.onnx.writer import Writer, attributes_of, known_size
 from d2trace.formats.passes import winograd
 from d2trace.formats.passes.winograd import Plan
 from d2trace.kernels.winograd import transforms
@@ -22,12 +22,14 @@ class Tuning(NamedTuple):
 
     `channels_last` takes a map, its N, H and W, and its channel count, and puts its values in that
     order. `filters` takes the matrix G, the weight and a 1, and gives points x channels x made.
-    With `gathers_zeros`, the row after a table's last reads as zeros.
+    With `gathers_zeros`, the row after a table's last reads as zeros. With `turns_tables`, a small
+    map is transposed sooner as a table of two axes.
     """
 
     channels_last: Callable[[Writer, Value, Value, int], Value]
     filters: Callable[[Writer, np.ndarray, Value, Value], Value]
     gathers_zeros: bool = False
+    turns_tables: bool = False
 
 
 class _Rows(NamedTuple):
@@ -84,8 +86,12 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
                 (result,) = readers[0].outputs
             rows = _convolve(write, rows, weight, bias, relu, plan, tuning)
         last = write("Gather", rows.table(write, tuning)[0], rows.order)
-        last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
-        result = write.replace(result, "Transpose", last, perm=[0, 3, 1, 2])
+        if tuning.turns_tables and plan and plan.pieces == 1 and known_size(source, 0) == 1:
+            shape = write("Concat", [1, made], write("Gather", rows.sizes, [1, 2]), axis=0)
+            result = write.replace(result, "Reshape", write("Transpose", last), shape)
+        else:
+            last = write("Reshape", last, write("Concat", rows.sizes, [made], axis=0), allowzero=1)
+            result = write.replace(result, "Transpose", last, perm=[0, 3, 1, 2])
         if plan is not None:
             tiled[result], result.meta[TILED] = rows, made
     return bool(tiled)

@@ -10,7 +10,7 @@ from d2trace.settings import ExportSettings
 
 
 def apply(model: ir.Model, _settings: ExportSettings) -> bool:
-    return rewrite(model, Tuning(_channels_last, _filters, gathers_zeros=True))
+    return rewrite(model, Tuning(_channels_last, _filters, gathers_zeros=True, turns_tables=True))
 
 
 def _channels_last(write: Writer, source: Value, sizes: Value, channels: int) -> Value:
@@ -24,8 +24,8 @@ def _channels_last(write: Writer, source: Value, sizes: Value, channels: int) ->
 
 
 def _filters(write: Writer, matrix: np.ndarray, weight: Value, one: Value) -> Value:
-    """The 1 goes into the weight, since it would keep two more copies of a constant operand."""
+    """The 1 goes into the weight, since it would keep two more copies of a constant operand. The
+    weight is stored in the order that the products read, or each of them would transpose it."""
     made, channels = weight.shape[:2]
-    taps = write("Transpose", write("Mul", write("Reshape", weight, [-1, 9]), one))
-    filters = write("Reshape", write("MatMul", matrix, taps), [-1, made, channels])
-    return write("Transpose", filters, perm=[0, 2, 1])
+    taps = weight.const_value.numpy().transpose(2, 3, 1, 0).reshape(9, -1)
+    return write("Reshape", write("MatMul", matrix, write("Mul", taps, one)), [-1, channels, made])

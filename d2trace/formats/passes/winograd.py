@@ -11,7 +11,8 @@ from d2trace.formats.passes.attention import before_attention
 from d2trace.kernels.winograd import LEAST_CHANNELS
 
 _LEAST_PIXELS = 800  # with fewer, making the larger filters costs more than they save
-_LARGE = 10_000
+# By the fewest pixels that each is for. Each larger tile doubles the rounding error.
+_TILES = {40_000: 7, 10_000: 6, 2_500: 5, 0: 4}
 _PIECE = 1_200_000  # input values at a time, so that a piece's scratch stays in the cache
 _MOST_PIECES, _LANES = 12, 2
 _LARGEST_TYPICAL_IMAGE = 1344**2
@@ -34,7 +35,7 @@ def _tile_for(pixels: int, height: int | SymInt, width: int | SymInt) -> int:
     """Of a small map for each box, a tile that does not fit covers mostly padding."""
     if isinstance(height, int) and isinstance(width, int) and height <= 32:
         return min((4, 5), key=lambda tile: (tile + 2) ** 2 * (-height // tile) * (-width // tile))
-    return 6 if pixels >= _LARGE else 4
+    return next(tile for least, tile in _TILES.items() if pixels >= least)
 
 
 def candidates(module: fx.GraphModule) -> list[fx.Node]:
