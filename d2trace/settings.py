@@ -62,6 +62,7 @@ class GraphOptions(TuningOptions):
 
     paste_masks: bool = False
     features: bool = False
+    class_scores: bool = False
     batch: int | None = None
     static: tuple[int, int] | None = None
 

@@ -9,6 +9,7 @@ import numpy as np
 from d2trace.manifest import Manifest, TensorSpec
 
 IMAGE, PROPOSALS, COUNT = "image", "proposals", "num_detections"
+CLASS_SCORES = "class_scores"  # N x K. It is handled as any field that a model sets itself.
 THRESHOLD_NAME = "score_threshold"  # of the constant in every model file
 # A part that loops over images is captured as one step, with these further inputs.
 POSITION, GATHERED = "loop_position", "loop_gathered_"

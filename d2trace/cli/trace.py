@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="FORMAT", help=" | ".join(FORMATS) + " (default: graphmodule)")
     add("--paste-masks", action="store_true", help="give full-size masks from the graph")
     add("--features", action="store_true", help="add a feature vector for each detection")
+    add("--class-scores", action="store_true", help="add each detection's scores for all classes")
     add("--batch", type=int, metavar="N", help="take N images of one size at a time")
     add("--static", type=values.size, metavar="HxW", help="fix all input and output shapes")
     add("--score-threshold", type=float, metavar="S", help="in place of the config's")

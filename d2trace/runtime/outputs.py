@@ -12,7 +12,7 @@ from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.densepose import DensePose
 from d2trace.runtime.paste import paste
 from d2trace.runtime.small_masks import SmallMasks
-from d2trace.signature import KNOWN_OUTPUTS
+from d2trace.signature import CLASS_SCORES, KNOWN_OUTPUTS
 
 PATCHES = "mask_patches"  # of a tiled image: an array of objects, each as `mask_patch` gives it
 KEYPOINT_THRESHOLD = 0.05  # Pictures and data sets have the keypoints whose score is higher.
@@ -39,6 +39,7 @@ class Outputs:
         self.mask_probs = outputs.get("mask_probs")
         self.keypoints = outputs.get("keypoints")
         self.features = outputs.get("features")
+        self.class_scores = outputs.get(CLASS_SCORES)
         self.semantic = outputs.get("semantic")
         self.panoptic = outputs.get("panoptic")
         own = [name for name in outputs if name not in (*KNOWN_OUTPUTS, PATCHES)]

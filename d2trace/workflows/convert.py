@@ -89,6 +89,7 @@ class _Converted(Detector):
             static=(old.static[0], old.static[1]) if old.static else None,
             paste_masks="masks" in Signature.of(old).names(),
             features=bool(old.source.get("features")),
+            class_scores=bool(old.source.get("class_scores")),
         ).for_model(quantized=old.precision == "int8")
         info = _info_of(old, is_saved)
         reference = SourceReference(working_copy(source, request.score_threshold, False), info)

@@ -58,7 +58,7 @@ def reference_for(
     if recorded := source.get("shortcuts"):
         (shortcuts := Shortcuts(**recorded)).change(copy)
         info = replace(info, rule=shortcuts.resizing(info.rule))
-    return Reference(copy, replace(info, labels=manifest.labels))
+    return Reference(copy, replace(info, labels=manifest.labels), bool(source.get("class_scores")))
 
 
 def _as_exported(rule: Any, manifest: Manifest, source: dict[str, Any]) -> Any:

@@ -116,6 +116,7 @@ def manifest_of(captured: Captured, info: ModelInfo, settings: ExportSettings) -
         source={
             **info.source,
             "features": settings.features,
+            "class_scores": settings.class_scores,
             "score_threshold": settings.score_threshold,
         },
         versions=_library_versions(settings.format),

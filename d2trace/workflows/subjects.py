@@ -84,7 +84,7 @@ class WholeModel(Detector):
     ) -> None:
         settings = settings.for_model(is_quantized(model))
         copy = working_copy(model, settings.score_threshold, settings.features)
-        reference = Reference(copy, with_repairs(info, copy))
+        reference = Reference(copy, with_repairs(info, copy), settings.class_scores)
         super().__init__(model, reference, inputs_of(info, settings), settings, *samples)
 
     def capture(self, model: nn.Module, settings: ExportSettings) -> Captured:

@@ -14,6 +14,7 @@ from d2trace.capture.detector.outputs import (
 )
 from d2trace.capture.detector.resize import Resize
 from d2trace.capture.graph.shapes import fresh_size, size_tensor, upper_bound
+from d2trace.capture.rewrites.class_scores import class_scores_kept, name_class_scores
 from d2trace.capture.rewrites.fixed_rows import Marked, blanked, fixed_rows
 from d2trace.capture.rewrites.postprocess import unpasted_masks
 from d2trace.capture.rewrites.selection import pad_rows
@@ -91,7 +92,10 @@ class Adapter(nn.Module):
         if proposals is not None:
             inputs[0]["proposals"] = self._resized_proposals(proposals, (height, width), size)
         groups = [[one] for one in inputs] if self.own_code else [inputs]
-        with fixed_rows(max(size) if self.settings.static and not self.own_code else 0):
+        with (
+            fixed_rows(max(size) if self.settings.static and not self.own_code else 0),
+            class_scores_kept(self.settings.class_scores),
+        ):
             results = [self._named(result) for group in groups for result in self.model(group)]
         if not self.settings.batch:
             return results[0]
@@ -113,6 +117,9 @@ class Adapter(nn.Module):
         if (found := instances_in(result)) is not None:
             probs = unpasted_masks(found)
             outputs = detection_outputs(found, boxes_follow_masks=probs is None)
+        if self.settings.class_scores:
+            name_class_scores(outputs)
+        if found is not None:
             if probs is not None and not self.settings.paste_masks:
                 del outputs["masks"]
                 outputs = in_order({**outputs, "mask_probs": probs})

@@ -6,6 +6,7 @@ import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from torch import Tensor
 
+from d2trace.capture.rewrites.class_scores import with_class_scores
 from d2trace.capture.rewrites.fixed_rows import blanked, marked, padded_nms, rows_are_fixed
 from d2trace.capture.rewrites.registry import rewrite
 from d2trace.capture.rewrites.rotated_nms import grouped_rotated_nms
@@ -28,13 +29,13 @@ def _detect(
     width, suppress = (5, grouped_rotated_nms) if box_type is RotatedBoxes else (4, grouped_nms)
     limit = topk_per_image if topk_per_image >= 0 else None
     usable = finite_rows(boxes) & finite_rows(scores)
-    class_count = scores.shape[1] - 1
+    class_count, by_class = scores.shape[1] - 1, scores[:, :-1]
     if rows_are_fixed():
         usable = usable & image_shape.valid
     if rows_are_fixed() and limit:  # without one, the export is refused further on
-        passing = (scores[:, :-1] > score_thresh) & usable[:, None]
-        return _detect_in_fixed_rows(boxes, scores[:, :-1], passing, image_shape, nms_thresh, limit)
-    pairs = ((scores[:, :-1] > score_thresh) & usable[:, None]).nonzero()
+        passing = (by_class > score_thresh) & usable[:, None]
+        return _detect_in_fixed_rows(boxes, by_class, passing, image_shape, nms_thresh, limit)
+    pairs = ((by_class > score_thresh) & usable[:, None]).nonzero()
     proposals, classes = pairs[:, 0], pairs[:, 1]
     per_proposal = boxes.shape[1] // width
     rows = proposals if per_proposal == 1 else proposals * per_proposal + classes
@@ -50,14 +51,15 @@ def _detect(
     found = Instances(
         image_shape, pred_boxes=candidates[kept], scores=scores[kept], pred_classes=classes[kept]
     )
-    return found, proposals[kept]
+    proposals = proposals[kept]
+    return with_class_scores(found, by_class, proposals), proposals
 
 
 def _detect_in_fixed_rows(
     boxes: Tensor, scores: Tensor, valid: Tensor, image_shape: Any, overlap: float, limit: int
 ) -> tuple[Instances, Tensor]:
     """Every pair of a proposal and a class is a row."""
-    count, class_count = scores.shape
+    (count, class_count), by_class = scores.shape, scores
     candidates = Boxes(boxes.reshape(count, -1, 4).expand(count, class_count, 4).reshape(-1, 4))
     candidates.clip(image_shape)
     scores, valid, classes = scores.flatten(), valid.flatten(), torch.arange(class_count)
@@ -75,7 +77,8 @@ def _detect_in_fixed_rows(
         scores=scores[rows],
         pred_classes=classes[rows],
     )
-    return found, rows // class_count
+    proposals = rows // class_count
+    return with_class_scores(found, by_class, proposals), proposals
 
 
 def _cut_off(boxes: Tensor, scores: Tensor, classes: Tensor, overlap: float, limit: int) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from d2trace.capture.rewrites.class_scores import with_class_scores
 from d2trace.capture.rewrites.fixed_rows import marked, padded_nms, rows_are_fixed
 from d2trace.capture.rewrites.registry import rewrite
 from d2trace.capture.rewrites.selection import grouped_nms, indices_of, top
@@ -34,7 +35,8 @@ def decode_level(
     chosen = best_anchors[place]
     boxes = self.box2box_transform.apply_deltas(pred_deltas[chosen], anchors.tensor[chosen])
     classes = pairs - place * class_count
-    return Instances(image_size, pred_boxes=Boxes(boxes), scores=scores[rows], pred_classes=classes)
+    fields = {"pred_boxes": Boxes(boxes), "scores": scores[rows], "pred_classes": classes}
+    return with_class_scores(Instances(image_size, **fields), pred_scores, chosen)
 
 
 @rewrite(

@@ -23,13 +23,13 @@ from d2trace.runtime.tiles.seams import (
     joined,
     pieces_of,
 )
-from d2trace.signature import Signature
+from d2trace.signature import CLASS_SCORES, Signature
 
 Tile = int | Sequence[int]
 DEFAULT_OVERLAP = 0.25
 _LEAST_SIDE, _MOST_OVERLAP = 32, 0.5
 _ABOUT_THERE = 0.3  # the IoU of a piece with a view of more of its object
-_RPN_SCORE = "objectness_logits"
+_SCORES = ("objectness_logits", CLASS_SCORES)  # the fields that hold no coordinates
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Tiling:
             if number == 0 or len(found):  # an eager model may leave fields out of an empty result
                 like = found
         objects = joined(tiles, size)
-        own = [name for name in like.extras if name != _RPN_SCORE]
+        own = [name for name in like.extras if name not in _SCORES]
         if own and any(one.is_cut for one in objects):
             objects = _seen_whole(objects, tiles, look, size)
 

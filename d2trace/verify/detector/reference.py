@@ -11,6 +11,7 @@ from d2trace.capture.own_code.noise import SEED
 from d2trace.capture.threshold.constant import threshold_moved
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.preprocess import eager_inputs
+from d2trace.verify.detector.class_scores import class_scores_added
 from d2trace.verify.detector.reading import read_result
 from d2trace.verify.detector.tie_breaking import leaning, settle
 from d2trace.verify.expected import Expected
@@ -22,7 +23,10 @@ class Reference:
 
     name = "eager detectron2"
 
-    def __init__(self, model: nn.Module, info: ModelInfo | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, info: ModelInfo | None = None, class_scores: bool = False
+    ) -> None:
+        self._fields_added = class_scores_added if class_scores else nullcontext
         self.model, self.info = model, info or getattr(model, INFO_ATTRIBUTE)
 
     def __call__(
@@ -44,7 +48,7 @@ class Reference:
             )
         network_size = inputs["image"].shape[1:]
         ties = leaning(lean, network_size) if lean else nullcontext()
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), ties:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), ties, self._fields_added():
             torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed
             (result,) = self.model([inputs])
         expected = read_result(result, image.shape[:2], self.info.labels)
