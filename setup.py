@@ -16,6 +16,7 @@ RAY = ["ray[data]>=2.44"]
 QAT = ["torchao>=0.15"]
 SERVE = ["fastapi>=0.115.12", "starlette>=0.46", "uvicorn>=0.30", "python-multipart>=0.0.18"]
 VIDEO = ["av>=18"]
+SEGMENTATION = ["hotcoco>=1.3"]  # mIoU and PQ
 SUPERVISION = ["supervision>=0.25"]
 
 setup(
@@ -31,12 +32,14 @@ setup(
     package_data={
         "d2trace": ["py.typed"],
         "d2trace.configs": ["*.yaml", "*.json"],
+        "d2trace.workflows.report": ["*.html"],
         "d2trace.demo": ["*.safetensors", "*.png"],
     },
     # Not detectron2, which is not on PyPI, nor torch: running an ONNX artifact needs neither.
     install_requires=[
         "contourpy>=1.0.7",
         "imagecodecs>=2023.7.10",  # tifffile's decoders, and 16-bit colour
+        "jinja2>=3.1",
         "numpy>=1.24",
         "pillow>=9.2",
         "pycocotools>=2.0.7",
@@ -56,6 +59,7 @@ setup(
         "serve": SERVE,
         "video": VIDEO,
         "lvis": ["lvis>=0.5.3"],
+        "segmentation": SEGMENTATION,
         "supervision": SUPERVISION,
         "reference": ["huggingface_hub"],  # for tools/train_reference.py
         # detectron2's PointRend imports OpenCV without declaring it.
@@ -66,6 +70,7 @@ setup(
             *SERVE,
             *VIDEO,
             *SUPERVISION,
+            *SEGMENTATION,
             "tritonclient[http,grpc]",
             "torch-pruning",
             "hypothesis",
@@ -73,7 +78,7 @@ setup(
             "pytest",
             "pytest-xdist",
         ],
-        "test-all": ["tensorrt-rtx-cu13; sys_platform == 'linux'"],
+        "test-all": ["playwright", "tensorrt-rtx-cu13; sys_platform == 'linux'"],
         "lint": ["import-linter", "mypy", "ruff", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["d2trace = d2trace.cli.main:main"]},

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 import time
 from pathlib import Path
 
@@ -37,6 +38,17 @@ def add_check_options(group: argparse._ActionsContainer) -> None:
         help="publish it unchecked; the manifest says so",
     )
     add("--max-loss", type=float, metavar="L", help="for precisions below fp32 (default: 0.15)")
+
+
+def add_report(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--report", metavar="FILE.html", help="write a page with the verdict, pictures and figures"
+    )
+
+
+def print_report(args: argparse.Namespace) -> None:
+    if args.report:
+        print(f"report: {args.report}", file=sys.stderr)
 
 
 def print_summary(manifest: Manifest, output: str, started: float) -> None:

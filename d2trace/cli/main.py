@@ -18,7 +18,7 @@ COMMANDS = {
     "convert": "turn a GraphModule artifact into another format or precision",
     "predict": "run an artifact on images and videos",
     "verify": "compare an artifact with eager detectron2",
-    "eval": "measure COCO AP of artifacts",
+    "eval": "measure AP, mIoU or PQ of artifacts",
     "inspect": "list and draw a model's layers",
     "bench": "time artifacts beside eager detectron2",
     "tune": "find the fastest artifact within a budget of accuracy",

@@ -16,18 +16,22 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         "--config",
         "--config-file",
         required=required,
-        help="a .yaml or .py file, a model-zoo name, or a preset such as demo",
+        help="a training folder, a .yaml or .py file, a model-zoo name, or a preset such as demo",
     )
     add(
         "--weights",
         metavar="FILE_OR_URL",
-        help="the checkpoint (default: the trained one of a zoo name or preset, else the config's)",
+        help="the checkpoint (default: the folder's, the zoo's or the preset's, else the config's)",
     )
     add(
         "--random-weights", action="store_true", help="use seeded random weights, to try things out"
     )
     add("--ema", action="store_true", help="use the checkpoint's averaged (EMA) weights")
-    add("--class-names", metavar="A,B,C_OR_FILE", help="the names, or a file with one on each line")
+    add(
+        "--class-names",
+        metavar="A,B,C_OR_FILE",
+        help="the names, a COCO file, or a file with one on each line",
+    )
     add(
         "--import",
         dest="imports",
@@ -74,7 +78,7 @@ def add_sample_images(parser: argparse._ActionsContainer) -> None:
         action="append",
         default=[],
         metavar="IMAGE",
-        help="check on this image too; may be repeated",
+        help="check on this image too, or on up to 20 of a folder; may be repeated",
     )
     add_pixel_range(parser)
 

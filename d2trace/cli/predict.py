@@ -27,11 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a COCO data set with polygons, for labelling tools",
     )
     add("--draw", type=Path, metavar="FOLDER", help="write pictures here")
+    add("--masks", type=Path, metavar="FOLDER", help="write a label map of each image here, as PNG")
     add(
         "--draw-threshold",
         type=float,
         metavar="S",
-        help="the least score in pictures and --dataset (default: --score-threshold, or else 0.5)",
+        help="least score in pictures, --masks and --dataset (default: --score-threshold, or 0.5)",
     )
     add(
         "--densepose",
@@ -46,7 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     """The options shared with `d2trace serve`."""
     add = parser.add_argument
-    add("--score-threshold", type=float, metavar="S", help="default: the one it was exported with")
+    add(
+        "--score-threshold",
+        type=values.thresholds,
+        metavar="S",
+        help="one, or A=0.7,B=0.3 for those classes (default: the one it was exported with)",
+    )
+    add("--classes", metavar="A,B", help="keep only the detections of these classes")
     add("--workers", type=int, metavar="N", help="images in flight (default: 2 to 4 on a CPU)")
     add(
         "--trust-code",
@@ -105,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
             "table": args.csv,
             "data set": args.dataset,
             "pictures": args.draw,
+            "label maps": args.masks,
         }
         summary += [f"{what} in {place}" for what, place in places.items() if place]
     print(", ".join(summary), file=sys.stderr)

@@ -6,7 +6,14 @@ import time
 from collections.abc import Collection
 
 from d2trace.cli import values
-from d2trace.cli.artifacts import add_check_options, add_speed_options, next_step, print_summary
+from d2trace.cli.artifacts import (
+    add_check_options,
+    add_report,
+    add_speed_options,
+    next_step,
+    print_report,
+    print_summary,
+)
 from d2trace.cli.console import size_in_words
 from d2trace.cli.model_options import add_model_arguments, add_sample_images, model_keywords
 from d2trace.errors import InputError
@@ -16,7 +23,7 @@ from d2trace.progress import Progress
 from d2trace.settings import ModelOptions, pick
 
 _FOR_PICKLES = ("config", "output", "part", "sample_images", "pixel_range", "export_method")
-_FOR_ARTIFACTS = ("score_threshold", "target", "skip_passes", "verify")
+_FOR_ARTIFACTS = ("score_threshold", "target", "skip_passes", "verify", "report")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="store those images in the artifact, for `verify --recorded`",
     )
     add_check_options(group)
+    add_report(group)
     add("--run-eval", action="store_true", help="then measure AP on the config's test set")
     add("--export-method", metavar="METHOD", help="accepted from export_model.py; has no effect")
 
@@ -66,21 +74,24 @@ def run(args: argparse.Namespace) -> int:
     args.format = args.format or "graphmodule"
 
     from d2trace.workflows.export import export
+    from d2trace.workflows.report.file import reporting
 
     test_set = None
     if args.run_eval:  # asked for before the export, which takes a while
         from d2trace.evaluation.test_set import test_set_of
 
         test_set = test_set_of(args.config, pick(ModelOptions, args))
-    options = values.keywords(args, "config", "standalone", "run_eval", "export_method")
-    manifest = export(args.config, progress=progress, **options)
-    print_summary(manifest, args.output, started)
-    if test_set is not None:
-        from d2trace.evaluation.coco_ap import format_scores
-        from d2trace.workflows.evaluate import evaluate
+    options = values.keywords(args, "config", "standalone", "run_eval", "export_method", "report")
+    with reporting(args.report, args.output) as report:
+        manifest = export(args.config, progress=progress, report=report, **options)
+        print_summary(manifest, args.output, started)
+        if test_set is not None:
+            from d2trace.evaluation.coco_ap import format_scores
+            from d2trace.workflows.evaluate import evaluate
 
-        scores = evaluate(args.output, *test_set, pixel_range=args.pixel_range, trust_code=True)
-        print(format_scores(scores))
+            loading = {"pixel_range": args.pixel_range, "trust_code": True}
+            print(format_scores(evaluate(args.output, *test_set, report=report, **loading)))
+    print_report(args)
     print(next_step(manifest, args))
     return 0
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from typing import Any
 
 
@@ -11,6 +12,22 @@ def integers(text: str) -> list[int | None]:
         return [None if word.strip() == "none" else int(word) for word in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected ids such as 1,2,none, not {text!r}") from None
+
+
+def thresholds(text: str) -> float | dict[str, float]:
+    """One number, or CLASS=NUMBER for some classes, whose names may have commas."""
+    try:
+        if "=" not in text:
+            return float(text)
+        *parts, rest = re.split(r"=\s*([-+.\deE]+)\s*(?:,|$)", text)
+        by_class = {name.strip(): float(value) for name, value in zip(parts[::2], parts[1::2])}
+        if not rest and 2 * len(by_class) == len(parts):
+            return by_class
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(
+        f"expected 0.5, or one for each class as in cat=0.7,dog=0.3, not {text!r}"
+    )
 
 
 def pixel_range(text: str) -> tuple[float, float]:

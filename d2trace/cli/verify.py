@@ -2,6 +2,7 @@
 
 import argparse
 
+from d2trace.cli.artifacts import add_report, print_report
 from d2trace.cli.model_options import add_model_arguments, add_sample_images
 from d2trace.cli.values import keywords
 from d2trace.progress import Progress
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="against results stored at export; needs no detectron2",
     )
+    add_report(parser)
     add_model_arguments(parser, required=False)
 
 
@@ -27,4 +29,5 @@ def run(args: argparse.Namespace) -> int:
 
     report = verify_artifact(model=args.config, progress=Progress(), **keywords(args, "config"))
     print(describe(report))
+    print_report(args)
     return 0

@@ -2,8 +2,10 @@
 
 import copy
 import io
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import redirect_stdout
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,10 +93,18 @@ class Matches:
     def _by_class(self, precision: np.ndarray) -> dict[str, float | None]:
         return {f"AP-{name}": _percent(precision[..., n]) for n, name in enumerate(self._names)}
 
-    def _best_f1(self) -> dict[str, float | None]:
-        """At an IoU of 0.5, with one threshold for all classes."""
-        whole = self._run.params.areaRng[0]
-        matched = [one for one in self._run.evalImgs if one and one["aRng"] == whole]
+    @cached_property
+    def _matched(self) -> dict[int | None, list[dict[str, Any]]]:
+        """By category, and under None for all."""
+        whole, matched = self._run.params.areaRng[0], defaultdict(list)
+        for one in self._run.evalImgs:
+            for key in (None, one["category_id"]) if one and one["aRng"] == whole else ():
+                matched[key].append(one)
+        return matched
+
+    def _hits(self, category: int | None = None) -> tuple[list[tuple[float, bool]], int]:
+        """Each detection's score and whether it is right at an IoU of 0.5; how many objects."""
+        matched = self._matched[category]
         objects = sum(int((one["gtIgnore"] == 0).sum()) for one in matched)
         rows = [
             (score, partner > 0)
@@ -104,6 +114,22 @@ class Matches:
             )
             if not ignored
         ]
+        return rows, objects
+
+    def precision_and_recall(self) -> dict[str, float | None]:
+        """Of all the results, and so at the score threshold that they were found with."""
+        figures: dict[str, float | None] = {}
+        endings = {f"-{name}": id_ for name, id_ in zip(self._names, self._run.params.catIds)}
+        for ending, category in {"": None, **endings}.items():
+            rows, objects = self._hits(category)
+            right = 100 * int(sum(is_right for _, is_right in rows))
+            figures[f"precision{ending}"] = right / len(rows) if rows else None
+            figures[f"recall{ending}"] = right / objects if objects else None
+        return figures
+
+    def _best_f1(self) -> dict[str, float | None]:
+        """With one threshold for all classes."""
+        rows, objects = self._hits()
         if not rows or not objects:
             return {"F1": 0.0 if objects else None, "F1 threshold": None}
         scores, right = np.array(sorted(rows, reverse=True)).T

@@ -8,15 +8,20 @@ from d2trace.settings import ModelOptions
 
 
 def test_set_of(config: Any, options: ModelOptions) -> tuple[str, str]:
-    """The annotation file and the image folder."""
+    """The annotations and the image folder."""
     from detectron2.data import MetadataCatalog
 
     from d2trace.models.config.loading import load_config
 
     name = load_config(config, options).settings.test_set
     known = MetadataCatalog.get(name).as_dict() if name in MetadataCatalog.list() else {}
-    annotations, images = known.get("json_file"), known.get("image_root")
-    if not annotations or not images or not os.path.isfile(annotations):
+    maps = known.get("sem_seg_root") if known.get("ignore_label") in (255, 65535) else None
+    annotations = known.get("json_file") or known.get("panoptic_json") or maps
+    if (
+        not annotations
+        or not (images := known.get("image_root"))
+        or not os.path.exists(annotations)
+    ):
         cause = (
             f"{annotations} is missing" if annotations else "it is not registered in COCO format"
         )

@@ -11,23 +11,23 @@ from pycocotools.cocoeval import Params
 
 from d2trace.errors import InputError, tell
 from d2trace.evaluation.lvis_rules import FREQUENCIES, lvis_package
+from d2trace.evaluation.regions import Regions
 from d2trace.runtime.bulk.stream import Reader, decode_ahead, describe
 from d2trace.runtime.coco import results as coco
 from d2trace.runtime.coco.annotations import read_annotations
 
-# The kind of output that each task measures, and the key of its annotations.
-TASKS = {"bbox": ("box", "bbox"), "segm": ("mask", "segmentation"), "keypoints": ("keypoints",) * 2}
-
 
 @dataclass(frozen=True)
 class Truth:
-    """`data` is a COCO data set, and `files` has the path of each of its images by id."""
+    """`data` is a COCO data set, and `files` has the path of each of its images by id.
+    The tasks that score label maps have their truth in `regions`."""
 
     data: dict[str, Any]
     files: dict[int, str]
     tasks: list[str]
     sigmas: np.ndarray | None = None
     is_lvis: bool = False
+    regions: Regions | None = None
 
     def for_task(self, task: str) -> dict[str, Any]:
         """The data set, in which an object with no mask is neither missed nor falsely found."""
@@ -55,7 +55,8 @@ class Truth:
             if item.pixels is None:
                 raise InputError(describe(InputError(item.error), item.file))
             coco.check_size(image, item.pixels.shape[:2], item.file)
-            if "segm" in self.tasks and (stated := mask_sizes.get(image["id"])):
+            stated = mask_sizes.get(image["id"]) if "segm" in self.tasks else None
+            if stated := self.regions.read(image["id"])[0] if self.regions else stated:
                 coco.check_size(
                     dict(zip(("height", "width"), stated)), item.pixels.shape[:2], item.file
                 )
@@ -78,17 +79,22 @@ def read_truth(
     tasks = ["bbox"]
     if "mask" in kinds and _has_masks(entries):
         tasks.append("segm")
+    sigmas = None
     if "keypoints" in kinds and not is_lvis and _has_keypoints(entries):
-        tasks.append("keypoints")
+        sigmas = _sigmas(entries, keypoint_sigmas, path)
+        tasks += ["keypoints"] * (sigmas is not None)
     _number_images(data)
-    sigmas = _sigmas(entries, keypoint_sigmas, path) if "keypoints" in tasks else None
+    return Truth(data, image_files(data, folder, path), tasks, sigmas, is_lvis)
+
+
+def image_files(data: dict[str, Any], folder: Any, path: object) -> dict[int, str]:
     files = {image["id"]: os.path.join(folder, image["file_name"]) for image in data["images"]}
     if missing := [file for file in files.values() if not os.path.isfile(file)]:
         raise InputError(
             f"{len(missing)} of the {len(files)} images in {path} are missing, such as "
             f"{missing[0]}\n  --images is the folder that each file_name starts from."
         )
-    return Truth(data, files, tasks, sigmas, is_lvis)
+    return files
 
 
 def _number_images(data: dict[str, Any]) -> None:
@@ -226,13 +232,17 @@ def _area(shape: Any) -> float:
 
 def _sigmas(
     entries: list[dict[str, Any]], given: Sequence[float] | None, path: object
-) -> np.ndarray:
+) -> np.ndarray | None:
     sigmas = Params("keypoints").kpt_oks_sigmas if given is None else np.array(given, float)
     for entry in entries:
         if len(entry["keypoints"]) != 3 * len(sigmas):
-            raise InputError(
+            cause = (
                 f"{path} has {len(entry['keypoints']) // 3} keypoints for an object, and there "
                 f"are {len(sigmas)} OKS sigmas\n"
-                "  Give the config's TEST.KEYPOINT_OKS_SIGMAS: --keypoint-sigmas 0.05,0.05,..."
+                "  Give `eval` the config's TEST.KEYPOINT_OKS_SIGMAS: --keypoint-sigmas 0.05,..."
             )
+            if given is not None or len({len(one["keypoints"]) for one in entries}) > 1:
+                raise InputError(cause)
+            tell(f"no keypoints AP, as {cause}")
+            return None
     return sigmas

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, tell
 from d2trace.models import zoo
 from d2trace.models.config.imports import describe_failure, listed, make_findable, next_step
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
+from d2trace.models.runs.files import FINAL, SAVED_CONFIG, checkpoint_in
 from d2trace.settings import ModelOptions
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 ClassNames = str | os.PathLike | Sequence[str] | None
 
 _SEED = 0
-_FINAL = "model_final.pth"
 _NEXT_STEP = "Pass --weights FILE_OR_URL, or --random-weights to try the export without any."
 
 
@@ -58,12 +58,12 @@ def build_model(
     ema: bool = False,
     without: Sequence[str] = (),
 ) -> "nn.Module":
-    """Build the model of `config`: a file, a zoo or preset name, a CfgNode or a LazyConfig.
+    """Build the model of `config`: a training folder, a file, a name, a CfgNode or a LazyConfig.
 
     Weights that are absent or do not fit are an `InputError`. `config` and the caller's random
     state stay as they were. The model carries a `ModelInfo` as `model.d2trace_info`.
-    `class_names` is a list, "a,b,c" or a text file. `ema` takes the checkpoint's averaged weights,
-    also where the config does not ask for them.
+    `class_names` is a list, "a,b,c", a text file or a COCO file. `ema` takes the checkpoint's
+    averaged weights, also where the config does not ask for them.
     `without` names modules, such as a CUDA extension, that the imported code must do without.
     """
     options = ModelOptions(
@@ -105,6 +105,8 @@ def build(config: Any, options: ModelOptions) -> "nn.Module":
     source = {**loaded.info.source, "random_weights": random_weights, "ema": ema}
     checkpoint = None
     if not random_weights:
+        if weights is None and (weights := _of_the_run(loaded)):
+            tell(_what_was_taken(loaded, weights))
         location = _default_weights(loaded) if weights is None else os.fspath(weights)
         is_given = weights is not None or loaded.weights_overridden
         if is_given and os.getcwd() != start and "://" not in location:
@@ -120,6 +122,7 @@ def build(config: Any, options: ModelOptions) -> "nn.Module":
 
     if checkpoint is not None and not checkpoint.from_zoo:
         loaded = replace(loaded, info=loaded.info_for_own_weights)
+        loaded = replace(loaded, info=_with_names_of_the_run(loaded, Path(location), checkpoint))
     notes = list(loaded.info.notes)
 
     if checkpoint is not None and checkpoint.whole is not None:
@@ -158,6 +161,50 @@ def _load(config: Any, options: ModelOptions) -> "LoadedConfig":
     from d2trace.models.config.loading import load_config
 
     return load_config(config, options)
+
+
+def _of_the_run(loaded: "LoadedConfig") -> Path | None:
+    """The checkpoint of a training folder, or beside a saved config that names no trained one."""
+    from d2trace.models.config.labels import is_built_in
+
+    file, named, data = loaded.file, loaded.settings.weights, loaded.settings.training_set
+    if file is None or loaded.weights_overridden:
+        return None
+    is_from_elsewhere = "://" in named and data and not is_built_in(data)
+    only_starts = not named or _is_backbone(named) or is_from_elsewhere
+    is_beside = file.name == SAVED_CONFIG and only_starts and file.with_name(FINAL).is_file()
+    return checkpoint_in(file.parent, named) if loaded.is_run or is_beside else None
+
+
+def _what_was_taken(loaded: "LoadedConfig", weights: Path) -> str:
+    assert loaded.file
+    other = weights.with_name("model_best.pth")
+    choice = f"; for {other.name}, add --weights" * (other != weights and other.is_file())
+    return f"took {loaded.file.name} and {weights.name} from {weights.parent}{choice}"
+
+
+def _with_names_of_the_run(
+    loaded: "LoadedConfig", weights: Path, checkpoint: "Checkpoint"
+) -> ModelInfo:
+    from d2trace.models.config.loading import NO_NAMES
+    from d2trace.models.runs.names import recorded_labels
+
+    info, weights = loaded.info, Path(str(weights).partition("::")[0])
+    origin: Path | None = None
+    sizes = loaded.settings.head_sizes()
+    if NO_NAMES in info.notes and (found := recorded_labels(weights, checkpoint.sha256, sizes)):
+        notes = tuple(note for note in info.notes if note != NO_NAMES)
+        info, origin = replace(info, labels=found[0], notes=notes), found[1]
+    if (names := info.labels.class_names or info.labels.semantic_names) and (
+        origin or loaded.is_run
+    ):
+        listed = ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
+        tell(f"the classes are {listed}" + f", by {origin}" * bool(origin))
+    return info
+
+
+def _is_backbone(weights: str) -> bool:
+    return "ImageNetPretrained" in weights or "/pycls/" in weights
 
 
 def _refuse_starting_point(loaded: "LoadedConfig", checkpoint: "Checkpoint") -> None:
@@ -227,9 +274,9 @@ def _default_weights(loaded: "LoadedConfig") -> str:
     if loaded.name and "/" in loaded.name and (url := zoo.checkpoint_url(loaded.name)):
         return url
     # A training run's config.yaml names the weights it started from, not those it produced.
-    finals = [loaded.file.with_name(_FINAL)] if loaded.file else []
+    finals = [loaded.file.with_name(FINAL)] if loaded.file else []
     if loaded.file and not loaded.name and loaded.file.suffix == ".py":
-        finals.append(Path(loaded.settings.output_folder, _FINAL))
+        finals.append(Path(loaded.settings.output_folder, FINAL))
     for final in finals if named else ():
         if final.is_file() and not (os.path.isfile(named) and final.samefile(named)):
             where = "beside it" if final is finals[0] else "in its output folder"
@@ -239,7 +286,7 @@ def _default_weights(loaded: "LoadedConfig") -> str:
             )
     if not named:
         raise InputError(f"no weights: {what} names none\n  {_NEXT_STEP}")
-    if "ImageNetPretrained" in named or "/pycls/" in named:
+    if _is_backbone(named):
         raise InputError(
             f"no trained weights: {what} names only an ImageNet backbone ({named})\n  {_NEXT_STEP}"
         )

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from d2trace.errors import InputError
+from d2trace.models.runs.files import checkpoints_in, config_in
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
@@ -51,6 +52,13 @@ def locate(config: str) -> tuple[Path, str | None]:
         candidates = [PRESETS / config, PRESETS / f"{config}.yaml"]
         candidates += [zoo / f"{config}{suffix}" for suffix in ("", ".yaml", ".py")]
         found = next((candidate for candidate in candidates if candidate.is_file()), None)
+        if config and file.is_dir() and (found is None or config != file.as_posix()):
+            found = config_in(file)
+        elif file.is_dir() and found and checkpoints_in(file):
+            raise InputError(
+                f"{config} is both a folder here and a config that comes with d2trace\n"
+                f"  Write ./{config} for the folder, or {found} for the other."
+            )
         if found is None:
             raise InputError(_not_found(config))
         file = found
@@ -78,10 +86,8 @@ def checkpoint_url(name: str) -> str | None:
 
 
 def _not_found(config: str) -> str:
-    if Path(config).is_dir():
-        return f"config {config} is a folder\n  Name the .yaml or .py file in it."
     names = [*preset_names(), *detection_configs()]
     near = [name for name in names if Path(name).stem == Path(config).stem]
     near = near or difflib.get_close_matches(config, names, n=3)
     hint = f"Did you mean {' or '.join(near)}?" if near else f"Presets: {', '.join(preset_names())}"
-    return f"config {config} is not a file, a preset or a model-zoo name\n  {hint}"
+    return f"config {config} is not a file, a folder, a preset or a model-zoo name\n  {hint}"

@@ -11,6 +11,7 @@ from d2trace.formats.base import LoadOptions
 from d2trace.formats.passes.runner import for_cpu
 from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.publish import sha256, whole_artifact
+from d2trace.runtime.class_choice import ClassChoice, Classes, Threshold
 from d2trace.runtime.images.depth import PixelRange, checked_range
 from d2trace.runtime.tiles.tiling import Tile
 from d2trace.signature import Signature
@@ -65,7 +66,8 @@ class Artifact:
         *,
         device: str = "cpu",
         threads: int | None = None,
-        score_threshold: float | None = None,
+        score_threshold: Threshold | None = None,
+        classes: Classes | None = None,
         tile: Tile | None = None,
         overlap: float | None = None,
         pixel_range: PixelRange | None = None,
@@ -73,15 +75,16 @@ class Artifact:
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
-        if score_threshold is not None and not 0 <= score_threshold <= 1:
-            raise InputError(f"the score threshold must be from 0 to 1, not {score_threshold}")
         device = str(device)  # it may be a torch.device
         self._path = Path(path).expanduser().absolute()
         self._options: dict[str, Any] = {"device": device, "threads": threads, "tile": tile}
         self._options |= {"overlap": overlap, "pixel_range": checked_range(pixel_range)}
         self._options |= {"score_threshold": score_threshold, "trust_code": trust_code}
+        self._options |= {"classes": classes}
         folder, self.manifest = self._intact(self._path)
         self._prepare()
+        self._choice = ClassChoice.of(self.manifest, score_threshold, classes)
+        score_threshold = self._choice.threshold
         check_trust(self._path, self.manifest, trust_code)
         file_format = get_format(self.manifest.format)
         if "score" not in self.manifest.thresholds:

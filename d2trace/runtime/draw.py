@@ -55,7 +55,8 @@ def draw(
         pen.line([*corners, *corners[:2]], colour, line, joint="curve")
         if found.keypoints is not None:
             _draw_keypoints(pen, found.keypoints[row], found.labels.skeleton, line)
-        text = f"{_name(found.classes[row], found.labels.class_names)} {found.scores[row]:.2f}"
+        text = class_name(found.classes[row], found.labels.class_names)
+        text += f" {found.scores[row]:.2f}" * ("scores" in found.outputs)
         captions.append((min(corners, key=lambda point: point[::-1]), text, colour))
     write_captions(picture, captions[::-1], max(11, round(view / 60)))
     return picture
@@ -81,7 +82,7 @@ def _draw_regions(
         regions = [(s["id"], s["category_id"], s["isthing"]) for s in found.segments or ()]
     elif found.semantic is not None:
         label_map = found.semantic
-        regions = [(label, label, False) for label in np.unique(label_map).tolist()]
+        regions = [(label, label, False) for label in np.unique(label_map).tolist() if label >= 0]
     else:
         return []
     captions: list[tuple[Point, str, Colour]] = []
@@ -94,7 +95,7 @@ def _draw_regions(
             row = int(np.searchsorted(mask.sum(1).cumsum(), mask.sum() / 2))
             columns = np.flatnonzero(mask[row])
             place = (float(columns[len(columns) // 3]), float(row))
-            captions.append((place, _name(label, found.labels.semantic_names), colour))
+            captions.append((place, class_name(label, found.labels.semantic_names), colour))
     return captions
 
 
@@ -141,7 +142,7 @@ def _draw_keypoints(
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), _colour(index), "black")
 
 
-def _name(label: int, names: list[str]) -> str:
+def class_name(label: int, names: list[str]) -> str:
     return " ".join(names[label].split()) if 0 <= label < len(names) else f"class {label}"
 
 

@@ -1,7 +1,7 @@
 """Loads an artifact and runs it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from d2trace.errors import InputError, tell
 from d2trace.manifest import Manifest
 from d2trace.publish import whole_artifact
 from d2trace.runtime import artifact
+from d2trace.runtime.class_choice import Classes, Threshold
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.images.large_images import check_memory, shrinking_note
@@ -24,7 +25,8 @@ def load(
     *,
     device: str = "cpu",
     threads: int | None = None,
-    score_threshold: float | None = None,
+    score_threshold: Threshold | None = None,
+    classes: Classes | None = None,
     tile: Tile | None = None,
     overlap: float | None = None,
     pixel_range: PixelRange | None = None,
@@ -32,6 +34,8 @@ def load(
 ) -> "Predictor | Any":
     """Open the artifact in the folder `path`, after checking that its files are intact.
 
+    `score_threshold` is one number, or a dict with one for some classes. `classes` keeps only
+    those. A class is given by its name or its index.
     With `tile`, a height and a width or one number, images are run in tiles that share `overlap`
     (0.25) of their sides. `pixel_range` states the values of black and white in data of more than
     8 bits. TorchScript and aoti artifacts are code, and open only with `trust_code`. For the
@@ -45,6 +49,7 @@ def load(
         device=device,
         threads=threads,
         score_threshold=score_threshold,
+        classes=classes,
         trust_code=trust_code,
         **images,
     )
@@ -73,11 +78,12 @@ class Predictor(artifact.Artifact):
     ) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`.
 
-        `score_threshold` gives what loading with it would. It cannot be lower than the loaded one.
+        `score_threshold` gives what loading with it would. It cannot be lower than the loaded one,
+        and classes that were loaded with a higher one keep theirs.
         """
         self._check_higher(score_threshold)
         if score_threshold is not None and (other := self._at(score_threshold)) is not None:
-            return other(image, proposals)
+            return self._choice(other(image, proposals))
         extra = self._side_inputs(proposals)
         pixels = self._read(image)
         if self.tiling:
@@ -119,17 +125,21 @@ class Predictor(artifact.Artifact):
             return self
         if "score" not in stored or self.manifest.threshold_only_filters:
             return None
-        loaded = self._options["score_threshold"]
+        loaded = self._choice.threshold
         if threshold == (stored["score"] if loaded is None else loaded):
             return self
         other = self._other
-        if other is None or other._options["score_threshold"] != threshold:
+        if other is None or other._choice.threshold != threshold:
             other = self._other = None  # only the last one is kept
             other = self._other = self._with(score_threshold=threshold)
         return other
 
     def _check_higher(self, threshold: float | None) -> None:
-        loaded, stored = self._options["score_threshold"], self.manifest.thresholds
+        if isinstance(threshold, Mapping):
+            raise InputError(
+                "a call takes one score threshold\n  Give one for each class to d2trace.load."
+            )
+        loaded, stored = self._choice.threshold, self.manifest.thresholds
         least = stored.get("score", 0) if loaded is None or "score" not in stored else loaded
         if threshold is not None and not least <= threshold <= 1:
             raise InputError(
@@ -206,4 +216,5 @@ class Predictor(artifact.Artifact):
                 for name in self.signature.names("detection"):
                     outputs[name] = outputs[name][:count]
         size = pixels.shape[0], pixels.shape[1]
-        return Detections(size, outputs, self.manifest.labels, self.signature.names("image"))
+        labels, whole = self.manifest.labels, self.signature.names("image")
+        return self._choice(Detections(size, outputs, labels, whole))

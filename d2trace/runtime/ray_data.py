@@ -7,6 +7,7 @@ from typing import Any
 from d2trace.errors import D2TraceError, InputError
 from d2trace.runtime.bulk.files import as_text, find_images
 from d2trace.runtime.bulk.stream import decode_ahead, describe, predict_each
+from d2trace.runtime.class_choice import Classes, Threshold
 from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.records import to_json, to_record
@@ -21,7 +22,8 @@ def predict_on_ray(
     workers: int = 2,
     threads: int = 1,
     device: str = "cpu",
-    score_threshold: float | None = None,
+    score_threshold: Threshold | None = None,
+    classes: Classes | None = None,
     pixel_range: PixelRange | None = None,
     trust_code: bool = False,
 ) -> Any:
@@ -37,7 +39,7 @@ def predict_on_ray(
     if workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
     options: dict[str, Any] = {"threads": threads, "score_threshold": score_threshold}
-    options |= {"pixel_range": pixel_range, "trust_code": trust_code}
+    options |= {"pixel_range": pixel_range, "trust_code": trust_code, "classes": classes}
     # Loaded here as well, so that a mistake is one clear error and not one from each worker.
     predictor = Predictor(artifact, **options)
     if predictor.signature.side_inputs:

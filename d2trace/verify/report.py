@@ -3,13 +3,21 @@
 from collections.abc import Collection
 from typing import Any
 
+from d2trace.verify.judges.losses import loss_in_words
+
 
 def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     """`told` are the notes that the user has seen already."""
     if report is None:
         return "NOT verified"
-    lines = _of_a_part(report) if "calls" in report else _of_a_model(report)
     cases = report.get("images", ())
+    if "calls" in report:
+        where = ": " + "; ".join(dict.fromkeys(call["name"] for call in report["calls"]))
+    else:
+        sizes = ", ".join(dict.fromkeys("{}x{}".format(*case["size"]) for case in cases))
+        where = f" {len(cases)} images ({sizes})"
+    lines = [f"verified against {report['reference']} on{where}"]
+    lines += [*filter(None, [changes_in_words(report)]), *findings(report)]
     for route in report.get("routes", ())[1:]:
         count = sum(route in case["routes"] for case in cases)
         share = f" on {count} of them" if count < len(cases) else ""
@@ -22,24 +30,28 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     return "\n  ".join(lines)
 
 
-def _of_a_part(report: dict[str, Any]) -> list[str]:
-    cases = "; ".join(dict.fromkeys(call["name"] for call in report["calls"]))
-    values = sum(call["values"] for call in report["calls"])
-    return [f"verified against {report['reference']} on: {cases}", f"{values:,} values agree"]
+def changes_in_words(report: dict[str, Any]) -> str:
+    """Empty but for a lossy export that finds objects."""
+    words = "it misses {missed} of the model's {confident} confident detections, and adds {added}"
+    return words.format_map(report["changes"]) if "changes" in report else ""
 
 
-def _of_a_model(report: dict[str, Any]) -> list[str]:
-    images = report["images"]
-    sizes = ", ".join(dict.fromkeys("{}x{}".format(*image["size"]) for image in images))
-    lines = [f"verified against {report['reference']} on {len(images)} images ({sizes})"]
-    if "loss" in report:
-        loss = ", ".join(f"{name} {value:.3f}" for name, value in report["loss"].items())
-        lines.append(
-            f"loss over {report['detections']} detections: {loss} (limit {report['max_loss']})"
-        )
-        if by_class := report.get("class_loss"):
+def findings(report: dict[str, Any]) -> list[str]:
+    """How close the two sides came."""
+    if "calls" in report:
+        return [f"{sum(call['values'] for call in report['calls']):,} values agree"]
+    lines = []
+    if losses := report.get("loss"):
+        lines.append("on average, " + ", ".join(loss_in_words(*one) for one in losses.items()))
+        largest, by_class = max(losses.values()), report.get("class_loss")
+        lines.append(f"the largest loss is {largest:.3f} (limit {report['max_loss']})")
+        if by_class:
             worst = max(by_class, key=by_class.get)
-            lines.append(f"the class that loses most: {worst}, {by_class[worst]:.3f}")
+            lines[-1] += f"; the class that loses most is {worst}, with {by_class[worst]:.3f}"
+        lines.append(
+            "`d2trace eval` shows what that costs on labelled images; if it is too much, export "
+            "in fp32, or have `d2trace tune` keep to a budget"
+        )
     elif "score_error" in report:
         boxes = "paired by mask, as the model gives no boxes"
         if "box_error" in report:

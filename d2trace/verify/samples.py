@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from d2trace.errors import InputError
+from d2trace.errors import InputError, tell
 from d2trace.models.info import InputRule
 from d2trace.models.scenes import resized
 from d2trace.models.zoo import DEMO_IMAGE
@@ -20,13 +20,26 @@ from d2trace.signature import Signature
 
 _MOST_IMAGES = 125
 _HELD_OUT_EVERY = 5
+_MOST_OF_A_FOLDER = 20
 
 
 def check_samples(sources: Sequence[Any]) -> None:
     """A mistyped path is found before the model is built, which tells how to read the others."""
-    for source in [sources] if isinstance(sources, (str, os.PathLike)) else sources:
+    for source in _each(sources, lambda _note: None):
         if isinstance(source, (str, os.PathLike)) and not os.path.isfile(source):
             read_image(source)
+
+
+def _each(sources: Sequence[Any], say: Callable[[str], None]) -> Iterator[Any]:
+    """A folder stands for its images."""
+    for source in [sources] if isinstance(sources, (str, os.PathLike, np.ndarray)) else sources:
+        if not (isinstance(source, (str, os.PathLike)) and os.path.isdir(source)):
+            yield source
+            continue
+        files = list(find_images([os.fspath(source)]))
+        if (count := min(len(files), _MOST_OF_A_FOLDER)) < len(files):
+            say(f"of the {len(files)} images in {source}, {count} are checked, evenly spread")
+        yield from (files[n * len(files) // count] for n in range(count))
 
 
 def picture_for(rule: InputRule, source: Any = None, pixel_range: Any = None) -> np.ndarray:
@@ -40,11 +53,9 @@ def picture_for(rule: InputRule, source: Any = None, pixel_range: Any = None) ->
 def read_samples(
     sources: Sequence[Any], rule: InputRule, pixel_range: PixelRange | None = None
 ) -> dict[str, np.ndarray]:
-    if isinstance(sources, (str, os.PathLike, np.ndarray)):
-        sources = [sources]
     samples: dict[str, np.ndarray] = {}
     checked_range(pixel_range)
-    for number, source in enumerate(sources, 1):
+    for number, source in enumerate(_each(sources, tell), 1):
         name = Path(source).name if isinstance(source, (str, os.PathLike)) else None
         name = name.encode(errors="replace").decode() if name else None
         name = name if name and name not in samples else f"sample {number}"

@@ -1,4 +1,4 @@
-"""`d2trace.evaluate`: COCO AP of artifacts, and of the eager model beside them."""
+"""`d2trace.evaluate`: AP, mIoU or PQ of artifacts, and of the eager model beside them."""
 
 import os
 from collections.abc import Sequence
@@ -7,11 +7,16 @@ from typing import Any
 
 from d2trace.errors import InputError, tell
 from d2trace.evaluation import coco_ap
+from d2trace.origins import without_paths
 from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.predictor import Predictor
 from d2trace.runtime.tiles.tiling import Tile
 from d2trace.settings import ModelOptions
+from d2trace.workflows.report import of_measurement
+from d2trace.workflows.report.content import EXPORT, ORIGINAL, Report
+from d2trace.workflows.report.file import Destination, reporting
+from d2trace.workflows.report.speed import add_speed
 
 
 def evaluate(
@@ -28,6 +33,7 @@ def evaluate(
     pixel_range: PixelRange | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    report: Destination = None,
     config: Any = None,
     trust_code: bool = False,
     **model_options: Any,
@@ -36,6 +42,7 @@ def evaluate(
 
     Several artifacts have their scores under their paths. With `config`, the eager model's are
     under "eager". `model_options` are those of `build_model`, such as `weights` and `overrides`.
+    `annotations` is a COCO file of objects, a panoptic one, or a folder of label maps.
     """
     options = ModelOptions(trust_code=trust_code, **model_options)
     if config is None and (given := options.given("trust_code")):
@@ -66,14 +73,39 @@ def evaluate(
             reference = partial(first.tiling.run, lambda crops: [eager(crops[0])], at_once=1)
         notes += [*eager.info.notes, *eager.info.reference_notes]
     tell(*dict.fromkeys(notes))
-    return coco_ap.evaluate(
-        predictors if others else first,
-        annotations,
-        images,
-        reference=reference,
-        category_ids=category_ids,
-        proposals=proposals,
-        keypoint_sigmas=keypoint_sigmas,
-        max_detections=max_detections,
-        details=True,
+    with reporting(report, *predictors) as page:
+        return coco_ap.evaluate(
+            predictors if others else first,
+            annotations,
+            images,
+            reference=reference,
+            category_ids=category_ids,
+            proposals=proposals,
+            keypoint_sigmas=keypoint_sigmas,
+            max_detections=max_detections,
+            details=True,
+            on_measured=partial(_add_to, page, predictors, threads) if page else None,
+        )
+
+
+def _add_to(
+    report: Report,
+    predictors: dict[str, Predictor],
+    threads: int | None,
+    measured: coco_ap.Measurement,
+) -> None:
+    """What a verification in the same command has put there stays."""
+    names = {folder: os.path.basename(os.path.abspath(folder)) for folder in predictors}
+    if len(set(names.values())) < len(names):
+        names = {one: f"{n}: {without_paths(one)}" for n, one in enumerate(predictors, 1)}
+    known_as = (
+        {n: f"“{name}”" for n, name in names.items()} if len(names) > 1 else {"artifact": EXPORT}
     )
+    measured = of_measurement.renamed(measured, {"eager": ORIGINAL, **known_as})
+    report.manifests = {names[folder]: one.manifest for folder, one in predictors.items()}
+    report.outcome = of_measurement.scores_in_words(measured)
+    thresholds = next(iter(report.manifests.values())).thresholds
+    report.accuracy = of_measurement.accuracy(measured, thresholds)
+    report.pictures = report.pictures or of_measurement.pictures(measured)
+    if not report.speed:
+        add_speed(report, measured.seconds, f"{len(measured.truth.files)} images", threads)

@@ -30,6 +30,7 @@ from d2trace.tracing.state import random_state_kept
 from d2trace.verify.branches.account import unchecked
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
 from d2trace.workflows import pipeline
+from d2trace.workflows.report.file import Destination, reporting
 from d2trace.workflows.subjects import Part, WholeModel, check_options_of_part
 
 
@@ -51,6 +52,7 @@ class ExportRequest(ExportOptions, ModelOptions):
     sample_images: Sequence[Any] = ()
     record_samples: bool = False
     verify: bool = True
+    report: Destination = None
     progress: pipeline.Say | None = None
 
 
@@ -80,7 +82,8 @@ def export(request: ExportRequest) -> Manifest:
 
     On any error nothing is published, and an earlier artifact in `output` stays whole.
     With `part`, only the module at that path is exported. With `example_inputs`, a tuple of
-    arguments, `model` is any module and needs no config. docs/export.md describes the options.
+    arguments, `model` is any module and needs no config. `report` names an HTML file, which is
+    written also if verification fails. docs/export.md describes the options.
     """
     say = request.progress or (lambda _message: None)
     require_capture_support()
@@ -89,8 +92,13 @@ def export(request: ExportRequest) -> Manifest:
         settings = settings.for_model(quantized=False)  # only a pickle can be
     files = [*format_for(settings).files, RECORD_NAME]
     _check(request)
-    with staged(request.output, files) as folder, random_state_kept(), full_precision():
-        return pipeline.run(_subject(request, settings, say), folder, request.verify, say)
+    with (
+        reporting(request.report, request.output) as report,
+        staged(request.output, files) as folder,
+        random_state_kept(),
+        full_precision(),
+    ):
+        return pipeline.run(_subject(request, settings, say), folder, request.verify, say, report)
 
 
 def _check(request: ExportRequest) -> None:

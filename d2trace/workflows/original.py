@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from d2trace.errors import InputError
 from d2trace.manifest import Manifest
 from d2trace.models.recorded import check_recorded_source
+from d2trace.models.zoo import locate
 from d2trace.origins import HIDDEN, is_hidden, recalled, without_paths
 from d2trace.settings import ModelOptions
 
@@ -82,7 +83,9 @@ def _completed(
         if source.get("imports") and not given.imports:
             flags = shlex.join(word for name in source["imports"] for word in ("--import", name))
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
-    if config == source.get("config") or _same_file(config, source.get("config")):
+    is_run = isinstance(config, str | os.PathLike) and os.path.isdir(config)
+    file = locate(os.fspath(config))[0] if is_run else config
+    if config == source.get("config") or _same_file(file, source.get("config")):
         given = replace(given, overrides=[*source.get("overrides", []), *given.overrides])
     given = replace(given, without=given.without or source.get("without", ()))
     if given.weights is None and not given.random_weights:
@@ -91,10 +94,13 @@ def _completed(
                 "this artifact was exported from a model in memory, and no file is known to hold "
                 "its weights\n  Pass the checkpoint of that moment with --weights."
             )
-        if is_hidden(source.get("weights")):
-            raise _elsewhere("--weights", source["weights"])
+        weights = source.get("weights")
+        if is_hidden(weights):
+            weights = is_run and os.path.join(config, str(weights).removeprefix(HIDDEN))
+            if not (weights and os.path.isfile(weights)):
+                raise _elsewhere("--weights", source["weights"])
         is_random = bool(source.get("random_weights"))
-        given = replace(given, weights=source.get("weights"), random_weights=is_random)
+        given = replace(given, weights=weights, random_weights=is_random)
     if not given.random_weights:
         given = replace(given, ema=bool(given.ema or source.get("ema")))
         if given.weights and "::" not in (weights := os.fspath(given.weights)):

@@ -25,6 +25,8 @@ from d2trace.verify.branches.twins import Twins
 from d2trace.verify.cases import Mismatch
 from d2trace.verify.driver import Suite, Verifier
 from d2trace.verify.routes import Route, routes_to
+from d2trace.workflows.report.content import Report
+from d2trace.workflows.report.of_verification import run_watched
 
 Say = Callable[[str], None]
 
@@ -53,7 +55,9 @@ class Subject(ABC):
         return mismatch
 
 
-def run(subject: Subject, folder: Path, verify: bool, say: Say) -> Manifest:
+def run(
+    subject: Subject, folder: Path, verify: bool, say: Say, page: Report | None = None
+) -> Manifest:
     """Fills `folder`, which `publish.staged` has given. On an error it must not be published."""
     settings, report = subject.settings, None
     tell(*subject.info.notes, *subject.info.reference_notes)
@@ -63,7 +67,8 @@ def run(subject: Subject, folder: Path, verify: bool, say: Say) -> Manifest:
         routes = routes_to(folder, manifest)
         twins = Twins(subject.model, manifest, settings, partial(_write, subject))
         try:
-            report = Verifier(subject.suite(manifest), routes, settings.max_loss, say).run(twins)
+            verifier = Verifier(subject.suite(manifest), routes, settings.max_loss, say)
+            report = run_watched(verifier, page, twins)
             notes = subject.record(replace(manifest, verification=report), routes[0], folder, say)
         except Mismatch as mismatch:
             raise subject.explained(mismatch, manifest, say) from mismatch.__cause__
@@ -72,6 +77,8 @@ def run(subject: Subject, folder: Path, verify: bool, say: Say) -> Manifest:
     if (folder / RECORD_NAME).exists():
         manifest.checksums = {**manifest.checksums, RECORD_NAME: sha256(folder / RECORD_NAME)}
     manifest.write(folder)
+    if page:
+        page.manifests = {page.name: manifest}
     return Manifest.read(folder)
 
 

@@ -9,7 +9,7 @@ import PIL
 
 from d2trace.errors import InputError, VerificationError
 from d2trace.formats import get_format
-from d2trace.manifest import RECORD_NAME
+from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import check_trust, intact_artifact
 from d2trace.runtime.predictor import load
@@ -19,6 +19,9 @@ from d2trace.verify.recorded.file import read_record
 from d2trace.verify.recorded.suite import RecordedSuite
 from d2trace.verify.routes import routes_to
 from d2trace.workflows.original import reference_for
+from d2trace.workflows.report.content import Report
+from d2trace.workflows.report.file import Destination, reporting
+from d2trace.workflows.report.of_verification import run_watched
 
 
 def verify_artifact(
@@ -30,44 +33,59 @@ def verify_artifact(
     device: str = "cpu",
     max_loss: float | None = None,
     recorded: bool = False,
+    report: Destination = None,
     progress: Callable[[str], None] | None = None,
     config: Any = None,
     **model_options: Any,
 ) -> dict[str, Any]:
-    """Compare the artifact with eager detectron2, and give the report. Raises if they differ.
+    """Compare the artifact with eager detectron2, and give the figures. Raises if they differ.
 
     `model` and `config` are as for `export`; `model_options` are the keywords of `build_model`.
     What they leave out comes from the manifest, except code to run. With `recorded`, the results
     stored at export stand in for eager, and only the artifact's runtime is needed. `trust_code`
-    also opens an artifact that is code.
+    also opens an artifact that is code. `report` names an HTML file, written whatever the verdict.
     """
     trust_code = (options := ModelOptions(**model_options)).trust_code
-    if recorded:
-        if model is not None or len(sample_images) or config or options.given("trust_code"):
+    path, say = Path(artifact).expanduser(), progress or (lambda _message: None)
+    with reporting(report, path) as page:
+        if recorded:
+            if model is not None or len(sample_images) or config or options.given("trust_code"):
+                raise InputError(
+                    "--recorded compares with stored results, and builds no model\n"
+                    "  Leave out the model options and --sample-image, or leave out --recorded."
+                )
+            return _against_record(path, str(device), max_loss, trust_code, page)
+        require_detectron2("\n  To check the artifact without it, add --recorded.")
+        manifest = load(path, device=device, trust_code=trust_code).manifest
+        if manifest.part is not None and manifest.part["path"] is None:
             raise InputError(
-                "--recorded compares with stored results, and builds no model\n"
-                "  Leave out the model options and --sample-image, or leave out --recorded."
+                "this part was exported from example inputs, which were not stored\n"
+                "  Export it again: every export is verified."
             )
-        return _against_record(Path(artifact).expanduser(), str(device), max_loss, trust_code)
-    require_detectron2("\n  To check the artifact without it, add --recorded.")
-    say = progress or (lambda _message: None)
-    predictor = load(artifact, device=device, trust_code=trust_code)
-    manifest = predictor.manifest
-    if manifest.part is not None and manifest.part["path"] is None:
-        raise InputError(
-            "this part was exported from example inputs, which were not stored\n"
-            "  Export it again: every export is verified."
-        )
-    say("building the model")
-    reference = reference_for(manifest, model, options, config)
+        say("building the model")
+        reference = reference_for(manifest, model, options, config)
+        limit = (manifest.verification or {}).get("max_loss") if max_loss is None else max_loss
+        routes = routes_to(path, manifest, device)
 
+        def run(suite: Suite) -> dict[str, Any]:
+            return run_watched(Verifier(suite, routes, limit, say), page)
+
+        return _against_model(manifest, reference, sample_images, pixel_range, run)
+
+
+def _against_model(
+    manifest: Manifest,
+    reference: Any,
+    sample_images: Sequence[Any],
+    pixel_range: tuple[float, float] | None,
+    run: Callable[[Suite], dict[str, Any]],
+) -> dict[str, Any]:
     from d2trace.tracing.precision import full_precision
     from d2trace.tracing.state import random_state_kept
     from d2trace.verify.detector.suite import DetectorSuite
     from d2trace.verify.samples import read_samples
     from d2trace.workflows.subjects import Part
 
-    limit = (manifest.verification or {}).get("max_loss") if max_loss is None else max_loss
     try:
         with random_state_kept(), full_precision():
             if manifest.part is None:
@@ -77,7 +95,7 @@ def verify_artifact(
                 path, settings = manifest.part["path"], ExportSettings(pixel_range=pixel_range)
                 part = Part.of_model(reference.model, reference.info, path, settings, sample_images)
                 suite = part.suite(manifest)
-            return Verifier(suite, routes_to(Path(artifact), manifest, device), limit, say).run()
+            return run(suite)
     except VerificationError as error:
         stored, used = (one.source.get("state_sha256") for one in (manifest, reference.info))
         if manifest.source.get("live") and not reference.info.source.get("live"):
@@ -96,7 +114,7 @@ def verify_artifact(
 
 
 def _against_record(
-    path: Path, device: str, max_loss: float | None, trust_code: bool
+    path: Path, device: str, max_loss: float | None, trust_code: bool, page: Report | None
 ) -> dict[str, Any]:
     folder, manifest = intact_artifact(path)
     check_trust(path, manifest, trust_code)
@@ -114,7 +132,7 @@ def _against_record(
     scenes, limit = read_record(folder / RECORD_NAME, manifest)
     suite, routes = RecordedSuite(manifest, scenes), routes_to(path, manifest, device)[:1]
     try:
-        report = Verifier(suite, routes, limit if max_loss is None else max_loss).run()
+        report = run_watched(Verifier(suite, routes, limit if max_loss is None else max_loss), page)
     except VerificationError as error:
         raise VerificationError(
             f"{error}\n  It gave the recorded results where it was exported. On {device}, suspect "
@@ -122,4 +140,5 @@ def _against_record(
             "`d2trace verify` with detectron2 can prove."
         ) from error
     engine = get_format(manifest.format).engine(device)
-    return {**report, "device": device, "provider": engine, "precision": manifest.precision}
+    report.update(device=device, provider=engine, precision=manifest.precision)
+    return report

@@ -203,6 +203,34 @@ def test_bad_annotations_are_refused(scene, tmp_path, section, change, message):
         evaluate(model, tmp_path / "truth.json", tmp_path)
 
 
+def test_keypoints_without_sigmas_leave_the_other_tasks(scene, tmp_path, caplog):
+    model, data = scene
+    (file := tmp_path / "truth.json").write_text(json.dumps(data))
+    whole = evaluate(model, file, tmp_path)["artifact"]
+    for entry in data["annotations"]:
+        entry["keypoints"] = entry["keypoints"][:9]
+    file.write_text(json.dumps(data))
+    scores = evaluate(model, file, tmp_path)["artifact"]
+    assert scores == {task: whole[task] for task in ("bbox", "segm")} and scores["bbox"]["AP"] > 5
+    assert "no keypoints AP" in caplog.text and "--keypoint-sigmas" in caplog.text
+    with pytest.raises(InputError, match="3 keypoints.*2 OKS sigmas"):
+        evaluate(model, file, tmp_path, keypoint_sigmas=[0.1, 0.1])
+
+
+def test_precision_and_recall_are_of_each_class():
+    boxes = [[20 * n, 0, 10, 10] for n in range(5)]
+    objects = [
+        {"id": n + 1, "image_id": 1, "category_id": 1 + n // 4, "bbox": box, "area": 100}
+        for n, box in enumerate(boxes)
+    ]
+    data = {"images": [{"id": 1}], "annotations": [{**one, "iscrowd": 0} for one in objects]}
+    data["categories"] = [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}]
+    found = [{"image_id": 1, "category_id": 1, "bbox": boxes[n], "score": 0.9} for n in (0, 4)]
+    metrics = Matches(Truth(data, {1: ""}, ["bbox"]), found, "bbox").precision_and_recall()
+    shares = [metrics[kind + end] for end in ("", "-a", "-b") for kind in ("precision", "recall")]
+    assert shares == [50, 20, 50, 25, None, 0]
+
+
 def test_category_matching():
     categories = [{"id": 9, "name": "cat"}, {"id": 2, "name": "dog"}]
 

@@ -69,6 +69,12 @@ def test_predict_gives_the_record(address, found):
     assert len(post(address, f"/predict?score_threshold={cut}", PICTURE)[1]["detections"]) == 2
 
 
+def test_a_server_keeps_the_classes_and_thresholds_that_it_was_started_with(found):
+    with running("--classes", "circle,square", "--score-threshold", "square=1") as (_, address):
+        scores = [one["score"] for one in post(address, "/predict", PICTURE)[1]["detections"]]
+    assert scores and scores == pytest.approx(found.scores[found.classes == 0].tolist(), abs=1e-4)
+
+
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
 
 

@@ -112,14 +112,48 @@ def labels_of_file(file: Path, sizes: HeadSizes, must_fit: bool) -> Labels:
     )
 
 
-def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:
-    """From a list, from "a,b,c", or from a text file with one name on each line."""
+def labels_of_categories(categories: list[dict[str, Any]]) -> Labels:
+    """In the order of their ids, as detectron2 numbers them."""
+    ordered = sorted(categories, key=lambda one: int(one["id"]))
+    return Labels([one["name"] for one in ordered], [one["id"] for one in ordered])
+
+
+def _given_categories(file: Path) -> Labels:
+    """Of a panoptic file, `semantic_names` holds the stuff alone."""
+    listed = labels_of_categories(categories := _categories_in(file))
+    stuff = [one["name"] for one in categories if not one.get("isthing", 1)]
+    if stuff and listed.class_ids != [int(one["id"]) for one in categories]:
+        raise InputError(
+            f"{file} does not list its categories in the order of their ids, and training may "
+            "have numbered them either way\n  Pass --class-names a,b,c."
+        )
+    return replace(listed, semantic_names=stuff)
+
+
+def _categories_in(file: Path) -> list[dict[str, Any]]:
+    try:
+        categories = json.loads(file.read_bytes())["categories"]
+        if len(set(labels_of_categories(categories).class_ids)) < max(len(categories), 1):
+            raise ValueError("it has none, or two with one id")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"cannot read the COCO categories in {file}: {cause}\n"
+            "  Pass the training set's COCO file, a text file with one name on each line, or a,b,c."
+        ) from error
+    return categories
+
+
+def read_class_names(given: str | os.PathLike | Sequence[Any]) -> Labels:
+    """From a list, "a,b,c", a COCO file, or a text file with one name on each line."""
     if not isinstance(given, str | os.PathLike):
         names = [str(name) for name in given]
     elif os.path.isfile(file := os.path.expanduser(given)):
-        if Path(file).suffix.lower() in (".json", ".yaml", ".yml"):
+        if Path(file).suffix.lower() == ".json":
+            return _given_categories(Path(file))
+        if Path(file).suffix.lower() in (".yaml", ".yml"):
             raise InputError(
-                f"--class-names takes a text file with one name on each line, not {file}\n"
+                f"--class-names takes a COCO file or one name on each line, not {file}\n"
                 "  Write such a file, or a,b,c."
             )
         try:
@@ -136,11 +170,16 @@ def read_class_names(given: str | os.PathLike | Sequence[Any]) -> list[str]:
         raise InputError(f"--class-names {file} is not a file\n  Correct the path, or write a,b,c.")
     if not names or not all(names):
         raise InputError("--class-names holds an empty name\n  Give one name for each class.")
-    return names
+    return Labels(names)
 
 
-def with_class_names(labels: Labels, names: list[str], sizes: HeadSizes) -> Labels:
+def with_class_names(labels: Labels, given: Labels, sizes: HeadSizes) -> Labels:
     """The names are those of the objects, or of the label map where a model finds no objects."""
+    names, ids, stuff = given.class_names, given.class_ids, given.semantic_names
+    if stuff and (len(names) - len(stuff), len(stuff) + 1) == (sizes.things, sizes.stuff):
+        things = [n for n, name in enumerate(names) if name not in stuff]
+        names, ids = [names[n] for n in things], [ids[n] for n in things]
+        labels = replace(labels, semantic_names=["things", *stuff])  # as Panoptic FPN has them
     semantic = sizes.things == 0
     count = sizes.stuff if semantic else sizes.things
     if count != len(names) and not sizes.guessed and (count or semantic):
@@ -152,7 +191,7 @@ def with_class_names(labels: Labels, names: list[str], sizes: HeadSizes) -> Labe
         return replace(labels, semantic_names=names)
     if sizes.shared and count == len(names):
         labels = replace(labels, semantic_names=names)
-    ids = labels.class_ids if len(labels.class_ids) == len(names) else []
+    ids = ids or (labels.class_ids if len(labels.class_ids) == len(names) else [])
     return replace(labels, class_names=names, class_ids=ids)
 
 
@@ -169,8 +208,5 @@ def _things(metadata: dict[str, Any]) -> tuple[list[str], list[int]]:
     file = Path(metadata.get("json_file") or "")
     if not file.is_file():
         return names, []
-    try:
-        categories = sorted(json.loads(file.read_bytes())["categories"], key=lambda c: c["id"])
-        return names or [str(c["name"]) for c in categories], [int(c["id"]) for c in categories]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read the COCO categories in {file}: {error!r}") from error
+    listed = labels_of_categories(_categories_in(file))
+    return names or listed.class_names, listed.class_ids

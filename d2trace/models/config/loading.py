@@ -39,6 +39,10 @@ from d2trace.models.info import InputRule, ModelInfo
 from d2trace.models.weights.downloads import quiet_iopath
 from d2trace.settings import ModelOptions
 
+NO_NAMES = (
+    "no class names are known, so results have numbers; add --class-names, or name the data set "
+    "that the model was trained on in an override"
+)
 _TRAINING_SETS = {"DATASETS.TRAIN", "dataloader.train.dataset.names"}
 _TEST_SETS = {"DATASETS.TEST", "dataloader.test.dataset.names"}
 
@@ -56,6 +60,7 @@ class LoadedConfig:
     name: str | None
     weights_overridden: bool
     info_for_own_weights: ModelInfo
+    is_run: bool  # whether a training folder was named, in which `file` was found
 
 
 def load_config(config: Any, options: ModelOptions) -> LoadedConfig:
@@ -70,6 +75,7 @@ def load_config(config: Any, options: ModelOptions) -> LoadedConfig:
     imports = [portable_name(name) for name in imports]  # before a config can change the folder
 
     file = name = None
+    is_run = False
     settings: YacsConfig | PythonConfig
     if isinstance(config, CfgNode):
         settings = YacsConfig(config, project)
@@ -79,6 +85,12 @@ def load_config(config: Any, options: ModelOptions) -> LoadedConfig:
         settings = YacsConfig.from_settings(config, "the config", project)
     elif isinstance(config, str | os.PathLike):
         file, name = zoo.locate(os.fspath(config))
+        is_run = name is None and Path(config).expanduser().is_dir()
+        if is_run and file.suffix.lower() == ".py" and not options.trust_code:
+            raise InputError(
+                f"the config in that folder is {file.name}, which is Python code\n"
+                "  If you trust it, add --trust-code."
+            )
         with quiet_iopath():
             settings = _from_file(file, project, options.trust_code)
     else:
@@ -99,7 +111,7 @@ def load_config(config: Any, options: ModelOptions) -> LoadedConfig:
         "weights_sha256": None,
         "random_weights": False,
         "imports": imports,
-        "class_names": given_names,
+        "class_names": given_names and given_names.class_names,
         "ema": False,
         "without": without,
     }
@@ -126,7 +138,7 @@ def load_config(config: Any, options: ModelOptions) -> LoadedConfig:
                 test_set if keeps_test_set else None,
             )
     overridden = bool(keys & {"MODEL.WEIGHTS", "train.init_checkpoint"})
-    return LoadedConfig(settings, info, file, name, overridden, own)
+    return LoadedConfig(settings, info, file, name, overridden, own, is_run)
 
 
 def _own_data_keys(settings: YacsConfig | PythonConfig, file: Path | None, name: Any) -> set[str]:
@@ -141,7 +153,7 @@ def _own_data_keys(settings: YacsConfig | PythonConfig, file: Path | None, name:
 def _labels(
     settings: YacsConfig | PythonConfig,
     file: Path | None,
-    names: list[str] | None,
+    names: Labels | None,
     training_set: str | None,
     test_set: str | None,
 ) -> tuple[Labels, list[str]]:
@@ -153,16 +165,13 @@ def _labels(
         labels = labels_of_file(labels_file, sizes, must_fit=names is None and not is_preset)
     else:
         labels = labels_of_data_sets(training_set, test_set, sizes)
-        if names is not None and names != labels.class_names and is_built_in(test_set):
+        if names is not None and names.class_names != labels.class_names and is_built_in(test_set):
             labels = replace(labels, class_ids=[])
     if names is not None:
         return with_class_names(labels, names, sizes), []
     known = labels.class_names if sizes.things else labels.class_names or labels.semantic_names
     if not known and (sizes.things != 0 or sizes.stuff):
-        return labels, [
-            "no class names are known, so results have numbers; add --class-names, or name the "
-            "data set that the model was trained on in an override"
-        ]
+        return labels, [NO_NAMES]
     return labels, []
 
 

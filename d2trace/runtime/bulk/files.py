@@ -30,12 +30,12 @@ def as_text(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-def find_images(inputs: Sequence[str], skip: Path | None = None) -> Iterator[str]:
+def find_images(inputs: Sequence[str], *skip: Path) -> Iterator[str]:
     """Named files, and the images under named folders, in name order. Each comes once, however
     many paths lead to its folder.
 
-    Hidden entries and the folder `skip` are passed over. A folder that cannot be listed is yielded
-    like a file, so that it is reported as unreadable rather than missed.
+    Hidden entries and the folders `skip` are passed over. A folder that cannot be listed is
+    yielded like a file, so that it is reported as unreadable rather than missed.
     """
     for path in inputs:
         if not os.path.exists(path):
@@ -53,11 +53,11 @@ def find_images(inputs: Sequence[str], skip: Path | None = None) -> Iterator[str
 class _Search:
     """It remembers folders and named files only, so its memory does not grow with the images."""
 
-    def __init__(self, inputs: Sequence[str], skip: Path | None) -> None:
+    def __init__(self, inputs: Sequence[str], skip: Sequence[Path]) -> None:
         self._roots = [_real(path) for path in inputs if os.path.isdir(path)]
         self._named = {_place(path) for path in inputs if not os.path.isdir(path)}
         self._seen: set[Path] = set()
-        self._skip = _real(skip) if skip else None
+        self._skip = list(map(_real, skip))
         self.met_video = False
 
     def under(self, path: str) -> Iterator[str]:
@@ -73,7 +73,7 @@ class _Search:
 
     def _walk(self, folder: str) -> Iterator[str]:
         real = _real(folder)
-        if self._skip and real.is_relative_to(self._skip) or not self._is_new(real):
+        if any(map(real.is_relative_to, self._skip)) or not self._is_new(real):
             return
         try:
             names = sorted(name for name in os.listdir(folder) if not name.startswith("."))

@@ -22,6 +22,8 @@ _LONGEST_NAME = 255  # bytes
 class PictureFolder:
     """A context manager: a video is finished by the next picture, or by leaving without error."""
 
+    option = "--draw"
+
     def __init__(self, folder: Path, inputs: Sequence[str], lossless: bool = False) -> None:
         self._suffixes = (".png",) if lossless else (*_JPEG, ".png")
         self._folder, self._root = folder, common_folder(inputs)
@@ -29,9 +31,11 @@ class PictureFolder:
         self._unfinished = ExitStack()
         self._cleared: set[Path] = set()
         if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file\n  Give --draw a folder.")
+            raise InputError(f"{folder} is a file\n  Give {self.option} a folder.")
         if os.path.realpath(folder) in map(os.path.realpath, [self._root, *map(folder_of, inputs)]):
-            raise InputError(f"{folder} holds the input images\n  Give --draw another folder.")
+            raise InputError(
+                f"{folder} holds the input images\n  Give {self.option} another folder."
+            )
         if lossless and any(map(video.is_video, inputs)):
             raise InputError("a video would blur the numbers in that style\n  Use parula.")
         if folder.exists():
@@ -52,7 +56,7 @@ class PictureFolder:
             elif file in inputs or not is_sealed(Path(file)):
                 raise InputError(
                     f"{self._folder} is among the inputs, and holds {file}, which is no picture "
-                    "of an earlier run or has been edited\n  Give --draw another folder."
+                    f"of an earlier run or has been edited\n  Give {self.option} another folder."
                 )
 
     def path(self, file: str) -> Path:

@@ -4,10 +4,11 @@ import io
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import permutations
 from json import dumps, loads
 from pathlib import Path
 from typing import Any, TextIO
@@ -28,11 +29,13 @@ from d2trace.runtime.bulk.files import (
     read_proposals,
 )
 from d2trace.runtime.bulk.journal import Entry
+from d2trace.runtime.bulk.label_maps import LabelMapFolder, check_has_label_maps, label_map
 from d2trace.runtime.bulk.layouts import CocoDataSet, CocoResults, Csv, JsonLines
 from d2trace.runtime.bulk.pictures import PictureFolder
 from d2trace.runtime.bulk.results import Results, results_file
 from d2trace.runtime.bulk.stream import Item, OutOfMemory, decode_ahead, describe, predict_each
 from d2trace.runtime.bulk.video import is_video
+from d2trace.runtime.class_choice import Classes, Threshold
 from d2trace.runtime.densepose import NUMERIC_STYLES, DensePose, check_style
 from d2trace.runtime.densepose import OUTPUTS as DENSEPOSE_OUTPUTS
 from d2trace.runtime.detections import Detections
@@ -75,6 +78,7 @@ def predict(
     csv: PathLike | None = None,
     dataset: PathLike | None = None,
     draw: PathLike | None = None,
+    masks: PathLike | None = None,
     draw_threshold: float | None = None,
     densepose: str | None = None,
     annotations: PathLike | None = None,
@@ -85,7 +89,8 @@ def predict(
     device: str = "cpu",
     threads: int | None = None,
     workers: int | None = None,
-    score_threshold: float | None = None,
+    score_threshold: Threshold | None = None,
+    classes: Classes | None = None,
     pixel_range: PixelRange | None = None,
     trust_code: bool = False,
 ) -> Outcome:
@@ -98,8 +103,10 @@ def predict(
     paths = [os.fspath(source) for source in sources]
     target = Path(json) if isinstance(json, str | os.PathLike) else json
     as_coco = _wants_coco(target, annotations, category_ids)
-    folder = None if draw is None else Path(draw)
-    count = sum(1 for _ in find_images(paths, folder))
+    folder, maps_folder = (None if one is None else Path(one) for one in (draw, masks))
+    folders = [one for one in (folder, maps_folder) if one]
+    count = sum(1 for _ in find_images(paths, *folders))
+    _check_apart(folders, paths)
     if has_video := any(map(is_video, paths)):
         require_extra("video", "av")
         if as_coco or dataset is not None:
@@ -107,10 +114,11 @@ def predict(
                 "COCO files describe images, not videos\n  Use a .jsonl file, or --csv."
             )
     pictures = PictureFolder(folder, paths, densepose in NUMERIC_STYLES) if folder else None
+    maps = LabelMapFolder(maps_folder, paths) if maps_folder else None
     if workers is None and count < _WORTH_A_POOL and not has_video:
         workers = 1
     options: dict[str, Any] = {"score_threshold": score_threshold, "pixel_range": pixel_range}
-    options |= {"tile": tile, "overlap": overlap}
+    options |= {"tile": tile, "overlap": overlap, "classes": classes}
     pool = PredictorPool(
         artifact, workers, threads, device=device, trust_code=trust_code, **options
     )
@@ -119,10 +127,12 @@ def predict(
     with ExitStack() as stack:
         stack.callback(pool.close)
         boxes = read_proposals(proposals, pool.signature)
-        least = next(
-            one for one in (draw_threshold, score_threshold, DRAW_THRESHOLD) if one is not None
-        )
+        least = _least_shown(score_threshold) if draw_threshold is None else draw_threshold
         paint = _painter(pool.signature, folder, densepose, least)
+        painters: dict[PictureFolder, Painter] = {pictures: paint} if pictures else {}
+        if maps:
+            check_has_label_maps(pool.signature)
+            painters[maps] = lambda _pixels, found: label_map(found, least)
         files: list[tuple[Path, JsonLines]] = []
         if isinstance(target, Path):
             layout = CocoResults(manifest, annotations, category_ids) if as_coco else JsonLines()
@@ -133,11 +143,11 @@ def predict(
         side_files = [annotations, proposals]
         _check_places([path for path, _ in files], side_files)
         for index in filter(None, [boxes, *(layout.index for _, layout in files)]):
-            for file in find_images(paths, folder):  # or the first of two would get the entry
+            for file in find_images(paths, *folders):  # or the first of two would get the entry
                 index.claim(file)
         settings: list[Any] = [__version__, manifest.checksums, vars(manifest.labels)]
         settings += [[file and sha256(Path(file)) for file in side_files], category_ids, options]
-        settings += [str(folder), densepose, least]
+        settings += [folder, maps_folder, densepose, least]
         results = [
             stack.enter_context(
                 results_file(path, layout, dumps([settings, layout.start], default=str))
@@ -146,15 +156,14 @@ def predict(
         ]
         if not isinstance(target, Path) and (target is not None or not files):
             results.append(Results.on(target or kept))
-        if pictures:
-            stack.enter_context(pictures)
-        run = _Run(pool, boxes, paint, pictures, results, outcome)
-        with naming_full_disk(
-            " or ".join(map(str, filter(None, [folder, *dict(files)]))) or "stdout"
-        ):
+        for one in painters:
+            stack.enter_context(one)
+        run = _Run(pool, boxes, painters, results, outcome)
+        with naming_full_disk(" or ".join(map(str, [*folders, *dict(files)])) or "stdout"):
             as_stored = pixel_range is not None or pool.signature.image.dtype != "uint8"
-            run.over(paths, folder, None if has_video else count, as_stored)
-    if (pictures or dataset) and 0 < run.best_score < least:
+            run.over(paths, folders, None if has_video else count, as_stored)
+    of_objects = maps and not any(one.kind == "label map" for one in pool.signature.outputs)
+    if (pictures or dataset or of_objects) and 0 < run.best_score < least:
         what = "drawn" if pictures else "labelled"
         tell(f"nothing was {what}, as no score reaches {least:g}; set a lower --draw-threshold")
     outcome.records = [loads(line) for line in kept.getvalue().splitlines()]
@@ -188,6 +197,22 @@ def _check_places(results: Sequence[Path], side_files: Sequence[PathLike | None]
             )
 
 
+def _check_apart(folders: list[Path], inputs: list[str]) -> None:
+    """One may lie in the other, unless the pictures of a folder of inputs would go there."""
+    for inner, outer in permutations([Path(os.path.realpath(one)) for one in folders], 2):
+        if (
+            inner.is_relative_to(outer)
+            and (common_folder(inputs) / inner.relative_to(outer)).exists()
+        ):
+            raise InputError("pictures and label maps would go to one folder\n  Give each its own.")
+
+
+def _least_shown(threshold: Threshold | None) -> float:
+    if isinstance(threshold, Mapping):
+        return min([DRAW_THRESHOLD, *threshold.values()])
+    return DRAW_THRESHOLD if threshold is None else threshold
+
+
 def _painter(signature: Signature, folder: Path | None, style: str | None, least: float) -> Painter:
     if not 0 <= least <= 1:
         raise InputError(f"--draw-threshold must be from 0 to 1, not {least}")
@@ -209,26 +234,25 @@ def _painter(signature: Signature, folder: Path | None, style: str | None, least
 class _Run:
     pool: PredictorPool
     proposals: FileIndex | None
-    paint: Painter
-    pictures: PictureFolder | None
+    painters: dict[PictureFolder, Painter]
     results: list[Results]
     outcome: Outcome
     best_score: float = 0.0
 
-    def over(self, paths: list[str], skip: Path | None, total: int | None, as_stored: bool) -> None:
+    def over(self, paths: list[str], skip: list[Path], total: int | None, as_stored: bool) -> None:
         read = self.pool.submit(lambda predictor: predictor.read).result()
-        items = decode_ahead(find_images(paths, skip), read, self._is_wanted, as_stored)
+        items = decode_ahead(find_images(paths, *skip), read, self._is_wanted, as_stored)
         done = predict_each(self.pool, items, self.proposals)
         names = dict(enumerate(self.pool.manifest.labels.class_names))
         for item in tqdm(done, total=total, unit="image", disable=total == 1, mininterval=1):
             self.outcome.total += 1
             try:
-                entries, picture = self._work_out(item)
+                entries, pictures = self._work_out(item)
             except (D2TraceError, MemoryError) as error:
                 self._report(error if isinstance(error, D2TraceError) else OutOfMemory(), item.file)
                 continue
-            if self.pictures and picture:
-                self.pictures.save(item.file, picture, item.moment)
+            for folder, picture in zip(self.painters, pictures):
+                folder.save(item.file, picture, item.moment)
             stamp = self._stamp(item)
             for results, entry in zip(self.results, entries):
                 if item.found is not None:
@@ -236,26 +260,26 @@ class _Run:
                 results.write(entry[1], item.file)
             self.outcome.counts.update(names.get(n, f"class {n}") for n in entries[0][0])
 
-    def _work_out(self, item: Item) -> tuple[list[Entry], Image.Image | None]:
-        """An entry for each results file, and the picture if one is due."""
+    def _work_out(self, item: Item) -> tuple[list[Entry], list[Image.Image]]:
+        """An entry for each results file, and the pictures if they are due."""
         if item.error is not None:
             raise item.error
         if (found := item.found) is None or item.pixels is None:
             if (earlier := self._recall(item)) is None:
                 raise InputError("its picture changed during the run\n  Repeat the command.")
             self.outcome.resumed += 1
-            return earlier, None
+            return earlier, []
         entries = []
         for results in self.results:
             held = results.layout.select(found)
             text = results.layout.encode(held, item.file, item.moment)
             entries.append((held.classes.tolist(), text))
         self.best_score = max(self.best_score, float(found.scores.max(initial=0)))
-        return entries, self.paint(item.pixels, found) if self.pictures else None
+        return entries, [paint(item.pixels, found) for paint in self.painters.values()]
 
     def _is_wanted(self, item: Item) -> bool:
         item.stamp = _state_of(item.file)
-        return bool(self.pictures and item.moment) or self._recall(item) is None
+        return bool(self.painters and item.moment) or self._recall(item) is None
 
     def _recall(self, item: Item) -> list[Entry] | None:
         stamp = self._stamp(item)
@@ -264,7 +288,7 @@ class _Run:
 
     def _stamp(self, item: Item) -> str:
         """An earlier run's work holds only while the image and its picture are as it left them."""
-        return item.stamp + (_state_of(self.pictures.path(item.file)) if self.pictures else "")
+        return item.stamp + "".join(_state_of(one.path(item.file)) for one in self.painters)
 
     def _report(self, error: D2TraceError, file: str) -> None:
         message = describe(error, file)

@@ -11,7 +11,18 @@ from d2trace.verify.judges.matching import mask_iou, mask_overlaps
 from d2trace.verify.judges.overlaps import box_iou
 
 _CONFIDENT = 0.5
+SAME_OBJECT = 0.5  # IoU
 _SMALLEST_REGION = 0.02  # of the image; the IoU of a smaller one is mostly its edge
+_MEANINGS = {
+    "boxes": "boxes overlap the model's by {kept:.1%}",
+    "masks": "masks overlap the model's by {kept:.1%}",
+    "scores": "scores differ by {loss:.3f}",
+    "keypoints": "{loss:.1%} of the keypoints move by over a twentieth of their box",
+    "semantic": "{loss:.1%} of the pixels get another class",
+    "semantic regions": "regions overlap the model's by {kept:.1%}",
+    "panoptic": "{loss:.1%} of the pixels go to another segment",
+    "the number of detections": "{loss:.0%} of the detections have no counterpart",
+}
 
 
 class Loss(NamedTuple):
@@ -36,12 +47,30 @@ def losses(expected: Expected, found: Detections) -> Iterator[Loss]:
         yield Loss("panoptic", max(_misplaced(expected, found), _misplaced(found, expected)))
 
 
-def _detection_losses(expected: Expected, found: Detections) -> Iterator[Loss]:
-    """Each confident detection of either side, against its best overlap of the same class on the
-    other. If none is confident, the better half counts."""
-    floor = _CONFIDENT
-    if len(expected) and expected.scores.max() < floor:
-        floor = float(np.median(expected.scores))
+def loss_in_words(output: str, loss: float) -> str:
+    """What a mean loss in this output means."""
+    words = _MEANINGS.get(output, "{output} differs by {loss:.1%} of its size")
+    return words.format(output=output, loss=loss, kept=1 - loss)
+
+
+def confident_floor(expected: Detections) -> float:
+    """The score from which detections count. If none is confident, the better half does."""
+    is_unsure = len(expected) and expected.scores.max() < _CONFIDENT
+    return float(np.median(expected.scores)) if is_unsure else _CONFIDENT
+
+
+def changes(expected: Expected, found: Detections) -> dict[str, int]:
+    """How many confident detections the model has, and how many of them only one side has."""
+    floor, is_same = confident_floor(expected), _overlaps(expected, found) >= SAME_OBJECT
+    return {
+        "confident": int((expected.scores >= floor).sum()),
+        "missed": int(((expected.scores >= floor) & ~is_same.any(1)).sum()),
+        "added": int(((found.scores >= floor) & ~is_same.any(0)).sum()),
+    }
+
+
+def _overlaps(expected: Expected, found: Detections) -> np.ndarray:
+    """Of each pair of the same class."""
     overlaps = np.zeros((len(expected), len(found)))
     if overlaps.size:
         by_mask = expected.outlined
@@ -49,6 +78,12 @@ def _detection_losses(expected: Expected, found: Detections) -> Iterator[Loss]:
             mask_overlaps(expected, found) if by_mask else box_iou(expected.boxes, found.boxes)
         )
         overlaps = overlaps * (expected.classes[:, None] == found.classes)
+    return overlaps
+
+
+def _detection_losses(expected: Expected, found: Detections) -> Iterator[Loss]:
+    """Each confident detection of either side, against its best overlap on the other."""
+    floor, overlaps = confident_floor(expected), _overlaps(expected, found)
     for own, other, table in ((expected, found, overlaps), (found, expected, overlaps.T)):
         for i in np.flatnonzero(own.scores >= floor).tolist():
             if table[i].any():

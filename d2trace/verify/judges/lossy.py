@@ -3,7 +3,7 @@ and slot of a batch, so that many good results cannot hide a broken few. Nor can
 running the file hide another: each mean is that of the worst route."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from d2trace.errors import VerificationError
 from d2trace.signature import Signature
 from d2trace.verify.cases import Trial
 from d2trace.verify.judges.compare import output_problem
-from d2trace.verify.judges.losses import losses
+from d2trace.verify.judges.losses import changes, loss_in_words, losses
 
 DEFAULT_MAX_LOSS = 0.15
 _SPREAD = 3  # standard errors that chance may add to the mean of a small group
@@ -27,6 +27,7 @@ class LossyJudge:
         self.values: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(dict)
         self.classes: dict[str, str] = {}  # the group of each class that was measured
         self.class_names: list[str] = []
+        self.changes: dict[str, Counter[str]] = defaultdict(Counter)  # by route
 
     def weigh(self, trial: Trial) -> int:
         expected, found = trial.expected, trial.found
@@ -46,6 +47,7 @@ class LossyJudge:
                     self._add("the number of detections", groups[0], trial.route, *lost)
             if trial.route in self.values.get(("boxes", _ALL), ()):
                 return 0  # this image has been measured at its own threshold
+        self.changes[trial.route].update(changes(expected, found))
         measured = list(losses(expected, found))
         for output, value, label in measured:
             own = [] if label is None else [self._class_group(output, label, expected)]
@@ -85,7 +87,8 @@ class LossyJudge:
             where = "" if group else f"  It loses most {worst[1]}: {worst[0]:.3f}\n"
             raise VerificationError(
                 f"{self.precision} loses too much in {' '.join([output, group]).strip()}: "
-                f"{mean:.3f} (limit {self.limit})\n{where}"
+                f"{mean:.3f} (limit {self.limit})\n"
+                f"  On average, {loss_in_words(output, mean)}.\n{where}"
                 f"  Use fp32, or pass --max-loss {min(mean + 0.005, 1):.2f}."
             )
         by_class = {
@@ -93,6 +96,10 @@ class LossyJudge:
             for name, group in self.classes.items()
         }
         report = {"loss": overall, "class_loss": by_class, "max_loss": self.limit}
+        if "boxes" in overall:
+            report["changes"] = dict(
+                max(self.changes.values(), key=lambda n: n["missed"] + n["added"])
+            )
         if unseen := [name for name in self.class_names if name not in by_class]:
             some = ", ".join(unseen[:5]) + (f" and {len(unseen) - 5} more" * (len(unseen) > 5))
             report["not_covered"] = [f"the classes that no image showed with confidence: {some}"]

@@ -1,9 +1,12 @@
 """The two contenders of every race: an artifact, and eager detectron2."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+SETTLE_SECONDS = 0.1  # the last contender's threads spin for a moment before they sleep
 
 
 def artifact(
@@ -16,12 +19,12 @@ def artifact(
     predictor = for_trials(Predictor, stock)(
         path, threads=threads, device=device, trust_code=trust_code
     )
+    return partial(detect, predictor)
 
-    def detect(image: np.ndarray) -> int:
-        found = predictor(image, **predictor.signature.side_examples(image))
-        return len(found if found.masks is None else found.masks)
 
-    return detect
+def detect(predictor: Any, image: np.ndarray) -> int:
+    found = predictor(image, **predictor.signature.side_examples(image))
+    return len(found if found.masks is None else found.masks)
 
 
 def eager(

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from d2trace.workflows.bench.runners import SETTLE_SECONDS
 from d2trace.workflows.processes import end_with_parent
 
 # Picklable. Given a thread count it loads a model, and returns a function that goes from a decoded
 # image to final boxes and masks, and gives the number of detections.
 Contender = Callable[[int], Callable[[np.ndarray], int]]
-_SETTLE_SECONDS = 0.1  # the last contender's threads spin for a moment before they sleep
 
 
 @dataclass
@@ -78,12 +78,12 @@ def race(
         for number in range(rounds):
             progress(f"round {number + 1} of {rounds}")
             for name in list(pipes):
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 if not isinstance(answer := ask(name), str):
                     seconds, results[name].detections, results[name].peak_bytes = answer
                     results[name].seconds.append(seconds)
             for name, detect in (here or {}).items():
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 started = time.perf_counter()
                 detect(image)
                 results.setdefault(name, Result()).seconds.append(time.perf_counter() - started)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.evaluation.truth import TASKS, Truth, read_truth
+from d2trace.evaluation.truth import Truth, read_truth
 from d2trace.manifest import Labels
 from d2trace.runtime import densepose
 from d2trace.runtime.bulk.files import find_images
@@ -55,7 +55,7 @@ def read_data(
     categories = None
     if annotations is None:
         files = dict(enumerate(find_images([os.fspath(images)]), 1))
-        tasks = [task for task in ("bbox", "segm") if TASKS[task][0] in kinds]
+        tasks = ["bbox"] + ["segm"] * ("mask" in kinds)
         truth = Truth({"images": [{"id": id_} for id_ in files]}, files, tasks)
     else:
         truth = read_truth(annotations, images, kinds)

@@ -49,7 +49,7 @@ def assert_are_eagers(found, model, image):
 
 @pytest.mark.parametrize(
     "family",
-    ["retinanet"]
+    ["retinanet", "faster_rcnn"]
     + [pytest.param(one, marks=slow) for one in ("cascade", "fcos", "c4", "rotated", "lvis")],
 )
 def test_class_scores_are_eagers_rows_before_nms(family):
@@ -67,6 +67,7 @@ def artifact(tmp_path_factory):
     return folder
 
 
+@slow
 def test_an_artifact_gives_them_in_python_in_records_and_in_tiles(artifact):
     image = read_image(DEMO_IMAGE)
     found = d2trace.load(artifact)(image)

@@ -1,0 +1,1 @@
+"""The HTML report of `trace`, `verify`, `eval` and `tune`."""
