@@ -5,6 +5,11 @@ from typing import Any
 
 from d2trace.verify.judges.losses import loss_in_words
 
+AFTER_A_LOSS = (
+    "before you ship, run d2trace eval on labelled images; if it loses too much there, export in "
+    "fp32, or have d2trace tune keep to a budget"
+)
+
 
 def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
     """`told` are the notes that the user has seen already."""
@@ -18,6 +23,7 @@ def describe(report: dict[str, Any] | None, told: Collection[str] = ()) -> str:
         where = f" {len(cases)} images ({sizes})"
     lines = [f"verified against {report['reference']} on{where}"]
     lines += [*filter(None, [changes_in_words(report)]), *findings(report)]
+    lines += [AFTER_A_LOSS] * ("loss" in report)
     for route in report.get("routes", ())[1:]:
         count = sum(route in case["routes"] for case in cases)
         share = f" on {count} of them" if count < len(cases) else ""
@@ -48,10 +54,6 @@ def findings(report: dict[str, Any]) -> list[str]:
         if by_class:
             worst = max(by_class, key=by_class.get)
             lines[-1] += f"; the class that loses most is {worst}, with {by_class[worst]:.3f}"
-        lines.append(
-            "`d2trace eval` shows what that costs on labelled images; if it is too much, export "
-            "in fp32, or have `d2trace tune` keep to a budget"
-        )
     elif "score_error" in report:
         boxes = "paired by mask, as the model gives no boxes"
         if "box_error" in report:

@@ -146,8 +146,8 @@ def predict(
             for file in find_images(paths, *folders):  # or the first of two would get the entry
                 index.claim(file)
         settings: list[Any] = [__version__, manifest.checksums, vars(manifest.labels)]
-        settings += [[file and sha256(Path(file)) for file in side_files], category_ids, options]
-        settings += [folder, maps_folder, densepose, least]
+        settings += [[file and sha256(Path(file)) for file in side_files], category_ids]
+        settings += [repr(options), folder, maps_folder, densepose, least]
         results = [
             stack.enter_context(
                 results_file(path, layout, dumps([settings, layout.start], default=str))

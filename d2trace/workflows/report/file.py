@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
+from textwrap import dedent
 
 from d2trace import __version__
 from d2trace.errors import InputError, TraceError, VerificationError, naming_full_disk, tell
@@ -96,7 +97,7 @@ def render(report: Report) -> str:
         kind=kind,
         verdict=verdict,
         details=details,
-        error=report.error and without_paths(str(report.error)),
+        error=report.error and without_paths(dedent(str(report.error).strip().partition("\n")[2])),
         sections={title: blocks for title, blocks in sections.items() if blocks},
         footer=f"d2trace {__version__}, {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
     )

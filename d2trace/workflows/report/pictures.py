@@ -89,7 +89,7 @@ def _marked(drawn: Image.Image, difference: Difference, with_pixels: bool) -> Im
     for frame in frames:
         pen.rectangle(frame, outline=_MARK, width=4)
     for number, (*_, right, bottom) in enumerate(frames[:_MOST_NUMBERED], 1):
-        left, top = max(right - 34, 0), max(bottom - 34, 0)  # away from the names, at the top left
+        left, top = min(right - 4, size[0] - 35), min(bottom - 4, size[1] - 35)  # off the object
         pen.rectangle((left, top, left + 34, top + 34), _MARK, "white", 2)
         pen.text((left + 9, top + 2), str(number), "white", font)
     return picture

@@ -8,7 +8,7 @@ from d2trace.errors import VerificationError, first_line
 from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.origins import HIDDEN, recalled, without_paths
 from d2trace.verify.branches.account import described, untaken
-from d2trace.verify.report import changes_in_words, findings
+from d2trace.verify.report import AFTER_A_LOSS, changes_in_words, findings
 from d2trace.workflows.report.content import Block, Report, Table, counted, sentence
 
 _MOST_ROWS, _MOST_NAMES = 300, 100
@@ -18,34 +18,44 @@ def verdict(report: Report) -> tuple[str, str, list[str]]:
     """Its kind, its sentence, and what a reader must know beside it."""
     if report.error is not None:
         is_wrong = isinstance(report.error, VerificationError)
-        start = "Do not ship this export" if is_wrong else "Nothing was exported"
-        return "failed", f"{start}: {without_paths(first_line(report.error)).rstrip('.')}.", []
-    name, manifest = next((f"The export “{n}”", one) for n, one in report.manifests.items())
-    checks, details = report.verification or manifest.verification, list[str]()
-    if checks is None:
-        kind, words = "not verified", f"{name} has not been compared with the original model."
-    elif "loss" in checks:
-        kind, words = "close", f"{name} is close to the original model, in {manifest.precision}"
-        words += f": {changes}." if (changes := changes_in_words(checks)) else "."
-    else:
-        kind, words = "verified", f"{name} finds what the original model finds."
-    if manifest.tuning and not manifest.tuning.get("exact") and checks is not None:
-        kind = "tuned"
-        words = (
-            f"{name} was tuned for speed ({manifest.tuning['choice']}), and verified against the "
-            "model with those settings."
-        )
-        details += map(sentence, filter(None, [changes_in_words(checks)]))
-    details += list(map(sentence, findings(checks))) if checks else []
-    details += [report.speed_in_words] * bool(report.speed_in_words)
-    if manifest.source.get("random_weights"):
-        kind = "random weights"
-        details.insert(0, "Its weights are random: this tries out the export, and is not to ship.")
+        start = "Do not ship it" if is_wrong else "Nothing was exported"
+        return "failed", sentence(f"{start}: {without_paths(first_line(report.error))}"), []
+    speed = [report.speed_in_words] * bool(report.speed_in_words)
+    if len(report.manifests) > 1:
+        each = [
+            _of_checks(name, one, one.verification)[1] for name, one in report.manifests.items()
+        ]
+        return "measured", report.outcome, each
+    ((name, manifest),) = report.manifests.items()
+    kind, words, details = _of_checks(name, manifest, report.verification or manifest.verification)
+    if kind == "close" and not report.accuracy:
+        details.append(sentence(AFTER_A_LOSS))
+    if kind == "tuned" and report.verification:
+        details.append("On this page, the original has those settings too.")
     if report.outcome and report.verification is None:
-        is_one = len(report.manifests) == 1
-        details = [words, *details] if is_one else []
-        return kind if is_one and kind != "verified" else "measured", report.outcome, details
-    return kind, words, [*filter(None, [report.outcome]), *details]
+        kind = "measured" if kind in ("verified", "close") else kind
+        return kind, report.outcome, [*speed, " ".join([words, *details])]
+    return kind, words, [*filter(None, [report.outcome]), *details, *speed]
+
+
+def _of_checks(
+    name: str, manifest: Manifest, checks: dict[str, Any] | None
+) -> tuple[str, str, list[str]]:
+    name = f"The export “{name}”"
+    if checks is None:
+        return "not verified", f"{name} has not been compared with the original model.", []
+    details, changes = list(map(sentence, findings(checks))), changes_in_words(checks)
+    if manifest.source.get("random_weights"):
+        words = f"{name} passed verification, but its weights are random: it is not to ship."
+        return "random weights", words, details
+    if manifest.tuning and not manifest.tuning.get("exact"):
+        words = f"{name} passed verification against the model with its tuned settings"
+        words += f" ({manifest.tuning['choice']})" + f": {changes}" * bool(changes)
+        return "tuned", sentence(words), details
+    if "loss" in checks:
+        words = f"{name} is close to the original model, in {manifest.precision}"
+        return "close", sentence(words + f": {changes}" * bool(changes)), details
+    return "verified", f"{name} finds what the original model finds.", details
 
 
 def facts(name: str, manifest: Manifest) -> Table:
@@ -87,9 +97,9 @@ def checks(manifest: Manifest, verification: dict[str, Any] | None) -> list[Bloc
         return ["Nothing was checked, as it was exported with --no-verify. Run d2trace verify."]
     blocks: list[Block] = []
     if done.get("passed"):
-        when = "" if verification else "When it was exported: "
+        when = "The" if verification else "When it was exported, the"
         routes = " and by ".join(done.get("routes", ["d2trace.load"]))
-        blocks.append(f"{when}The file was run by {routes}, and compared with {done['reference']}.")
+        blocks.append(f"{when} file was run by {routes}, and compared with {done['reference']}.")
     blocks += _cases(done)
     if manifest.branches and done.get("passed"):
         # A check against recorded results has no model whose branches it could follow.
@@ -107,22 +117,22 @@ def checks(manifest: Manifest, verification: dict[str, Any] | None) -> list[Bloc
 
 
 def _cases(done: dict[str, Any]) -> list[Block]:
-    result = "agrees" if "loss" not in done else "within the limit"
-    result = result if done.get("passed") else "ran"
+    result = "passed" if done.get("passed") else "ran"
     if "calls" in done:
         headers = ["call", "result", "values"]
         rows = [[call["name"], result, f"{call['values']:,}"] for call in done["calls"]]
     else:
-        headers = ["case", "result", "size", "threshold", "detections"]
-        rows = [
-            [case["name"], result, "{}x{}".format(*case["size"])]
-            + [f"{case['threshold']:.3g}" if "threshold" in case else "", str(case["detections"])]
-            for case in done["images"]
-        ]
+        headers, rows = ["case", "result", "detections compared"], []
+        for case in done["images"]:
+            name, count = "{} ({}x{})".format(case["name"], *case["size"]), str(case["detections"])
+            if "threshold" in case:
+                name += f", at a threshold of {case['threshold']:.3g}"
+                count = "their number" if "loss" in done else count
+            rows.append([name, result, count])
     more = [f"And {counted(len(rows) - _MOST_ROWS, 'case')} more."] * (len(rows) > _MOST_ROWS)
     rows = rows[:_MOST_ROWS]
     if done.get("failed"):
-        rows.append([done["failed"], "FAILED", *[""] * (len(headers) - 2)])
+        rows.append([done["failed"], "FAILED", ""])
     return [Table(headers, rows, 2), *more] if rows else []
 
 

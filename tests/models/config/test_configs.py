@@ -191,7 +191,7 @@ def test_labels_of_a_model_that_numbers_things_and_stuff_together():
     labels = labels_of_data_set("coco_2017_val_panoptic", sizes)
     assert labels.class_names == labels.semantic_names and labels.label_divisor == 1000
     assert (labels.class_names[79], labels.class_ids[79]) == ("toothbrush", 90)
-    assert with_class_names(labels, ["a"] * 133, sizes).semantic_names == ["a"] * 133
+    assert with_class_names(labels, Labels(["a"] * 133), sizes).semantic_names == ["a"] * 133
 
 
 def test_labels_that_do_not_fit_are_left_out():

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 from detectron2.config import LazyConfig, get_cfg
-from detectron2.model_zoo import get_config
 from safetensors.torch import load_file
 from tabulate import tabulate
 
@@ -137,9 +136,9 @@ def test_a_config_is_not_guessed(tmp_path, monkeypatch):
 
 
 def test_code_in_a_folder_runs_only_on_trust(tmp_path):
+    stock = str(zoo.zoo_folder() / "COCO-Detection/retinanet_R_50_FPN_1x.py")
     (tmp_path / "mine.py").write_text(
-        "from detectron2.model_zoo import get_config\n"
-        "whole = get_config('COCO-Detection/retinanet_R_50_FPN_1x.py')\n"
+        f"from detectron2.config import LazyConfig\nwhole = LazyConfig.load({stock!r})\n"
         "model, dataloader = whole.model, whole.dataloader\n"
     )
     for config in ("mine.py", "config.yaml"):
@@ -147,8 +146,7 @@ def test_code_in_a_folder_runs_only_on_trust(tmp_path):
             describe(tmp_path)
         info = describe(tmp_path, trust_code=True)
         assert info.source["config"].endswith(config) and info.rule.min_size == 800
-        saved = get_config("COCO-Detection/retinanet_R_50_FPN_1x.py")
-        LazyConfig.save(saved, str(tmp_path / "config.yaml"))
+        LazyConfig.save(LazyConfig.load(stock), str(tmp_path / "config.yaml"))
 
 
 def test_names_come_from_the_records_that_agree(run):

@@ -86,10 +86,10 @@ def test_a_failure_is_reported_with_the_difference_marked(tmp_path, monkeypatch,
     assert main(["verify", str(ARTIFACT), "--recorded", "--report", str(tmp_path / "r.html")]) == 1
     assert "the report shows what went wrong" in capsys.readouterr().err
     page = Page(tmp_path / "r.html")
-    assert page.verdict.startswith("Do not ship this export: the export does not find")
+    assert page.verdict.startswith("Do not ship it: the export does not find")
     for words in ("boxes: off by", "Failed on", "1 difference", "has moved by 3 px", "FAILED"):
         assert words in page.text
-    assert "agrees" not in page.text
+    assert "passed" not in page.text
 
 
 def test_eval_shows_each_class_and_the_images_with_most_errors(tmp_path):
@@ -108,6 +108,19 @@ def test_eval_shows_each_class_and_the_images_with_most_errors(tmp_path):
 
     d2trace.evaluate(*arguments, report=file, config="demo")  # which replaces its own
     assert "the original has" in Page(file).verdict and "No difference to see" in Page(file).text
+
+
+def test_eval_writes_one_without_torch_or_detectron2(tmp_path):
+    labels = {"images": [{"id": 1, "file_name": DEMO_IMAGE.name}], "annotations": []}
+    labels["annotations"].append({"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9]})
+    labels["categories"] = [{"id": 1, "name": "circle"}]
+    (tmp_path / "a.json").write_text(json.dumps(labels))
+    program = "import sys; sys.modules.update(torch=None, detectron2=None)\n"
+    program += "from d2trace.cli.main import main; sys.exit(main())"
+    words = ["eval", DATA / "v1/onnx", DATA / "v1/openvino", "--images", DEMO_IMAGE.parent]
+    words += ["--annotations", tmp_path / "a.json", "--report", tmp_path / "r.html"]
+    subprocess.run([sys.executable, "-c", program, *words], cwd=ROOT, check=True)
+    assert "“onnx” has 0.0 box AP; “openvino” has 0.0" in Page(tmp_path / "r.html").verdict
 
 
 @pytest.mark.parametrize(
