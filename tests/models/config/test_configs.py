@@ -17,6 +17,7 @@ from d2trace.errors import InputError
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.models.config import arithmetic
+from d2trace.manifest import Labels
 from d2trace.models.config.labels import HeadSizes, labels_of_data_set, with_class_names
 from d2trace.models.info import InputRule
 from tests.configs import describe, load_config
