@@ -22,9 +22,8 @@ from d2trace.workflows.tuning import run
 from d2trace.workflows.tuning.candidates import CandidateRunner, Run
 from d2trace.workflows.tuning.data import unmeasured
 from d2trace.workflows.tuning.losses import Yardstick, objection
-from d2trace.workflows.tuning.report import check_replaceable
 from d2trace.workflows.tuning.search import descend
-from tests.paths import ROOT
+from tests.paths import DATA, ROOT
 
 
 @pytest.fixture(scope="module")
@@ -109,12 +108,13 @@ def test_outputs_that_no_ap_measures_are_known():
 
 @pytest.mark.parametrize("labelled", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_tune_publishes_a_verified_winner_and_resumes(
-    labelled, shapes, tmp_path, capsys, monkeypatch
+    labelled, shapes, tmp_path, tmp_path_factory, capsys, monkeypatch
 ):
+    report = tmp_path_factory.mktemp("report") / "tuned.html"
     words = ["tune", "--config", "demo", "--weights", DEMO_WEIGHTS, "--images", shapes / "images"]
     words += ["--annotations", shapes / "annotations.json"] * labelled
     words += ["--output", tmp_path, "--max-ap-loss", "30", "--threads", "1", "--precision", "fp32"]
-    words += ["--format", "torchscript" if labelled else "onnx"]
+    words += ["--format", "torchscript" if labelled else "onnx", "--report", report]
     words, threads = list(map(str, words)), torch.get_num_threads()
     with monkeypatch.context() as stopped:
         stopped.setattr(CandidateRunner, "exported", lambda *_: exec("raise KeyboardInterrupt"))
@@ -132,14 +132,35 @@ def test_tune_publishes_a_verified_winner_and_resumes(
     for losses in map(manifest.tuning["held_out_loss"].get, ("bbox", "segm")):
         assert losses["AP"]["before"] > 60 and "AP-circle" in losses
         assert losses["AP"]["low"] <= losses["AP"]["lost"] <= losses["AP"]["high"]
-    assert "chosen" in (tmp_path / "tuning/report.md").read_text()
-    assert read_image(tmp_path / "tuning/chart.png").std() > 5
+    for part in ("on 4 held-out images", ">chosen<", ">circle<", "image/png", "image/jpeg"):
+        assert part in report.read_text()
     assert d2trace.verify_artifact(tmp_path, trust_code=True)["detections"] > 10
     assert str(tmp_path) not in (tmp_path / "manifest.json").read_text()
 
-    check_replaceable(tmp_path / "tuning")
-    (tmp_path / "tuning/report.md").write_text("my notes")
-    assert main(words) == 2 and "report.md would be overwritten" in capsys.readouterr().err
+    report.write_text("my notes")
+    assert main(words) == 2 and "did not write it" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["semantic", "panoptic"])
+def test_label_maps_are_tuned_by_miou_and_pq(kind, shapes, tmp_path):
+    """The semantic model has labels, and the panoptic one is held to its own results."""
+    options = {"overrides": ["MODEL.KEYPOINT_ON", "False"], "max_ap_loss": 30, "threads": 1}
+    if kind == "semantic":
+        options["overrides"] += ["MODEL.META_ARCHITECTURE", "SemanticSegmentor"]
+        options["annotations"] = shapes / "semantic"
+    options |= {"formats": ["graphmodule"], "precisions": ["fp32"], "report": tmp_path / "r.html"}
+    model, out = DATA / "panoptic_keypoints", tmp_path / "out"
+    options |= {"weights": f"{model}.safetensors", "images": shapes / "images"}
+    manifest = d2trace.tune(f"{model}.yaml", out, **options)
+    assert manifest.source["shortcuts"]["size"] < 192
+    losses = manifest.tuning["held_out_loss"]
+    for loss in [losses["sem_seg"]["mIoU"], losses["sem_seg"]["IoU-sky"]]:
+        assert loss["before"] > 80 and 0 < abs(loss["lost"]) < 30
+    assert kind == "semantic" or 0 < losses["panoptic_seg"]["PQ"]["lost"] < 30
+    assert ">sky<" in (tmp_path / "r.html").read_text()
+    scores = d2trace.evaluate(out, shapes / "semantic", shapes / "images")
+    assert 60 < scores["artifact"]["sem_seg"]["mIoU"] < 100
 
 
 def test_with_nothing_that_fits_the_exact_model_is_published(shapes, tmp_path, monkeypatch, caplog):
@@ -162,10 +183,11 @@ def test_with_nothing_that_fits_the_exact_model_is_published(shapes, tmp_path, m
     monkeypatch.setattr("d2trace.workflows.tuning.candidates.export", export)
     monkeypatch.setattr(run, "steps_for", lambda *_: {"size": [160], "proposals": [50]})
     options = {"formats": ["onnx"], "precisions": ["int8"], "max_ap_loss": 30, "threads": 1}
-    tuning = d2trace.tune("demo", tmp_path, images=shapes / "images", **options).tuning
+    options["report"] = tmp_path / "report.html"
+    tuning = d2trace.tune("demo", tmp_path / "out", images=shapes / "images", **options).tuning
     assert tuning["exact"] and tuning["choice"] == "as trained; onnx fp32"
     assert tuning["held_out_loss"]["bbox"]["AP"]["lost"] < 0.5 and "exact model" in caplog.text
-    report = (tmp_path / "tuning/report.md").read_text()
+    report = options["report"].read_text()
     for words in ("on the held-out images, over budget", "(Killed)", "(exit status 3)"):
         assert words in report
 

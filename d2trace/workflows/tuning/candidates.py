@@ -17,13 +17,13 @@ from torch import nn
 
 from d2trace import __version__
 from d2trace.capture.working_copy import working_copy
+from d2trace.evaluation.tasks import results_for
 from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.models.copies import cpu_copy
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.shortcuts import Shortcuts
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.publish import sha256, whole_file
-from d2trace.runtime.coco import results as coco
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 from d2trace.verify.detector.reference import Reference
@@ -94,6 +94,7 @@ class CandidateRunner:
             data.held_out,
         ]
         facts += [[sha256(Path(file)) for file in files], _settings_of(model), pixel_range]
+        facts += [data.truth.tasks, data.truth.regions and data.truth.regions.categories]
         facts += [state_digest(model), _code_of(model), __version__]
         self.folder = home / (_PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()[:12])
         # A bad image is found now, and a resumed run too learns the sizes that masks need.
@@ -158,7 +159,9 @@ class CandidateRunner:
         detect, runs = self._detector(candidate), []
         for id_, _, pixels in self.data.truth.pictures(self.data.read, ids):
             started = time.perf_counter()
-            results = coco.to_results(found := detect(pixels), id_, self.data.categories)
+            results = results_for(
+                self.data.truth, found := detect(pixels), id_, self.data.categories
+            )
             runs.append(Run(results, time.perf_counter() - started, list(found.outputs)))
         return runs
 

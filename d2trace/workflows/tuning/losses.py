@@ -1,16 +1,16 @@
-"""How much AP a candidate loses against the model as trained, and how sure that figure is."""
+"""How much a candidate loses against the model as trained, and how sure that figure is."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from d2trace.evaluation.matches import Matches
+from d2trace.evaluation.tasks import TASKS, scores_of
 from d2trace.evaluation.truth import Truth
 
 Results = list[dict[str, Any]]
 _MOST_GROUPS = 20
-_SUBJECTS = {"AP": "all", "APs": "small objects", "APm": "medium objects", "APl": "large objects"}
+_SUBJECTS = {"APs": "small objects", "APm": "medium objects", "APl": "large objects"}
 # Student's t at 97.5%, for 1 to 19 degrees of freedom.
 _STUDENT = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23]
 _STUDENT += [2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09]
@@ -21,7 +21,7 @@ _SLIGHT = 2  # points, which are no collapse however low the AP was
 
 
 class Loss(NamedTuple):
-    """In points of AP; a gain is negative. `low` and `high` bound a 95% interval."""
+    """In points; a gain is negative. `low` and `high` bound a 95% interval."""
 
     before: float
     lost: float
@@ -30,17 +30,21 @@ class Loss(NamedTuple):
     high: float
 
 
-# By task, and then "AP", a size such as "APs", or "AP-" and a class.
+# By task, and then its metric, such as "AP"; a size, such as "APs"; or a class, as in "AP-cat".
 Losses = dict[str, dict[str, Loss]]
 
 
 def subject_of(metric: str) -> str:
-    return _SUBJECTS.get(metric) or metric.removeprefix("AP-")
+    return _SUBJECTS.get(metric) or metric.partition("-")[2] or "all"
 
 
 def worst_of(losses: Losses) -> Loss:
     """The overall loss of the task that may have lost the most."""
-    return max((by["AP"] for by in losses.values()), key=lambda loss: loss.lost + loss.error)
+    return max(_overall(losses), key=lambda loss: loss.lost + loss.error)
+
+
+def _overall(losses: Losses) -> list[Loss]:
+    return [by_metric[TASKS[task].metric] for task, by_metric in losses.items()]
 
 
 class Yardstick:
@@ -53,13 +57,15 @@ class Yardstick:
 
     @property
     def has_objects(self) -> bool:
-        return not any(np.isnan(self._baseline[task, "AP"][0]) for task in self.truth.tasks)
+        overall = [self._baseline[task, TASKS[task].metric][0] for task in self.truth.tasks]
+        return not np.isnan(overall).any()
 
     def losses(self, results: Results) -> Losses:
         """A class or a size with no objects is left out."""
         losses: Losses = {task: {} for task in self.truth.tasks}
         for (task, metric), figures in self._figures(results).items():
-            before = self._baseline[task, metric]
+            if (before := self._baseline.get((task, metric))) is None:
+                continue
             whole, *partial = before - figures
             if np.isnan(whole):
                 continue
@@ -78,7 +84,7 @@ class Yardstick:
         """Each on all the images, and then without each group."""
         figures: dict[tuple[str, str], np.ndarray] = {}
         for task in self.truth.tasks:
-            matches = Matches(self.truth, results, task, ids=self.ids)
+            matches = scores_of(self.truth, results, task, ids=self.ids)
             runs = [matches.ap(without) for without in (set(), *self._groups)]
             figures |= {(task, m): np.array([run[m] for run in runs], float) for m in runs[0]}
         return figures
@@ -86,16 +92,14 @@ class Yardstick:
 
 def objection(losses: Losses, budget: float, with_margin: bool) -> str:
     """Empty if there is none. `with_margin` adds one standard error to the overall loss."""
-    overall = [by_metric["AP"] for by_metric in losses.values()]
-    if any(loss.lost + loss.error * with_margin > budget for loss in overall):
+    if any(loss.lost + loss.error * with_margin > budget for loss in _overall(losses)):
         return "over budget"
     for task, by_metric in losses.items():
         for metric, loss in by_metric.items():
             if _collapses(loss, budget):
                 left = loss.before - loss.lost
-                return (
-                    f"{task} AP of {subject_of(metric)} falls from {loss.before:.0f} to {left:.0f}"
-                )
+                what = f"{TASKS[task].title} of {subject_of(metric)}"
+                return f"{what} falls from {loss.before:.0f} to {left:.0f}"
     return ""
 
 

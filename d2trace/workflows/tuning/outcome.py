@@ -7,13 +7,18 @@ from dataclasses import asdict, replace
 from d2trace.errors import tell
 from d2trace.manifest import Manifest
 from d2trace.publish import staged
+from d2trace.workflows.report.content import Report
 from d2trace.workflows.tuning.losses import Losses
-from d2trace.workflows.tuning.report import Row, check_replaceable, write_report
+from d2trace.workflows.tuning.report import Row, add_candidates, add_winner
 from d2trace.workflows.tuning.selection import Selection
 
 
 def publish(
-    selection: Selection, winner: Row, losses: Losses, output: str | os.PathLike[str]
+    selection: Selection,
+    winner: Row,
+    losses: Losses,
+    output: str | os.PathLike[str],
+    report: Report | None,
 ) -> Manifest:
     """`losses` are the winner's on the held-out images."""
     runner, candidate = selection.runner, winner.candidate
@@ -35,12 +40,13 @@ def publish(
     source = {**manifest.source, **runner.info.source, "shortcuts": asdict(candidate.shortcuts)}
     source["live"] = bool(runner.info.source.get("live"))
     manifest = replace(manifest, source=source, tuning=tuning)
-    check_replaceable(runner.folder.parent)  # again, as a search is long
     with staged(output, manifest.checksums) as staging:
         for name in manifest.checksums:
             shutil.copyfile(folder / name, staging / name)
         manifest.write(staging)
-    write_report(runner.folder.parent, tuning, list(selection.rows.values()), winner)
+    if report:
+        add_winner(report, manifest, winner, runner, selection.held_out.truth)
+        add_candidates(report, list(selection.rows.values()), winner, tuning)
     runner.drop_exports()
     if candidate.is_exact:
         tell("no faster candidate passed within the budget, so the exact model is published")

@@ -1,21 +1,31 @@
-"""What a search found, as Markdown tables and as a chart."""
+"""What a search found, for the console and for the report."""
 
-import json
-import os
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import io
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tabulate import tabulate
 
-from d2trace.errors import InputError
+from d2trace.evaluation.coco_ap import Measurement
+from d2trace.evaluation.tasks import TASKS
+from d2trace.evaluation.truth import Truth
+from d2trace.manifest import Manifest
+from d2trace.models.shortcuts import Shortcuts
 from d2trace.origins import without_paths
-from d2trace.publish import sha256
-from d2trace.workflows.tuning.candidates import Candidate
+from d2trace.workflows.report import of_measurement
+from d2trace.workflows.report.content import (
+    EXPORT,
+    ORIGINAL,
+    Picture,
+    Report,
+    Table,
+    counted,
+    figure,
+)
+from d2trace.workflows.tuning.candidates import Candidate, CandidateRunner
 from d2trace.workflows.tuning.losses import Loss, subject_of
 
-_REPORT, _CHART, _RECORD = "report.md", "chart.png", ".d2trace-written.json"
+_HEADERS = ["", "objects", "as trained", "lost", "95% interval"]
 
 
 @dataclass
@@ -33,101 +43,104 @@ class Row:
         if self.loss is None:
             return self.refusal
         verb = "gains" if self.loss.lost < 0 else "loses"
-        change = f"{verb} {abs(self.loss.lost):.2f} +- {self.loss.error:.2f} AP"
+        change = f"{verb} {abs(self.loss.lost):.2f} +- {self.loss.error:.2f} points"
         return change + f", {self.refusal}" * bool(self.refusal)
-
-
-def check_replaceable(folder: Path) -> None:
-    """Raises unless the report in `folder`, if there is one, is just as d2trace wrote it."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise InputError(
-            f"{folder} is where the report goes, and is no folder\n"
-            "  Move it away, or choose another output folder."
-        )
-    try:
-        written = list(json.loads((folder / _RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        written = []
-    for file in (folder / _REPORT, folder / _CHART):
-        if os.path.lexists(file) and not (file.is_file() and sha256(file) in written):
-            raise InputError(
-                f"{file} would be overwritten, and d2trace has no record of writing it as it is\n"
-                "  Move it away, or choose another output folder."
-            )
 
 
 def summary(tuning: dict[str, Any]) -> str:
     """From the manifest's `tuning`."""
-    rows = [
-        [task, _text(subject_of(metric)), loss["before"], loss["lost"]]
-        + [f"{loss['low']:.1f} to {loss['high']:.1f}"]
-        for task, losses in tuning["held_out_loss"].items()
-        for metric, loss in losses.items()
-    ]
-    headers = ["task", "objects", "AP as trained", "AP lost", "95% interval"]
     return (
         f"{tuning['choice']}: {tuning['speed']:.2f}x eager, on {tuning['threads']} threads\n\n"
         + "This is the exact model: no faster candidate passed within the budget.\n\n"
         * tuning.get("exact", False)
-        + f"On {tuning['held_out_images']} images that the search did not use, against "
-        f"{tuning['truth']}:\n\n"
-        + tabulate(rows, headers, "github", floatfmt=".1f", disable_numparse=[1])
+        + f"{_held_out(tuning)}\n\n"
+        + tabulate(_losses(tuning), _HEADERS, "plain", disable_numparse=True)
     )
 
 
-def write_report(folder: Path, tuning: dict[str, Any], rows: list[Row], winner: Row) -> None:
-    def table(exported: bool) -> str:
+def _held_out(tuning: dict[str, Any]) -> str:
+    count, truth = tuning["held_out_images"], tuning["truth"]
+    return f"On {count} images that the search did not use, against {truth}:"
+
+
+def _losses(tuning: dict[str, Any], overall_only: bool = False) -> list[list[str]]:
+    return [
+        [TASKS[task].title, " ".join(subject_of(metric).split())]
+        + [figure(loss["before"]), figure(loss["lost"])]
+        + [f"{figure(loss['low'])} to {figure(loss['high'])}"]
+        for task, losses in tuning["held_out_loss"].items()
+        for metric, loss in losses.items()
+        if not (overall_only and "-" in metric)
+    ]
+
+
+def add_winner(
+    report: Report, manifest: Manifest, winner: Row, runner: CandidateRunner, truth: Truth
+) -> None:
+    tuning = manifest.tuning or {}
+    report.manifests, report.outcome = {report.name: manifest}, _verdict(report.name, tuning)
+    truth = replace(truth, files={id_: truth.files[id_] for id_ in runner.data.held_out})
+    candidates = {EXPORT: winner.candidate, ORIGINAL: Candidate(Shortcuts())}
+    results = {name: runner.run(one, held_out=True).results for name, one in candidates.items()}
+    measured = Measurement(truth, runner.data.read, results, {})
+    report.pictures = of_measurement.pictures(measured)
+    report.accuracy = [_held_out(tuning), Table(_HEADERS, _losses(tuning, True), 2)]
+    report.accuracy += of_measurement.accuracy(measured, manifest.thresholds)
+    report.speed = [
+        f"It ran {tuning['speed']:.1f} times as fast as the original, with "
+        f"{counted(tuning['threads'], 'thread')}, timed in turns on the machine of the search."
+    ]
+
+
+def _verdict(name: str, tuning: dict[str, Any]) -> str:
+    start = f"The export “{name}” runs {tuning['speed']:.1f} times as fast as the original"
+    if tuning["exact"]:
+        return f"{start} and is exact: nothing faster kept the budget of {tuning['max_ap_loss']:g}."
+    losses = {TASKS[task]: by_metric for task, by_metric in tuning["held_out_loss"].items()}
+    lost, title = max((by[task.metric]["lost"], task.title) for task, by in losses.items())
+    return (
+        f"{start} and {'gains' if lost < 0 else 'loses'} {abs(lost):.1f} points of {title} on "
+        f"{tuning['held_out_images']} held-out images; its budget was {tuning['max_ap_loss']:g}."
+    )
+
+
+def add_candidates(report: Report, rows: list[Row], winner: Row, tuning: dict[str, Any]) -> None:
+    def table(title: str, exported: bool) -> Table:
         lines = [
-            [
-                str(row.candidate),
-                *((row.speed, row.loss.lost, row.loss.error) if row.loss else [None] * 3),
-                "chosen" if row is winner else _text(without_paths(row.refusal)),
-            ]
+            [str(row.candidate), "chosen" if row is winner else without_paths(row.refusal)]
+            + [figure(row.speed or None, 2, "×" * bool(row.speed))]
+            + [f"{figure(row.loss.lost, 2)} ± {row.loss.error:.2f}" if row.loss else figure(None)]
             for row in rows
             if bool(row.candidate.format) == exported
         ]
-        headers = ["candidate", "speed", "AP lost", "standard error", ""]
-        return tabulate(lines, headers, "github", floatfmt=".2f")
+        return Table([title, "outcome", "speed", "points lost"], lines, 2)
 
-    searched = f"the {tuning['searched_images']} images of the search"
-    sections = [
-        f"# Tuning\n\n{summary(tuning)}\n\n![Speed against AP](chart.png)",
-        f"## Finalists\n\nTimed in turns. AP is on {searched}.\n\n{table(True)}",
-        f"## Screening\n\nIn eager detectron2, timed one after another.\n\n{table(False)}",
+    report.candidates = [
+        f"Losses are on the {tuning['searched_images']} images of the search, with their standard "
+        "errors. Files were timed in turns; settings one after another, in detectron2.",
+        Picture("Speed against loss", _chart(rows, winner, tuning["max_ap_loss"]), "png"),
+        table("file", True),
+        table("settings", False),
     ]
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-        report, chart, record = (Path(scratch, name) for name in (_REPORT, _CHART, _RECORD))
-        report.write_text("\n\n".join(sections) + "\n", "utf-8")
-        _chart(chart, rows, winner, tuning["max_ap_loss"])
-        # The record goes first and knows the earlier files too, in case this is cut short.
-        known = [report, chart, *filter(Path.exists, (folder / _REPORT, folder / _CHART))]
-        record.write_text(json.dumps(list(map(sha256, known))), "ascii")
-        for file in (record, report, chart):
-            file.replace(folder / file.name)
 
 
-def _text(words: str) -> str:
-    """Keeps a class name or a message from being read as Markdown."""
-    return "".join("\\" * (sign in "\\`*_[]<>|&") + sign for sign in " ".join(words.split()))
-
-
-def _chart(file: Path, rows: list[Row], winner: Row, budget: float) -> None:
+def _chart(rows: list[Row], winner: Row, budget: float) -> bytes:
     from matplotlib.figure import Figure  # detectron2 depends on it
 
-    axes = Figure(figsize=(8, 5), layout="tight").subplots()
+    axes = Figure(figsize=(5.5, 3.6), layout="tight").subplots()
     measured = [(row, row.loss) for row in rows if row.loss and row.speed]
-    for exported, label, colour in ((False, "screened in eager", "0.6"), (True, "exported", "C0")):
+    for exported, label, colour in ((False, "settings", "0.6"), (True, "files", "C0")):
         points = [
-            (row.speed, loss.before - loss.lost, loss.error)
+            (row.speed, loss.lost, loss.error)
             for row, loss in measured
             if bool(row.candidate.format) == exported
         ]
         if points:
             axes.errorbar(*zip(*points), fmt="o", color=colour, label=label)
     (loss,) = (loss for row, loss in measured if row is winner)
-    star = {"color": "C3", "markersize": 18, "zorder": 3, "label": str(winner.candidate)}
-    axes.plot(winner.speed, loss.before - loss.lost, "*", **star)  # type: ignore[arg-type]
-    axes.axhline(loss.before - budget, linestyle="--", color="0.3", label="budget")
-    axes.set(xlabel="speed, against eager as trained", ylabel="AP on the images of the search")
+    axes.plot(winner.speed, loss.lost, "*", color="C3", markersize=16, zorder=3, label="chosen")
+    axes.axhline(budget, linestyle="--", color="0.3", label="budget")
+    axes.set(xlabel="times as fast as the original", ylabel="points lost")
     axes.legend()
-    axes.figure.savefig(file, dpi=100)
+    axes.figure.savefig(file := io.BytesIO(), format="png", dpi=150)
+    return file.getvalue()

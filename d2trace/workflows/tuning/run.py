@@ -25,15 +25,15 @@ from d2trace.runtime.images.reading import read_image
 from d2trace.settings import ExportSettings, ModelOptions
 from d2trace.tracing.state import random_state_kept
 from d2trace.verify.detector.reference import Reference
+from d2trace.workflows.report.file import Destination, reporting
 from d2trace.workflows.tuning.candidates import CandidateRunner
 from d2trace.workflows.tuning.data import read_data, unmeasured
 from d2trace.workflows.tuning.finals import PLAIN, exact_ones, finalists
 from d2trace.workflows.tuning.outcome import publish
-from d2trace.workflows.tuning.report import check_replaceable
 from d2trace.workflows.tuning.search import descend, steps_for
 from d2trace.workflows.tuning.selection import Selection
 
-REPORT_FOLDER = "tuning"
+_WORK_FOLDER = "tuning"
 # Of the time limit. The rest is for what cannot be left out: the race and the winner's checks.
 _SCREENING_ENDS, _EXPORTS_END = 0.4, 0.7
 
@@ -52,6 +52,7 @@ def tune(
     category_ids: Sequence[int] | None = None,
     pixel_range: PixelRange | None = None,
     threads: int | None = None,
+    report: Destination = None,
     progress: Callable[[str], None] | None = None,
     config: Any = None,
     **model_options: Any,
@@ -62,6 +63,7 @@ def tune(
     minutes. The budget also holds on images that the search did not use, and no class or object
     size may collapse; if nothing else fits, the exact model is published. The manifest's `tuning`
     says what was chosen. Without `annotations`, the model's confident detections count as true.
+    Label maps have the budget in points of mIoU and PQ. `report` names an HTML file.
     """
     started, say = time.monotonic(), progress or (lambda _message: None)
     threads = (os.cpu_count() or 1) if threads is None else threads
@@ -82,12 +84,16 @@ def tune(
         )
     with staged(output, [name for one in ("onnx", *formats) for name in get_format(one).files]):
         pass  # a folder that cannot take the winner is refused before the search
-    check_replaceable(home := Path(output).expanduser() / REPORT_FOLDER)
+    if os.path.lexists(home := Path(output).expanduser() / _WORK_FOLDER) and not home.is_dir():
+        raise InputError(
+            f"{home} is where the search keeps its work, and is no folder\n"
+            "  Move it away, or choose another output folder."
+        )
     given_range = checked_range(pixel_range)
-    say("building the model")
     before = torch.get_num_threads()
     try:
-        with random_state_kept():
+        with reporting(report, output) as page, random_state_kept():
+            say("building the model")
             torch.set_num_threads(threads)
             model, info = resolve(model, config, ModelOptions(**model_options))
             rule, kinds = info.rule, _kinds(model, info)
@@ -102,7 +108,7 @@ def tune(
             steps = steps_for(model, rule)
             if at_risk := unmeasured(selection.outputs, data.truth.tasks):
                 tell(
-                    f"there is no AP for the model's {' and '.join(at_risk)} here, so its size, "
+                    f"nothing measures the model's {' and '.join(at_risk)} here, so its size, "
                     "levels and precision stay as they are"
                 )
                 steps = {**steps, "size": [], "dropped_levels": []}
@@ -116,7 +122,7 @@ def tune(
             )
             if any(late) or not in_time:
                 tell("the time limit cut the search short; repeat it to go on")
-            return publish(selection, *selection.winner(exact_ones(list(formats))), output)
+            return publish(selection, *selection.winner(exact_ones(list(formats))), output, page)
     finally:
         torch.set_num_threads(before)
 
@@ -127,10 +133,13 @@ def _kinds(model: Any, info: ModelInfo) -> set[str]:
         found = Reference(working_copy(model, None, False), info)(
             info.rule.at_depth(drawn_scene(96, 400, 0, info.rule.channels))
         )
-    if found is None or "scores" not in found.outputs or found.boxes.shape[1] != 4:
+    kinds = {"semantic", "panoptic"} & {*found.outputs} if found is not None else set()
+    if found is not None and "scores" in found.outputs and found.boxes.shape[1] == 4:
+        present = {"box": True, "mask": found.has_masks, "keypoints": found.keypoints is not None}
+        kinds |= {kind for kind in present if present[kind]}
+    if not kinds:
         raise InputError(
-            "tuning goes by COCO AP, which needs a model that finds upright boxes in an image\n"
+            "tuning needs a model that finds upright boxes or a label map in an image alone\n"
             "  Export with other sizes yourself, and compare the artifacts with `d2trace bench`."
         )
-    present = {"box": True, "mask": found.has_masks, "keypoints": found.keypoints is not None}
-    return {kind for kind in present if present[kind]}
+    return kinds

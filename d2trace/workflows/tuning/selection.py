@@ -34,7 +34,11 @@ class Selection:
         if not labelled:
             data = with_own_truth(data, searched.results + held_out.results, runner.info.labels)
             self.truth = f"the model's own detections with a score of {CONFIDENT} or more"
-            tell(f"without annotations, AP is against {self.truth}")
+            if data.truth.regions:
+                self.truth = "the model's own label maps" + " and detections" * (
+                    "bbox" in data.truth.tasks
+                )
+            tell(f"without annotations, accuracy is against {self.truth}")
         self.searched = Yardstick(data.truth, data.searched, searched.results)
         self.held_out = Yardstick(data.truth, data.held_out, held_out.results)
         if not (self.searched.has_objects and self.held_out.has_objects):
@@ -45,7 +49,7 @@ class Selection:
         as_trained = self.searched.worst(searched.results)
         if as_trained.before <= budget:
             raise InputError(
-                f"the model as trained has {as_trained.before:.1f} AP on these images, so it has "
+                f"the model as trained scores {as_trained.before:.1f} on these images, so it has "
                 "nothing to lose\n"
                 "  Check that the weights, the classes and the annotations belong together."
             )

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import d2trace
 from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.errors import InputError
+from d2trace.manifest import Labels
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.models.config import arithmetic
-from d2trace.manifest import Labels
 from d2trace.models.config.labels import HeadSizes, labels_of_data_set, with_class_names
 from d2trace.models.info import InputRule
 from tests.configs import describe, load_config
