@@ -59,9 +59,21 @@ def run(
     subject: Subject, folder: Path, verify: bool, say: Say, page: Report | None = None
 ) -> Manifest:
     """Fills `folder`, which `publish.staged` has given. On an error it must not be published."""
-    settings, report = subject.settings, None
     tell(*subject.info.notes, *subject.info.reference_notes)
-    manifest = _write(subject, subject.model, settings, folder, say)
+    manifest = _write(subject, subject.model, subject.settings, folder, say)
+    return finish(subject, manifest, folder, verify, say, page)
+
+
+def finish(
+    subject: Subject,
+    manifest: Manifest,
+    folder: Path,
+    verify: bool,
+    say: Say,
+    page: Report | None = None,
+) -> Manifest:
+    """All that follows once the files of `manifest` are in `folder`."""
+    settings, report = subject.settings, None
     notes = unchecked(manifest.branches)
     if verify:
         routes = routes_to(folder, manifest)

@@ -81,7 +81,9 @@ def add_winner(
     report.manifests, report.outcome = {report.name: manifest}, _verdict(report.name, tuning)
     truth = replace(truth, files={id_: truth.files[id_] for id_ in runner.data.held_out})
     candidates = {EXPORT: winner.candidate, ORIGINAL: Candidate(Shortcuts())}
-    results = {name: runner.run(one, held_out=True).results for name, one in candidates.items()}
+    results = {
+        name: runner.run(one, runner.data.held_out).results for name, one in candidates.items()
+    }
     measured = Measurement(truth, runner.data.read, results, {})
     report.pictures = of_measurement.pictures(measured)
     report.accuracy = [_held_out(tuning), Table(_HEADERS, _losses(tuning, True), 2)]
@@ -116,8 +118,9 @@ def add_candidates(report: Report, rows: list[Row], winner: Row, tuning: dict[st
         return Table([title, "outcome", "speed", "points lost"], lines, 2)
 
     report.candidates = [
-        f"Losses are on the {tuning['searched_images']} images of the search, with their standard "
-        "errors. Files were timed in turns; settings one after another, in detectron2.",
+        f"Losses are on the {tuning['searched_images']} images of the search, or on a third of "
+        "them where that settled it, with their standard errors. Files were timed in turns, and "
+        "settings one after another, in detectron2. A file too slow to win may have no loss.",
         Picture("Speed against loss", _chart(rows, winner, tuning["max_ap_loss"]), "png"),
         table("file", True),
         table("settings", False),
