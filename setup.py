@@ -39,7 +39,7 @@ setup(
     install_requires=[
         "contourpy>=1.0.7",
         "imagecodecs>=2023.7.10",  # tifffile's decoders, and 16-bit colour
-        "jinja2>=3.1",
+        "jinja2>=3.1.6",
         "numpy>=1.24",
         "pillow>=9.2",
         "pycocotools>=2.0.7",

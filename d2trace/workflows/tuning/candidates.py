@@ -97,7 +97,11 @@ class CandidateRunner:
             data.held_out,
         ]
         facts += [[sha256(Path(file)) for file in files], _settings_of(model), pixel_range]
-        facts += [info.labels, data.truth.tasks, data.truth.regions and data.truth.regions.categories]
+        facts += [
+            info.labels,
+            data.truth.tasks,
+            data.truth.regions and data.truth.regions.categories,
+        ]
         facts += [state_digest(model), _code_of(model), __version__]
         self.folder = home / (_PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()[:12])
         # A bad image is found now, and a resumed run too learns the sizes that masks need.
