@@ -48,7 +48,18 @@ def test_the_installed_command_traces_the_demo(repository, tmp_path, route):
     away = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     code = "from d2trace.models import zoo; print(zoo.PRESETS)"
     assert run(sys.executable, "-c", code, **away).strip() == str(site / "d2trace" / "configs")
-    run(site / "bin" / "d2trace", "trace", "--config", "demo", "--output", "out", **away)
+    run(
+        site / "bin" / "d2trace",
+        "trace",
+        "--config",
+        "demo",
+        "--output",
+        "out",
+        "--report",
+        "r.html",
+        **away,
+    )
+    assert "finds what the original" in (tmp_path / "r.html").read_text()
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
     assert manifest["labels"]["class_names"] == ["circle", "square", "triangle"]
     assert manifest["verification"]

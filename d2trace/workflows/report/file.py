@@ -12,6 +12,7 @@ from d2trace import __version__
 from d2trace.errors import InputError, TraceError, VerificationError, naming_full_disk, tell
 from d2trace.origins import without_paths
 from d2trace.publish import check_replaceable, note_written, whole_file
+from d2trace.runtime.bulk.authorship import is_empty
 from d2trace.workflows.report import words
 from d2trace.workflows.report.content import Block, Report
 from d2trace.workflows.report.pictures import worth_showing
@@ -55,12 +56,17 @@ def _check_place(file: Path, artifacts: list[Path]) -> None:
     place = next(filter(os.path.lexists, file.parents))
     if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
         raise InputError(f"cannot write the report in {place}\n  Give --report another place.")
-    check_replaceable(file)
+    _check_ours(file)
+
+
+def _check_ours(file: Path) -> None:
+    if not is_empty(file):
+        check_replaceable(file)
 
 
 def _write(report: Report, file: Path) -> None:
     page = render(report)
-    check_replaceable(file)  # again, as a run is long
+    _check_ours(file)  # again, as a run is long
     with naming_full_disk(file), whole_file(file) as draft:
         draft.write_text(page, "utf-8", "replace")  # a file's name need not be UTF-8
         note_written(draft)

@@ -92,6 +92,19 @@ def test_a_failure_is_reported_with_the_difference_marked(tmp_path, monkeypatch,
     assert "passed" not in page.text
 
 
+def test_a_model_that_cannot_be_traced_and_an_unchecked_file_say_so(tmp_path):
+    class Listing(Toy):
+        def describe(self, found, one):
+            return [found]
+
+    (file := tmp_path / "r.html").touch()  # as mktemp leaves it
+    with pytest.raises(d2trace.TraceError):
+        d2trace.export(toy(Listing), tmp_path / "out", report=file, verify=False)
+    assert Page(file).verdict.startswith("Nothing was exported: the model returns a list")
+    d2trace.export(toy(), tmp_path / "out", report=file, verify=False)
+    assert "has not been compared with the original" in Page(file).verdict
+
+
 def test_eval_shows_each_class_and_the_images_with_most_errors(tmp_path):
     command = [sys.executable, ROOT / "datasets/shapes.py", tmp_path, "--count", "8"]
     subprocess.run(command, check=True)
