@@ -13,6 +13,7 @@ from tests.parity import as_predictor
 from tests.toy import toy
 
 slow = pytest.mark.slow
+OTHER_FAMILIES = ("retinanet", "cascade", "fcos", "c4", "rotated", "lvis")
 
 
 def rows_before_nms(model, image):
@@ -49,8 +50,7 @@ def assert_are_eagers(found, model, image):
 
 @pytest.mark.parametrize(
     "family",
-    ["retinanet", "faster_rcnn"]
-    + [pytest.param(one, marks=slow) for one in ("cascade", "fcos", "c4", "rotated", "lvis")],
+    ["faster_rcnn", *(pytest.param(one, marks=slow) for one in OTHER_FAMILIES)],
 )
 def test_class_scores_are_eagers_rows_before_nms(family):
     model, image = build(family), drawn_scene(120, 150, 0, 3)
