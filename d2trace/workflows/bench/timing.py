@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from d2trace.workflows.bench.runners import SETTLE_SECONDS
 from d2trace.workflows.processes import end_with_parent
 
 # Picklable. Given a thread count it loads a model, and returns a function that goes from a decoded
 # image to final boxes and masks, and gives the number of detections.
 Contender = Callable[[int], Callable[[np.ndarray], int]]
-_SETTLE_SECONDS = 0.1  # the last contender's threads spin for a moment before they sleep
 
 
 @dataclass
@@ -85,12 +85,12 @@ def race(
             best = {name: min(one.seconds) for name, one in results.items() if one.seconds[1:]}
             out = [name for name in best if best[name] > too_slow * min(best.values())]
             for name in [name for name in pipes if name not in out]:
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 if not isinstance(answer := ask(name), str):
                     seconds, results[name].detections, results[name].peak_bytes = answer
                     results[name].seconds.append(seconds)
             for name, detect in [one for one in (here or {}).items() if one[0] not in out]:
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 started = time.perf_counter()
                 detect(image)
                 results.setdefault(name, Result()).seconds.append(time.perf_counter() - started)
