@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from d2trace.capture.captured import Captured
 from d2trace.capture.graph.exporting import export_graph
+from d2trace.capture.graph.outline import drop_trials
 from d2trace.capture.module.boundaries import calls_noted
 from d2trace.capture.own_code.branches.convert import converted, modules_near
 from d2trace.capture.own_code.branches.plan import Plan
@@ -23,6 +24,7 @@ from d2trace.capture.own_code.ownership import is_own
 from d2trace.capture.own_code.torch_calls import running_user_code
 from d2trace.capture.own_code.user_patches import hidden_by_patches
 from d2trace.capture.own_code.uses import text_matters
+from d2trace.capture.own_code.weights import settle_weights
 from d2trace.capture.rewrites.registry import registered_stand_ins, rewrites_applied
 from d2trace.errors import D2TraceError, TraceError
 from d2trace.settings import ExportSettings
@@ -57,6 +59,7 @@ def trace_graph(
         return None
 
     tracer.state.check(traced.graph, again)
+    settle_weights(traced.graph)
     isolate_writes(traced.graph)
     return traced
 
@@ -118,6 +121,8 @@ class _Tracer:
             findings.on_call = partial(self._convert_when_called, stack)
             findings.on_error = self.on_error
             graph = self.export()
+        if not findings.obstacles:
+            drop_trials(graph)
         for place in findings.noise.left_in(graph):
             findings.add("random", place=place)
         findings.refuse_lost_branches()

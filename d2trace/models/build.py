@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
 from d2trace.models import zoo
-from d2trace.models.config.imports import describe_failure, listed, make_findable, next_step
+from d2trace.models.config.imports import describe_failure, next_step, prepare_imports
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.settings import ModelOptions
 
@@ -152,8 +152,7 @@ def blank_model(config: Any) -> "nn.Module":
 
 
 def _load(config: Any, options: ModelOptions) -> "LoadedConfig":
-    for name in listed(options.imports):
-        make_findable(name)  # the project may bring its own detectron2
+    prepare_imports(options.imports, options.without)
     zoo.require_detectron2()
     from d2trace.models.config.loading import load_config
 

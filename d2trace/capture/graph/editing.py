@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from d2trace.capture.graph.markers import JOIN, SIDE
+from d2trace.capture.graph.markers import MARKERS
 from d2trace.capture.graph.program import (
     fake_mode_of,
     returns_view,
@@ -102,7 +102,7 @@ def leave_region(
     for node in region:
         if outside := _outside_users(node, region):
             place = node.next
-            while place not in outside and not is_call(place, SIDE, JOIN):
+            while place not in outside and not is_call(place, *MARKERS):
                 place = place.next
             with module.graph.inserting_before(place):
                 converted = convert(node)

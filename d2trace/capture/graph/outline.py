@@ -1,11 +1,12 @@
-"""Moves the marked sides of each branch into graphs of their own, behind `torch.cond`."""
+"""Moves what is marked into graphs of its own, behind `torch.cond` or `torch.while_loop`."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from d2trace.capture.graph.markers import JOIN, SIDE, branches_of
+from d2trace.capture.graph.markers import DISCARD, JOIN, MARKERS, REPEAT, SIDE, branches_of
 from d2trace.capture.graph.program import (
     fake_mode_of,
     owner_of,
@@ -17,53 +18,115 @@ from d2trace.errors import TraceError
 
 
 class Span:
-    """The nodes of the branch that ends in `join`."""
+    """The nodes of the branch or loop that ends in `end`. A loop has only the side True."""
 
-    def __init__(self, join: fx.Node) -> None:
-        self.markers = [join]
-        while (previous := self.markers[0].args[0]).target is SIDE:
-            self.markers.insert(0, previous)
-        self.test = previous
-        self.results = {True: list(self.markers[-2].args[1]), False: list(join.args[1])}
+    def __init__(self, end: fx.Node) -> None:
+        self.markers, self.is_loop = [end], end.target is not JOIN
+        if self.is_loop:
+            self.markers.insert(0, end.args[0].args[0])
+            self.results = {True: list(end.args[1]) if end.args[1:] else [], False: []}
+        else:
+            while (previous := self.markers[0].args[0]).target is SIDE:
+                self.markers.insert(0, previous)
+            self.test = previous
+            self.results = {True: list(self.markers[-2].args[1]), False: list(end.args[1])}
         self.side_of: dict[fx.Node, bool] = {}
         node = self.markers[0]
-        while node is not join:
+        while node is not end:
             if node in self.markers:
-                outcome = node.args[3]
+                outcome = self.is_loop or node.args[3]
             else:
                 self.side_of[node] = outcome
             node = node.next
 
 
-def joins(graph: fx.Graph) -> list[fx.Node]:
-    """Inner branches come before those around them."""
-    return [node for node in graph.nodes if node.target is JOIN]
+def ends(graph: fx.Graph) -> list[fx.Node]:
+    """Of branches and loops. Inner ones come before those around them."""
+    return [node for node in graph.nodes if node.target in (JOIN, REPEAT)]
 
 
 def outline(module: fx.GraphModule) -> None:
     graph = module.graph
-    for join in joins(graph):
-        span = Span(join)
+    for end in ends(graph):
+        span = Span(end)
         _leave_out_shared(module, span)
         if span.results[True]:
-            sides = [_Side(module, span, outcome) for outcome in (True, False)]
-            operands = list({**sides[0].operands, **sides[1].operands})
-            with graph.inserting_before(join):
-                functions = []
-                for side, label in zip(sides, ("then", "otherwise")):
-                    module.add_module(name := f"{label}_{join.args[2]}", side.finish(operands))
-                    functions.append(graph.get_attr(name))
-                arguments = span.test, *functions, tuple(operands)
-                choice = graph.call_function(torch.ops.higher_order.cond, arguments)
-            choice.meta = {**join.meta, "val": tuple(join.meta["val"])}
-            join.replace_all_uses_with(choice)
-        for node in [*span.markers[::-1], *list(span.side_of)[::-1]]:
+            with graph.inserting_before(end):
+                call = _loop(module, span) if span.is_loop else _choice(module, span)
+            call.meta = {**end.meta, "val": tuple(end.meta["val"])}
+            end.replace_all_uses_with(call)
+        for node in sorted([*span.markers, *span.side_of], reverse=True):
             if _is_function(module, node):
                 graph.erase_node(node)
                 if not graph.find_nodes(op="get_attr", target=node.target):
                     delattr(module, node.target)
             else:
                 graph.erase_node(node)
+
+
+def drop_trials(module: fx.GraphModule) -> None:
+    """Removes the rounds that were traced only to learn what a loop changes."""
+    for end in (discards := module.graph.find_nodes(op="call_function", target=DISCARD)):
+        span = Span(end)
+        for node in [end, *list(span.side_of)[::-1], span.markers[0]]:
+            if writes_in_place(node):  # the tracer names a tensor after the last such operator
+                node.replace_all_uses_with(node.args[0])
+            if not node.users:  # weights and sizes may have found later readers
+                module.graph.erase_node(node)
+            elif node.target in MARKERS:
+                raise _used_outside(module, span)
+    if discards:
+        module.recompile()
+
+
+def _choice(module: fx.GraphModule, span: Span) -> fx.Node:
+    sides = {"then": _Side(module, span, True), "otherwise": _Side(module, span, False)}
+    operands = list({**sides["then"].operands, **sides["otherwise"].operands})
+    functions = [_held(module, span, label, side.finish(operands)) for label, side in sides.items()]
+    arguments = span.test, *functions, tuple(operands)
+    return module.graph.call_function(torch.ops.higher_order.cond, arguments)
+
+
+def _loop(module: fx.GraphModule, span: Span) -> fx.Node:
+    graph, enter = module.graph, span.markers[0]
+    if not enter.users.keys() <= span.side_of.keys():
+        raise _used_outside(module, span)
+    parts, state = {part.args[1]: part for part in enter.users}, []
+    for place, value in enumerate(enter.meta["val"]):
+        state.append(parts.get(place) or graph.call_function(operator.getitem, (enter, place)))
+        state[-1].meta["val"] = value
+        span.side_of.pop(state[-1], None)
+    body = _Side(module, span, True)
+    constants = [node for node in body.operands if node not in state]
+    span.side_of.update(dict.fromkeys(state, True))  # to be erased with the rest
+
+    test = fx.Graph()
+    given = [test.placeholder(node.name) for node in (*state, *constants)]
+    going = test.call_function(torch.ops.aten.clone.default, (given[0],))
+    for copy, node in zip((going, *given), (state[0], *state, *constants)):
+        copy.meta = portable_meta(copy, {"val": node.meta["val"]})
+    test.output(going).meta["val"] = going.meta["val"]
+    functions = (
+        _held(module, span, "goes_on", fx.GraphModule(nn.Module(), test, "Test")),
+        _held(module, span, "round", body.finish([*state, *constants])),
+    )
+    arguments = *functions, tuple(enter.args[0]), tuple(constants)
+    return graph.call_function(torch.ops.higher_order.while_loop, arguments)
+
+
+def _held(module: fx.GraphModule, span: Span, label: str, function: nn.Module) -> fx.Node:
+    module.add_module(name := f"{label}_{span.markers[-1].args[2]}", function)
+    return module.graph.get_attr(name)
+
+
+def _used_outside(module: fx.GraphModule, span: Span) -> TraceError:
+    number = span.markers[0].args[1 if span.is_loop else 2]
+    part = "one round of this loop" if span.is_loop else "one side of this branch"
+    return TraceError(
+        f"cannot trace the model: a tensor from {part} is used outside it\n"
+        f"{branches_of(fake_mode_of(module).shape_env)[number].where}\n"
+        "  Hand it on in a local variable, not in a cache or a global."
+    )
 
 
 def _is_function(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -84,11 +147,7 @@ def _leave_out_shared(module: fx.GraphModule, span: Span) -> None:
         if node.op == "get_attr":
             shared = shared or not _is_function(module, node)
         elif shared and isinstance(node.meta.get("val"), Tensor) and not _is_free(node):
-            raise TraceError(
-                "cannot trace the model: a tensor from one side of this branch is used outside it\n"
-                f"{branches_of(fake_mode_of(module).shape_env)[span.markers[-1].args[2]].where}\n"
-                "  Hand it on in a local variable, not in a cache or a global."
-            )
+            raise _used_outside(module, span)
         if shared:
             del span.side_of[node]
 
@@ -104,7 +163,7 @@ class _Side:
         results, owners = list[fx.Node](), set[fx.Node]()
         for node in span.results[outcome]:
             result = self._copy(node)
-            # torch.cond's results may share memory neither with its operands nor with each other.
+            # The results may share memory neither with the operands nor with each other.
             owner = owner_of(node)
             if owner not in self.inside or owner in owners:
                 result = self.graph.call_function(torch.ops.aten.clone.default, (result,))

@@ -50,6 +50,8 @@ def to_graph_module(program: ExportedProgram) -> fx.GraphModule:
             with graph.inserting_before(start):
                 constant = graph.create_node("get_attr", name)
             constant.meta = node.meta
+            if spec.kind == InputKind.PARAMETER:
+                constant.meta["weight"] = spec.target.removeprefix("model.")
             node.replace_all_uses_with(constant)
         graph.erase_node(node)
     output = graph.output_node()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2trace.capture.graph.markers import join_rule, side_rule
+from d2trace.capture.graph.markers import enter_rule, join_rule, side_rule
 from d2trace.capture.graph.shapes import convolved_shape, upper_bound
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import (
@@ -125,6 +125,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "d2trace::nms": _nms,
     "d2trace::side": side_rule,
     "d2trace::join": join_rule,
+    "d2trace::enter": enter_rule,
+    "d2trace::repeat": join_rule,
+    "d2trace::discard": lambda entered: entered.new_empty(()),
     "torchvision::deform_conv2d": _deform_conv,
 }
 # A compiler reads results by the strides that these give. For sizes with no example value, torch's

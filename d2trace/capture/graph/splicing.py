@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from d2trace.capture.graph.markers import JOIN, SIDE, branches_of
+from d2trace.capture.graph.markers import ENTER, JOIN, REPEAT, SIDE, branches_of
 from d2trace.capture.graph.program import fake_mode_of
 from d2trace.tracing.torch_private import enable_python_dispatcher, make_fx
 
@@ -16,7 +16,9 @@ def each_call(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in list(module.graph.nodes):
         if node.target is SIDE:
             branches_of(sizes)[node.args[2]].enter(sizes, node.args[3])
-        elif node.target is JOIN:
+        elif node.target is ENTER:
+            branches_of(sizes)[node.args[1]].enter(sizes, True)
+        elif node.target in (JOIN, REPEAT):
             branches_of(sizes)[node.args[2]].leave()
         elif node.op == "call_function" and not node._erased:
             with module.graph.inserting_before(node):

@@ -64,6 +64,10 @@ class Switches:
         self.reached.add(test)
         return self.truths[test]
 
+    def items(self, test: Test, own: Any) -> Any:
+        """A loop goes through its items twice, or not at all."""
+        return own if test not in self.truths else [*own] * 2 * self.truths[test]
+
     @contextmanager
     def installed(self, tests: Collection[Test], numbers: Collection[Number]) -> Iterator[None]:
         def codes_for(source: str, file: str, module_name: str) -> Codes:
@@ -89,12 +93,20 @@ class _Wirer(ast.NodeTransformer):
             node.test = self._wired(node.test)
         elif isinstance(node, ast.BoolOp):
             node.values[:-1] = map(self._wired, node.values[:-1])
+        elif isinstance(node, ast.For):
+            node.iter = self._wired(node.iter, "items")
+        elif isinstance(node, ast.comprehension):
+            node.iter, node.ifs = self._wired(node.iter, "items"), [*map(self._wired, node.ifs)]
+        elif isinstance(node, ast.Call):
+            node.args = [*map(self._wired, node.args)]
+        elif isinstance(node, ast.keyword):
+            node.value = self._wired(node.value)
         return node
 
-    def _wired(self, node: ast.expr) -> ast.expr:
+    def _wired(self, node: ast.expr, switch: str = "value") -> ast.expr:
         if (test := (self.file, *span_of(node))) not in self.tests:
             return node
-        call: Any = ast.parse(f"{self.switches}.value({test!r})", mode="eval").body
+        call: Any = ast.parse(f"{self.switches}.{switch}({test!r})", mode="eval").body
         for part in ast.walk(call):
             ast.copy_location(part, node)
         call.args.append(node)

@@ -23,7 +23,16 @@ _KINDS = {
     ),
     "count": (
         f"Python needs a count here (for a loop, a list or an index) {_VARIES}",
-        "Work on all rows at once, or loop a fixed number of times and mask the rest.",
+        "Work on all rows at once, or go through them with `for`, `range`, `enumerate` or `zip`.",
+    ),
+    "loop": (
+        f"this loop has a length {_VARIES}, and cannot be kept: {{}}",
+        "Start each variable with a value of the kind that it keeps, and collect results in a "
+        "list that starts as `[]`.",
+    ),
+    "container": (
+        f"no graph has {{}}, for a list or dict with a length or a key {_VARIES}",
+        "Make a tensor of it with torch.stack, torch.cat or torch.tensor, and go on with that.",
     ),
     "number": (
         f"Python needs a number here {_VARIES}",
@@ -53,6 +62,10 @@ _KINDS = {
     "text": (
         f"it makes text of a value {_VARIES}, and goes on to use that text",
         "Compare the numbers themselves, as in `if (width, height) == (640, 480)`.",
+    ),
+    "data": (
+        "it sets the `data` of a tensor that is no weight, or to one of another shape or type",
+        "Keep the new tensor in a variable of its own, and go on with that.",
     ),
     "rank": (
         "`squeeze` drops one more axis where there is exactly one row",

@@ -12,7 +12,7 @@ from d2trace.capture.own_code.branches.plan import Plan, Visit
 from d2trace.capture.own_code.noise import Noise
 from d2trace.tracing.source import Place, model_places, own_place
 
-_CONVERTIBLE = ("truth", "number", "count")
+_CONVERTIBLE = ("truth", "number", "count", "container")
 
 
 class TraceAgain(BaseException):
@@ -51,6 +51,11 @@ class Findings:
     written_on_a_side: set[tuple[int, Any]] = field(default_factory=set)  # holder's id, and key
     texts: list[list[Place]] = field(default_factory=list)  # where symbols became text: the stack
     roundings: list[tuple[Any, str]] = field(default_factory=list)  # of fractions: result, place
+    loops: list[Any] = field(default_factory=list)  # whose bodies are being traced
+    rounds: Any = None  # of the `for` whose loop is about to be traced
+    spent: list[Any] = field(default_factory=list)  # the iterators that loops have used up
+    born: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # a list or dict, and its place
+    copied: list[tuple[Any, Place | None]] = field(default_factory=list)  # `Heap.saved` of items
     aliases: Any = None  # `Aliases`, while the model runs
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:
@@ -64,7 +69,7 @@ class Findings:
         if self.plan.widen(visit):
             return
         if visit.empty_side is None or visit.site.key in self.plan.dropped:
-            self.add("branch", reason, visit.place)
+            self.add(visit.site.obstacle, reason, visit.place)
         else:
             self.plan.give_up([visit.site.key])
 

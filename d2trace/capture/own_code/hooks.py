@@ -17,6 +17,8 @@ from torch import Tensor
 from d2trace.capture.own_code import numbers
 from d2trace.capture.own_code.branches.unread import notice_reads
 from d2trace.capture.own_code.findings import Findings, TraceAgain, findings_now
+from d2trace.capture.own_code.loops import calls
+from d2trace.capture.own_code.loops.containers import OpenDict, OpenList
 from d2trace.capture.own_code.symbols import SYMBOLS, as_int, holds_symbols
 from d2trace.tracing.stand_ins import switched
 
@@ -43,7 +45,27 @@ def callee(function: Any) -> Any:
         return functools.partial(compare, kind="Is" if function is operator.is_ else "IsNot")
     if function is builtins.hasattr or function is builtins.getattr or _is_has(function):
         return functools.partial(_asking_for_field, findings, function)
-    return numbers.stand_in_for(function) or switched(function)
+    return calls.around(function, numbers.stand_in_for(function) or switched(function))
+
+
+def born(container: Any, place: Any) -> Any:
+    """A new list or dict. It is one that a loop can fill, if an earlier trace has seen that."""
+    if (findings := findings_now()) is None or type(container) not in (list, dict):
+        return container
+    if place in findings.plan.growing:
+        return (OpenList if type(container) is list else OpenDict)(container)
+    findings.born[id(container)] = container, place
+    return container
+
+
+def index(key: Any) -> Any:
+    """What to index with in place of `key`."""
+    return calls.index_for(key) if isinstance(key, OpenList) else key
+
+
+def table(container: Any) -> Any:
+    """What to index in place of `container`."""
+    return calls.table_for(container) if findings_now() else container
 
 
 def _is_has(function: Any) -> bool:
@@ -63,7 +85,7 @@ def compare(one: Any, other: Any, kind: str) -> Any:
         if kind in ("Is", "IsNot"):
             result = _is(findings, one, other)
         else:
-            result = (numbers.equal if "Eq" in kind else numbers.among)(one, other)
+            result = (numbers.equal if "Eq" in kind else calls.among)(one, other)
         if result is not NotImplemented:
             return as_bool(negate(result) if "Not" in kind else result)
     return _COMPARISONS[kind](one, other)

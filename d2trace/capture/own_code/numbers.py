@@ -21,6 +21,7 @@ from d2trace.tracing.patcher import unpatched
 from d2trace.tracing.torch_private import FakeTensor
 from d2trace.tracing.torch_private.shape_env import is_known
 
+_BUILTINS = dict(vars(builtins))
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ROUNDINGS = {
     math.ceil: math.ceil,
@@ -38,7 +39,7 @@ _OF_VALUES = {
     for library in (math, np)
     for name in ("isnan", "isinf", "isfinite")
 }
-_CONSTRUCTORS = {
+CONSTRUCTORS = {
     torch.Tensor: torch.float32,
     torch.FloatTensor: torch.float32,
     torch.LongTensor: torch.int64,
@@ -49,7 +50,7 @@ _ABOUT_TYPES = (isinstance, hasattr, callable, np.isscalar, np.ndim)
 _OF_NUMBERS = (int, float, math.sqrt, math.ceil, math.floor, np.sqrt, *_ROUNDINGS, *_ON_TENSORS)
 _OF_NUMBERS += tuple(_OF_VALUES)
 _OF_TRUTHS = (any, all, bool, operator.truth)
-_KNOWN = {id(one) for one in (type, id, *_ABOUT_TYPES, *_OF_NUMBERS, *_OF_TRUTHS, *_CONSTRUCTORS)}
+_KNOWN = {id(one) for one in (type, id, *_ABOUT_TYPES, *_OF_NUMBERS, *_OF_TRUTHS, *CONSTRUCTORS)}
 
 
 def _length(value: Any) -> Any:
@@ -175,11 +176,15 @@ def _refuse(what: str) -> None:
         findings.add("symbol", what)
 
 
+def is_builtin(function: Any, name: str) -> bool:
+    # The second is as torch has it during a trace.
+    return unpatched(function) is _BUILTINS[name] or function is getattr(builtins, name)
+
+
 def stand_in_for(function: Any) -> Callable[..., Any] | None:
     """For a function that cannot be patched, and would not take a symbol for a number."""
     for plain, stand_in in BUILTINS.items():
-        # The second is as torch has it during a trace.
-        if unpatched(function) is plain or function is getattr(builtins, plain.__name__):
+        if is_builtin(function, plain.__name__):
             return stand_in
     return functools.partial(_call, function) if id(function) in _KNOWN else None
 
@@ -199,8 +204,8 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _refuse("`id` of")
     if function in _OF_TRUTHS:
         return as_bool(_any_is(function is any, value) if function in (any, all) else truth(value))
-    if type(value) in (list, tuple) and function in _CONSTRUCTORS:
-        return torch.tensor(value, dtype=_CONSTRUCTORS[function])
+    if type(value) in (list, tuple) and function in CONSTRUCTORS:
+        return torch.tensor(value, dtype=CONSTRUCTORS[function])
     takes_number = function in (int, float, math.sqrt, math.ceil, math.floor, math.isnan)
     if takes_number and isinstance(value, Tensor):
         value = (value.long() if value.dtype == torch.bool else value).item()

@@ -39,7 +39,7 @@ def check_forgetful(
     Seed 1 is for an input of another size than seed 0, and seed 2 for another of the same size.
     """
     spaces = dict(_namespaces(model, functions))
-    start = _snapshot(spaces)
+    start, weights = _snapshot(spaces), [(one, one.data) for one in model.parameters()]
 
     def add_globals(frame: FrameType) -> None:
         if (label := frame.f_globals["__name__"]) not in spaces:
@@ -47,6 +47,8 @@ def check_forgetful(
             start.update(_snapshot({label: spaces[label]}))
 
     def run(seed: int) -> tuple[Any, State]:
+        for weight, first in weights:  # `settle_weights` judges a change to one, rounding aside
+            weight.data = first.clone()
         with random_state_kept(), torch.no_grad():
             return _value(call(seed), into_all=True), _snapshot(spaces)
 
@@ -128,7 +130,7 @@ def _value(value: Any, depth: int = 0, into_all: bool = False) -> Any:
         return _value(item, depth + 1, into_all)
 
     if isinstance(value, nn.Parameter):
-        return value._version
+        return nn.Parameter
     if isinstance(value, torch.Tensor):
         with suppress(TypeError, RuntimeError):  # a type that NumPy lacks
             value = value.detach().cpu().numpy()

@@ -16,6 +16,8 @@ from d2trace.capture.own_code.branches.aliases import Aliases
 from d2trace.capture.own_code.branches.views import note_views
 from d2trace.capture.own_code.findings import Findings, collecting
 from d2trace.capture.own_code.free_sizes import FORMS
+from d2trace.capture.own_code.loops import calls as on_rows
+from d2trace.capture.own_code.loops.containers import rows_in
 from d2trace.errors import first_line
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import (
@@ -53,6 +55,7 @@ def running_user_code(model: nn.Module, findings: Findings) -> Iterator[None]:
         )
         patcher.enter_context(model.register_forward_pre_hook(lambda *_: findings.noise.restart()))
         yield
+        on_rows.refuse_changed_items(findings)
 
 
 class _Mode(TorchFunctionMode):
@@ -63,8 +66,13 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         unsure.check_squeezed(self.findings, func, args, kwargs)
+        if name in ("__get__", "__set__") and func.__self__.__name__ == "data":
+            return self._data(*args)
         if name == "__get__":
             return func(*args, **kwargs)
+        if any(map(rows_in, (*args, *kwargs.values()))):
+            with self:
+                return on_rows.torch_call(name, args, kwargs)
         self.findings.aliases.poll()
         is_fake = args and isinstance(args[0], FakeTensor)
         if is_fake and name in ("squeeze", "squeeze_") and unsure.may_squeeze(*args, **kwargs):
@@ -100,6 +108,17 @@ class _Mode(TorchFunctionMode):
         counts.follow(name, args, kwargs, result)
         schedules.follow(func, name, args, kwargs, result)
         return result
+
+    def _data(self, tensor: Tensor, *new: Tensor) -> Any:
+        """torch's tracer loses sight of a tensor's `data`."""
+        if not new:
+            return tensor.detach()
+        is_alike = (str(tensor.shape), tensor.dtype) == (str(new[0].shape), new[0].dtype)
+        if isinstance(tensor, nn.Parameter) and is_alike:
+            tensor.copy_(new[0])  # `weights` works it out before the graph is saved
+        else:
+            self.findings.add("data")
+        return None
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if func in FORMS and (result := FORMS[func](*args, **kwargs)) is not NotImplemented:

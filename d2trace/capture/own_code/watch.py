@@ -1,5 +1,6 @@
 """Which sides of its branches a model takes, seen from outside: its code runs as it is."""
 
+import dis
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,8 @@ def variable_name(frame: FrameType, name: str) -> str:
 def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
     """`branches` are the manifest's. Watches this thread.
 
-    A side that must be taken counts only while the variables of its `rows_in` have rows.
+    A side that must be taken counts only while the variables of its `rows_in` have rows. The sides
+    of a loop are no round, and as many as its `rounds`.
     """
     taken: set[Side] = set()
     if not branches:
@@ -53,10 +55,23 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
         if not watched:
             return outer and outer(frame, event, argument)  # a debugger, or coverage
         frame.f_trace_opcodes, testing = True, set[int]()
+        rounds, before = dict[int, int](), -1
+
+        def count_round(number: int, heads: frozenset[int], starts: frozenset[int]) -> None:
+            if frame.f_lasti in heads:
+                if before not in heads and before < frame.f_lasti:  # not from the round before
+                    rounds[number] = 0
+            elif before in heads:
+                rounds[number] = rounds.get(number, 0) + (frame.f_lasti in starts)
+                if rounds[number] in (0, branches[number]["rounds"]):
+                    taken.add((number, rounds[number] > 0))
 
         def on_step(frame: FrameType, event: str, _argument: Any) -> Any:
+            nonlocal before
             for number, (test, body) in watched.items():
-                if event == "exception":
+                if "rounds" in branches[number]:
+                    count_round(number, test, body)
+                elif event == "exception":
                     testing.discard(number)
                 elif event != "return" and frame.f_lasti in test:
                     testing.add(number)
@@ -66,6 +81,7 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
                     is_required = branch.get("must_take") == str(outcome).lower()
                     if not is_required or _have_rows(frame, branch.get("rows_in", ())):
                         taken.add((number, outcome))
+            before = frame.f_lasti
             return on_step
 
         return on_step
@@ -96,12 +112,24 @@ def _offsets(code: CodeType, branches: Sequence[dict[str, Any]]) -> _Offsets:
             continue
         if linecache.getline(code.co_filename, branch["line"]).strip() == branch["code"]:
             test, body = (_within(code, branch[part]) for part in ("test", "body"))
-            if test and body and not test & body:
+            if "rounds" in branch:
+                found |= {number: offsets} if (offsets := _loop_offsets(code, body))[0] else {}
+            elif test and body and not test & body:
                 # The jump that ends a test may be placed at the whole statement.
                 first = min(test)
                 last = min(offset for offset in (*body, 2**31) if offset > min(test))
                 found[number] = test | frozenset(range(first, last if last < 2**31 else 0)), body
     return found
+
+
+def _loop_offsets(code: CodeType, target: frozenset[int]) -> tuple[frozenset[int], frozenset[int]]:
+    """The instructions that ask for a loop's next item, and those that follow if there is one."""
+    heads, starts, steps = set(), set(), list(dis.get_instructions(code))
+    for before, step, after in zip(steps, steps[1:], steps[2:]):
+        if step.opname == "FOR_ITER" and after.offset in target:
+            heads |= {step.offset, *[before.offset] * (before.opname == "EXTENDED_ARG")}
+            starts.add(after.offset)
+    return frozenset(heads), frozenset(starts)
 
 
 def _within(code: CodeType, span: list[int]) -> frozenset[int]:

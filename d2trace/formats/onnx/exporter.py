@@ -75,4 +75,5 @@ def while_loop(condition: Any, step: Any, state: Any, constants: Any) -> Any:
     ]
     body = ir.Graph([counter, going, *before], [again, *after], nodes=nodes, name=step.name)
     (start,) = onnx_call_op(condition.name, *state, *constants, _domain=condition.domain)
+    start.producer().version = 1  # as in the functions, and not that of ONNX's own operators
     return onnx_call_op("Loop", None, start, *state, _num_outputs=len(state), body=body)

@@ -64,6 +64,12 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     """Branches and loop bodies hold their own checks."""
     finish(module)
     graphs = [one for one in module.modules() if isinstance(one, fx.GraphModule)]
+    for function in graphs[1:]:
+        # The exporter wants a loop's condition in a tuple.
+        # https://github.com/pytorch/pytorch/issues/192040
+        if isinstance((output := function.graph.output_node()).args[0], fx.Node):
+            output.args = (output.args,)
+            function.recompile()
     return sum(map(_keep, graphs)) > 0
 
 

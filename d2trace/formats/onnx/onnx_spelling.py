@@ -25,13 +25,6 @@ _CONVOLUTION_ARGUMENTS = (
 
 
 def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
-    # The exporter wants a loop's condition in a tuple.
-    # https://github.com/pytorch/pytorch/issues/192040
-    for function in module.children():
-        output = function.graph.output_node()
-        if isinstance(output.args[0], fx.Node):
-            output.args = (output.args,)
-            function.recompile()
     for node in calls(module, *_SYNONYMS):
         node.target = _SYNONYMS[node.target]
     for node in calls(module, aten.square.default):

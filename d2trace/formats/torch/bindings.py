@@ -13,10 +13,13 @@ aten = torch.ops.aten
 
 def bind_symbols(module: fx.GraphModule) -> None:
     """Adds an unused number for each symbol that lives on only in expressions."""
-    _bind(module, fake_mode_of(module), set())
+    used, ranges = _bind(module, fake_mode_of(module), set()), module.meta["ranges"]
+    # torch warns, at every load, of a range for a size that nothing has.
+    module.meta["ranges"] = {size: span for size, span in ranges.items() if size in used}
 
 
-def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> None:
+def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> set[Any]:
+    """Returns the symbols of `module` and its functions, but for the `known` ones."""
     graph, sizes = module.graph, mode.shape_env
     values = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
     values += [size for one in values if isinstance(one, torch.Tensor) for size in one.shape]
@@ -31,6 +34,6 @@ def _bind(module: fx.GraphModule, mode: Any, known: set[Any]) -> None:
                 number = graph.call_function(aten._local_scalar_dense.default, (zero,))
                 zero.meta = portable_meta(zero, {"val": torch.zeros((), dtype=dtype)})
                 number.meta = portable_meta(number, {"val": make(symbol, hint=None)})
-    for child in module.children():
-        if isinstance(child, fx.GraphModule):
-            _bind(child, mode, known | {symbol for symbol in symbols if symbol.is_integer})
+    known = known | {symbol for symbol in symbols if symbol.is_integer}
+    functions = (child for child in module.children() if isinstance(child, fx.GraphModule))
+    return symbols.union(*(_bind(function, mode, known) for function in functions))

@@ -3,17 +3,28 @@
 import importlib
 import os
 import re
+import shlex
 import sys
 import traceback
+from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.models.config.placeholders import advice_for, missing_module
+from d2trace.models.config.folders import (
+    MARKS_OF_A_PROJECT,
+    Folder,
+    has_fork,
+    is_project,
+    keep_bytecode_out,
+)
+from d2trace.models.config.placeholders import advice_for, do_without, missing_module
+from d2trace.models.config.sources import Missing, files_reached, is_users, missing_in
 
 _IMPORT_MACHINERY = r"importlib|^<|detectron2.config.lazy\.py"
-_MARKS_OF_A_PROJECT = (".git", "setup.py", "pyproject.toml", "requirements.txt")
+_OF_DETECTRON2 = ("config", "layers", "modeling", "data", "engine")  # what d2trace imports
 
 
 def listed(names: Any) -> list[str]:
@@ -23,7 +34,16 @@ def listed(names: Any) -> list[str]:
 
 
 def _is_path(name: str) -> bool:
-    return name.endswith(".py") or "/" in name or os.sep in name
+    if name.endswith(".py") or "/" in name or os.sep in name:
+        return True
+    # A checkout is often named as the package in it, which may be installed.
+    is_module = name.isidentifier() and getattr(find_spec(name), "origin", None)
+    return bool(name) and is_project(Path(name)) and not is_module
+
+
+def _project_in(name: str) -> Path | None:
+    path = Path(name).expanduser().resolve()
+    return path if _is_path(name) and is_project(path) else None
 
 
 def portable_name(name: str) -> str:
@@ -47,16 +67,20 @@ def put_on_path(folder: Path) -> None:
 def put_project_on_path(inner: Path) -> None:
     """Projects are run from their top folder, and import from there."""
     folders = (folder for folder in inner.resolve().parents if folder != Path.home())
-    top = next((f for f in folders if any((f / m).exists() for m in _MARKS_OF_A_PROJECT)), None)
+    top = next((f for f in folders if any((f / m).exists() for m in MARKS_OF_A_PROJECT)), None)
     # A checkout of detectron2 that holds the project must not hide the installed one.
-    if top is not None and not (top / "detectron2" / "__init__.py").is_file():
+    if top is not None and not has_fork(top):
         put_on_path(top)
 
 
 def make_findable(name: str) -> None:
     """Do this before detectron2 is imported, and a copy of it beside the code is the one used."""
     path = Path(name).expanduser().resolve()
-    if _is_path(name) and path.exists():
+    if _project_in(name):
+        keep_bytecode_out(path)
+        put_project_on_path(path)
+        put_on_path(path)
+    elif _is_path(name) and path.exists():
         root = _root_and_name(path)[0]
         put_project_on_path(root / path.name)
         put_on_path(root)
@@ -64,8 +88,46 @@ def make_findable(name: str) -> None:
         put_on_path(Path.cwd())
 
 
-def import_user_code(name: str) -> ModuleType:
-    """Import a module name, a .py file or a package folder."""
+def prepare_imports(imports: Any, without: Any) -> None:
+    """Do this before detectron2 is imported: a project's folder may hold a fork of it."""
+    for missing in listed(without):
+        do_without(missing)
+    for name in listed(imports):
+        make_findable(name)
+    for folder in filter(None, map(_project_in, listed(imports))):
+        if has_fork(folder):
+            _import_fork(folder)
+
+
+def _import_fork(folder: Path) -> None:
+    fork, used = folder / "detectron2", find_spec("detectron2")
+    if used is None or Path(str(used.origin)).resolve().parent != fork.resolve():
+        raise InputError(
+            f"--import {folder} has its own detectron2, and {used and used.origin} came first\n"
+            f"  Start Python with PYTHONPATH={shlex.quote(str(folder))}"
+        )
+    if not any((fork / f"_C{end}").exists() for end in (*EXTENSION_SUFFIXES, ".py")):
+        do_without("detectron2._C")  # few models call it, and those get an error
+    try:
+        for part in _OF_DETECTRON2:
+            importlib.import_module(f"detectron2.{part}")
+    except Exception as error:
+        files = [fork / part / "__init__.py" for part in _OF_DETECTRON2]
+        scripts = [setup.file for setup in Folder(folder).setups()[:1]]
+        raise InputError(
+            f"the detectron2 in {folder} cannot be imported: {describe_failure(error)}\n  "
+            + next_step(error, "Correct that line.", scripts, files)
+        ) from error
+
+
+def import_user_code(name: str) -> Any:
+    """Import a module name, a .py file or a package folder.
+
+    For a project this gives its `Folder`. The config will tell what to import from there.
+    """
+    if folder := _project_in(name):
+        make_findable(name)
+        return Folder(folder)
     path = Path(name).expanduser().resolve() if _is_path(name) else None
     dotted = name if path is None else _root_and_name(path)[1]
     make_findable(name)
@@ -95,10 +157,23 @@ def import_user_code(name: str) -> ModuleType:
     return module
 
 
-def next_step(error: BaseException, otherwise: str) -> str:
-    """What to do about an exception from other people's code."""
-    missing = missing_module(error)
-    return advice_for(missing) if missing else otherwise
+def next_step(
+    error: BaseException, otherwise: str, scripts: Iterable[Path] = (), files: Iterable[Path] = ()
+) -> str:
+    """What to do about an exception from other people's code.
+
+    If a module is missing, that names all which the files on the way to it, or `files`, would
+    miss. Of `scripts`, only what they import from their own project counts.
+    """
+    if (first := missing_module(error)) is None:
+        return otherwise
+    frames = traceback.extract_tb(error.__traceback__)
+    running = [Path(frame.filename) for frame in frames if frame.name == "<module>"]
+    reached = files_reached([*filter(is_users, running), *files, *(scripts := [*scripts])])
+    missing = missing_in(file for file in reached if file not in scripts)
+    if not any(f"{first}.".startswith(f"{name}.") for name in missing):
+        missing = {first: Missing("", False), **missing}
+    return advice_for(missing)
 
 
 def describe_failure(error: BaseException) -> str:

@@ -4,12 +4,15 @@ Projects import their CUDA extension even where they have a pure-torch path for 
 """
 
 import re
+import shlex
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from d2trace.errors import InputError
+from d2trace.models.config.sources import Missing
 
 
 class _Unusable(type):
@@ -72,9 +75,26 @@ def missing_module(error: BaseException | None) -> str | None:
     return None
 
 
-def advice_for(missing: str) -> str:
-    package = "opencv-python-headless" if missing == "cv2" else missing
-    return (
-        f"Install {package}, which it needs.\n  If the model runs on a CPU without it, as with a "
-        f"CUDA extension that has a pure-torch path, add: --without {missing}"
-    )
+def advice_for(missing: dict[str, Missing]) -> str:
+    """What to do about all of them."""
+    names = {name: "opencv-python-headless" if name == "cv2" else name for name in missing}
+    lines = [f"{len(missing)} modules are missing:"] if len(missing) > 1 else []
+    lines += [f"  {name}  {one.place}".rstrip() for name, one in missing.items() if lines]
+    if called := [names[name] for name, one in missing.items() if one.is_called]:
+        lines.append(f"Install {', '.join(called)}, which it calls while it is imported.")
+    if others := [name for name, one in missing.items() if not one.is_called]:
+        lines += [
+            f"Install {', '.join(map(names.__getitem__, others))}, which it needs.",
+            "If the model runs on a CPU without that, as with a CUDA extension that has a "
+            f"pure-torch path, or what only training uses, {_going_on(others)}",
+        ]
+    return "\n  ".join(lines)
+
+
+def _going_on(names: list[str]) -> str:
+    options = [word for name in names for word in ("--without", name)]
+    program = Path(sys.argv[0] if sys.argv else "")
+    if "d2trace" not in (program.stem, program.name == "__main__.py" and program.parent.name):
+        return f"add: {shlex.join(options)}"
+    start = [sys.executable, "-m", "d2trace"] if program.suffix == ".py" else [sys.argv[0]]
+    return f"run:\n    {shlex.join([*start, *sys.argv[1:2], *options, *sys.argv[2:]])}"

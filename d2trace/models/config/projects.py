@@ -1,30 +1,59 @@
 """How an imported project makes its config and its model, where it does not as detectron2 does."""
 
 import inspect
+import os
 import re
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from detectron2.config import get_cfg
-from detectron2.engine import DefaultPredictor, DefaultTrainer
+from detectron2.engine import DefaultPredictor, DefaultTrainer, TrainerBase
 from detectron2.modeling import build_model
 from fvcore.common.registry import Registry
 from torch import nn
 from yacs.config import CfgNode
 
 from d2trace.errors import InputError
+from d2trace.models.config.definitions import MAKER, definitions_of
+from d2trace.models.config.folders import CONFIG_FUNCTION, Folder
 from d2trace.models.config.imports import import_user_code
+from d2trace.models.config.side_effects import without_side_effects
+
+_NOT_REGISTERED = re.compile(r"No object named '(\w+)' found in")
 
 
 @dataclass(frozen=True)
 class Project:
-    """The modules that `--import` named. With none, this is stock detectron2."""
+    """The modules and folders that `--import` named. With none, this is stock detectron2.
 
-    modules: Sequence[ModuleType] = ()
+    `folders` are those whose modules have been found, each with the script that led to them.
+    """
+
+    modules: Sequence[Any] = ()
+    folders: Sequence[tuple[Folder, Path]] = ()
+
+    def for_config(self, keys: Collection[str], origin: str) -> "Project":
+        """With modules in place of each folder. `keys` are those that detectron2 does not have."""
+        modules, folders = [], [*self.folders]
+        for one in self.modules:
+            if not isinstance(one, Folder):
+                modules.append(one)
+                continue
+            config = Path(origin).resolve() if os.path.isfile(origin) else one.path
+            left, setup = set(keys), one.setup_for(keys, config)
+            if setup is not None:
+                modules.append(definitions_of(one, setup))
+                defaults = vars(modules[-1])[MAKER]()
+                left = {key for key in keys if not _has(defaults, key)}
+            modules += [_imported(one, file) for file in one.config_files(left)]
+            folders.append((one, setup.file if setup else config))
+        return Project(modules, folders)
 
     def default_config(self) -> Any:
         """From its own `get_cfg` or else detectron2's, after each of its `add_*_config`."""
@@ -40,8 +69,9 @@ class Project:
         return cfg
 
     def trainers_with_own(self, method: str) -> list[Any]:
-        """The last subclasses of DefaultTrainer: one for each version of `method` but the stock."""
-        trainers = [t for t in self._things() if _is_a(t, type) and issubclass(t, DefaultTrainer)]
+        """The last subclasses of a trainer: one for each version of `method` but the stock."""
+        trainers = [t for t in self._things() if _is_a(t, type) and issubclass(t, TrainerBase)]
+        trainers = [trainer for trainer in trainers if hasattr(trainer, method)]
         bases = {base for trainer in trainers for base in trainer.__mro__[1:]}
         by_method = {inspect.getattr_static(t, method): t for t in trainers if t not in bases}
         by_method.pop(inspect.getattr_static(DefaultTrainer, method), None)
@@ -54,6 +84,37 @@ class Project:
         return [thing for module in self.modules for thing in vars(module).values()]
 
     def build(self, cfg: Any) -> nn.Module:
+        """Looks in the folders for a name that is not registered, or a file that is not found."""
+        start, tried = os.getcwd(), set[Any]()
+        try:
+            while True:
+                try:
+                    return self._build(cfg.clone())
+                except (KeyError, AssertionError, FileNotFoundError) as error:
+                    if str(error) in tried or not self._mend(error):
+                        raise
+                    tried.add(str(error))
+        finally:
+            os.chdir(start)
+
+    def _mend(self, error: Exception) -> bool:
+        wanted = _NOT_REGISTERED.search(str(error))
+        for folder, near in self.folders:
+            if len(files := folder.registering(wanted[1], near) if wanted else []) > 1:
+                options = " or ".join(f"--import {shlex.quote(str(file))}" for file in files)
+                raise InputError(
+                    f"{wanted and wanted[1]} is registered in several files of {folder.path}\n"
+                    f"  Add the one that you trained with: {options}"
+                ) from error
+            if files:
+                return bool(_imported(folder, files[0]))
+            words = re.findall(r"[\w.+-]+(?:/[\w.+-]+)*", str(getattr(error, "filename", error)))
+            if not wanted and any((folder.path / word).is_file() for word in words):
+                os.chdir(folder.path)
+                return True
+        return False
+
+    def _build(self, cfg: Any) -> nn.Module:
         """By its trainer, `build_model` or registry, which may reuse a name of detectron2's."""
         if len(trainers := self.trainers_with_own("build_model")) > 1:
             raise InputError(
@@ -75,7 +136,28 @@ class Project:
         return build_model(cfg)
 
 
+def _imported(folder: Folder, file: Path) -> ModuleType:
+    if "__main__" not in folder.texts[file] and ".merge_from_file(" in folder.texts[file]:
+        raise InputError(
+            f"the config needs {file}, which would run as a script when it is imported\n"
+            '  Move its steps under `if __name__ == "__main__"`.'
+        )
+    with without_side_effects(may_add=True, but_in=folder.path):
+        return import_user_code(str(file))
+
+
+def _has(cfg: Any, key: str) -> bool:
+    for name in key.split("."):
+        if not isinstance(cfg, CfgNode) or name not in cfg:
+            return isinstance(cfg, CfgNode) and cfg.is_new_allowed()
+        cfg = cfg[name]
+    return True
+
+
 def _config_functions(module: ModuleType) -> list[Callable]:
+    if MAKER in vars(module):
+        return [vars(module)[MAKER]]
+
     def functions_in(home: ModuleType) -> list[Callable]:
         functions = {n: f for n, f in vars(home).items() if inspect.isfunction(f)}
         return [
@@ -83,7 +165,7 @@ def _config_functions(module: ModuleType) -> list[Callable]:
             for name, function in functions.items()
             if (name == "get_cfg" and not _is_stock(function) and not _required(function))
             or (
-                re.fullmatch(r"add_(\w+_)?(configs?|cfg)", name)
+                CONFIG_FUNCTION.fullmatch(name)
                 and not function.__module__.startswith("detectron2.export")
                 and len(_required(function)) == 1
             )

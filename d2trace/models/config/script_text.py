@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from d2trace.errors import InputError
+from d2trace.models.config.sources import names_in, root_of
 from d2trace.models.config.yacs_config import changes_inference
 
 _LOADER = "build_test_loader"
@@ -37,16 +38,6 @@ def replaces_its_weights(file: Path) -> bool:
         elif isinstance(node, ast.Attribute) and _is_assigned(node) and node.attr == "WEIGHTS":
             named.append(node.lineno)
     return max(replaced) > max(named)
-
-
-def names_in(tree: ast.AST, use: type) -> set[str]:
-    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
-
-
-def root_of(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
 
 
 def _set_only_as_a_program(tree: ast.Module, known: set[str]) -> Iterator[tuple[ast.AST, str]]:

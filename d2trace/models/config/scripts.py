@@ -25,8 +25,8 @@ from yacs.config import CfgNode
 
 from d2trace.errors import InputError
 from d2trace.models.config.imports import describe_failure, next_step, put_on_path
-from d2trace.models.config.script_text import names_in, root_of
 from d2trace.models.config.side_effects import Stopped, without_side_effects
+from d2trace.models.config.sources import names_in, root_of
 
 _SETTING_CALL = re.compile(r"(merge|register|add|set|setattr|apply|append|extend|update)(_|$)")
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef

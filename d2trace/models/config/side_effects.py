@@ -62,6 +62,7 @@ class Stopped(BaseException):
 class _Watch(threading.local):
     start: FrameType | None = None
     may_add = False
+    but_in: Path | None = None
     free: list[Path] = []
     read: set[Path] = set()
     withheld: set[Path] = set()  # what was kept from changing, and so is out of date
@@ -71,10 +72,11 @@ _watch = _Watch()
 
 
 @contextmanager
-def without_side_effects(may_add: bool = False) -> Iterator[set[Path]]:
+def without_side_effects(may_add: bool = False, but_in: Path | None = None) -> Iterator[set[Path]]:
     """Yields the files that are read.
 
-    With `may_add`, the code can still make new files, and a package can run programs.
+    With `may_add`, the code can still make new files, and a package can run programs. It can
+    change nothing in the folder `but_in`.
     """
     _listen()
     tempfile.gettempdir()  # its first call tries the folder out
@@ -103,6 +105,7 @@ def without_side_effects(may_add: bool = False) -> Iterator[set[Path]]:
         for (owner, name), wrap in guards.items():
             patcher.patch(owner, name, wrap(unpatched(getattr(owner, name)), name))
         _watch.start, _watch.may_add, _watch.free = sys._getframe(2), may_add, free
+        _watch.but_in = but_in or _watch.but_in
         _watch.read, _watch.withheld, sys.dont_write_bytecode = set(), set(), True
         try:
             yield _watch.read
@@ -146,7 +149,7 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
     if _watch.start is None:
         return
     if event == "open":
-        writes = args[2] & _WRITING and not (_watch.may_add and args[2] & os.O_APPEND)
+        writes = args[2] & _WRITING and not (_may_add(args[0]) and args[2] & os.O_APPEND)
         if writes and not os.path.isdir(args[0]):  # that makes a temporary file without a name
             _check(args[0])
         elif not isinstance(args[0], int):
@@ -179,10 +182,15 @@ def _check(given: Any = None) -> None:
     path = _real(given)
     if any(map(path.is_relative_to, _watch.free)):
         return
-    if _watch.may_add and not path.exists():
+    if _may_add(path) and not path.exists():
         _watch.free.append(path)
     else:
         _stop(f"change {os.fsdecode(given)}", path)
+
+
+def _may_add(given: Any) -> bool:
+    folder = None if isinstance(given, int) else _watch.but_in
+    return _watch.may_add and not (folder and _real(given).is_relative_to(folder))
 
 
 def _check_thread(thread: threading.Thread) -> None:

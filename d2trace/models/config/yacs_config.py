@@ -52,7 +52,7 @@ class YacsConfig:
     PIXEL_TYPE = "INPUT.PIXEL_TYPE"  # d2trace's own key
 
     def __init__(self, cfg: CfgNode, project: Project) -> None:
-        self.cfg, self.project = cfg.clone(), project
+        self.cfg, self.project = cfg.clone(), project.for_config(_own_keys(cfg), "")
         self.cfg.defrost()
         self._unknown: dict[str, tuple[Any, str]] = {}  # each one's value, and where it is from
         self._added: list[str] = []
@@ -62,6 +62,7 @@ class YacsConfig:
         cls, settings: Mapping, origin: str, project: Project, whole: bool = False
     ) -> "YacsConfig":
         """`whole` settings were a live config, so that each of their keys was meant."""
+        project = project.for_config(_own_keys(settings), origin)
         cfg = project.default_config()
         config = cls(cfg, project)
         if settings.get("VERSION", cfg.VERSION) not in (cfg.VERSION, str(cfg.VERSION)):
@@ -221,7 +222,8 @@ class YacsConfig:
         if near:
             lines.append(f"Did you mean {' or '.join(near)}?")
         lines += [
-            "If your own code adds it, pass --import with the module of add_*_config(cfg).",
+            "If your own code adds it, pass --import with its folder, or the module of "
+            "add_*_config(cfg).",
             f"If a script only set it, delete it, or keep it by adding: {NEW_KEYS} True",
         ]
         return "\n  ".join(lines)
@@ -233,6 +235,10 @@ def _leaves(settings: Mapping, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _own_keys(settings: Mapping) -> set[str]:
+    return dict(_leaves(settings)).keys() - dict(_leaves(get_cfg())).keys()
 
 
 def _difference(settings: Mapping, defaults: Mapping) -> dict:

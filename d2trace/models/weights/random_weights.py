@@ -40,7 +40,20 @@ class ZerosForEmpty(TorchFunctionMode):
 
 
 def initialise(model: nn.Module, info: ModelInfo) -> None:
-    """Redraw `model`'s weights in place, scaling each layer by what it gives on one image."""
+    """Redraw `model`'s weights in place, scaling each layer by what it gives on one image.
+
+    That image is small, unless the model runs only at the sizes of its config.
+    """
+    rule = info.rule
+    try:
+        _initialise(model, info, rule.fixed_size or (_SIDE, _SIDE))
+    except (RuntimeError, AssertionError, ValueError, IndexError):
+        if rule.fixed_size or not rule.min_size:
+            raise
+        _initialise(model, info, (min(rule.min_size, rule.max_size),) * 2)
+
+
+def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
     names = {module: name for name, module in model.named_modules()}
     pending = {m for m in names if getattr(getattr(m, "weight", None), "ndim", 0) >= 2}
     embeddings = [m for m in names if isinstance(m, nn.Embedding)]
@@ -66,7 +79,7 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
                     layer.norm.weight.fill_(_OUTPUT_SIZES["conv3"])
         hooks = [m.register_forward_hook(rescale, with_kwargs=True) for m in pending]
         try:
-            results = model.eval()([sample := _sample_input(info)])
+            results = model.eval()([sample := _sample_input(info, *size)])
         finally:
             for hook in hooks:
                 hook.remove()
@@ -80,7 +93,7 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
 
 
 def _has_one_class(results: Any) -> bool:
-    first = results[0] if isinstance(results, list) and results else None
+    first = results[0] if isinstance(results, list) and results else results
     logits = first.get("sem_seg") if isinstance(first, dict) else None
     return logits is not None and len(logits.argmax(0).unique()) == 1
 
@@ -107,8 +120,7 @@ def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
         layer.bias.add_(1.0)  # anchor-free heads predict distances, which must be positive
 
 
-def _sample_input(info: ModelInfo) -> dict[str, Any]:
-    height, width = info.rule.fixed_size or (_SIDE, _SIDE)
+def _sample_input(info: ModelInfo, height: int, width: int) -> dict[str, Any]:
     channels = info.rule.channels
     blocks = F.interpolate(torch.rand(1, channels, 6, 6), (height, width))[0]
     planes = blocks * 215 + torch.rand(channels, height, width) * 40

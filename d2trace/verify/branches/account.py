@@ -47,6 +47,7 @@ def untaken(branches: Branches, runs: Iterable[Seen], with_a_result: bool = Fals
         (number, outcome)
         for number, branch in enumerate(branches)
         for outcome in _OUTCOMES.get(branch["handling"], (True, False))
+        if outcome or branch["handling"] != "loop" or "empty_side" in branch
     }
     for seen in runs:
         counts = seen.has_result or not with_a_result
@@ -61,7 +62,13 @@ def described(branches: Branches, side: Side) -> str:
     place = f"`{branch['code']}` at {branch['file']}:{branch['line']}"
     if branch["handling"] in ("and", "or"):
         return f"{place}, after the `{branch['handling']}`"
+    if branch["handling"] == "loop":
+        return f"{place}, with {_rounds(branch, side)}"
     return f"{place}, where it is {word}"
+
+
+def _rounds(branch: dict[str, Any], side: Side) -> str:
+    return ("no round", "a round", "several rounds")[branch["rounds"] * side[1]]
 
 
 def proven_at_export(manifest: Manifest, sides: Collection[Side]) -> dict[Side, str]:
@@ -105,6 +112,8 @@ def refusal(branches: Branches, side: Side) -> str:
     what = f"made this test {word}"
     if branch["handling"] in ("and", "or"):
         what = f"got past this `{branch['handling']}`"
+    elif branch["handling"] == "loop":
+        what = f"gave this loop {_rounds(branch, side)}"
     return (
         f"a side of a branch has not been compared with your model: no image {what}, and it "
         f"could not be forced\n{place}\n"

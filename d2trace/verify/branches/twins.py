@@ -88,7 +88,15 @@ class Twins:
                 self._search(changes)
             for side in required(self.branches):
                 self._refuse_a_fallback(side)
-        return {side: str(twin) for side, twin in self.proven.items()}
+        failing = dict.fromkeys(filter(self._needs_a_round, self._left()), "the model fails there")
+        return {**failing, **{side: str(twin) for side, twin in self.proven.items()}}
+
+    def _needs_a_round(self, side: Side) -> bool:
+        """Whether it is a loop with no round, after which eager has no result to differ from."""
+        if side[0] < 0 or side[1] or self.branches[side[0]]["handling"] != "loop":
+            return False
+        tries = [seen for (twin, _), seen in self._seen.items() if side in twin.forced]
+        return bool(tries) and all(seen is None for seen in tries)
 
     def _thin_out(self) -> None:
         """Raises each threshold, by halving, until one detection is left.
@@ -138,7 +146,7 @@ class Twins:
 
     def _lowered(self, twin: Twin, side: Side) -> Iterator[Twin]:
         """A side may need what its test promises: `topk(300)` needs 300 rows."""
-        if side[0] >= 0 and side not in self.taken:
+        if side[0] >= 0 and side not in self.taken and "rounds" not in self.branches[side[0]]:
             branch = self.branches[side[0]]
             for text in limits_in(test_of(branch)):
                 for value in (3, 2, 1):
@@ -164,7 +172,8 @@ class Twins:
 
     def _starts(self, side: Side) -> list[_Run]:
         """Runs that came to the side's branch: one for each way through the code."""
-        runs = [run for run in self.runs if _visits(run, side)] or self.runs[:1]
+        is_loop = side[0] >= 0 and "rounds" in self.branches[side[0]]  # one round is on no side
+        runs = [run for run in self.runs if is_loop or _visits(run, side)] or self.runs[:1]
         runs.sort(key=lambda run: not run.seen.has_result)
         ways = {(run.twin, run.seen): run for run in runs[::-1]}
         return [run for run in runs if ways[run.twin, run.seen] is run][:_MOST_CASES]

@@ -408,8 +408,7 @@ class ShapesAndTruths(Spots):
 class ManyObstacles(Spots):
     def finish(self, found, one):
         found.extra = torch.rand(len(found))  # obstacle
-        for row in range(len(found)):  # obstacle
-            found.scores[row] *= 0.9
+        found.names = ["thing"] * len(found)  # obstacle
         found.scores = torch.from_numpy(np.sqrt(found.scores.numpy()))  # obstacle
         while found.scores.sum() > 3:  # obstacle
             found.scores = found.scores / 2

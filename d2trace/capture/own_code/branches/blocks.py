@@ -12,6 +12,7 @@ from d2trace.capture.own_code.recompiling import Compiler
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
+ROUND = "_d2round"  # a dict with the item of this round, and whether another may follow
 
 
 @dataclass(eq=False)
@@ -36,6 +37,16 @@ class Blocks:
     outer: "Blocks | None" = None  # the `if` around this one, within the same function or loop
 
 
+@dataclass(eq=False)
+class Round:
+    """The body of a `for`, to run once. `blocks.results` are all the variables that it assigns."""
+
+    blocks: Blocks
+    body: list[ast.stmt]  # the loop's own, or a copy in which `break` ends only the round
+    counters: set[str]  # those that it changes with `+=` and the like
+    read_later: set[str]
+
+
 def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
     """`ast.walk` that does not enter nested functions."""
     for node in nodes:
@@ -46,9 +57,12 @@ def own_nodes(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Ite
 
 def blocks_of(
     function: ast.FunctionDef, class_name: str | None, nonlocals: set[str]
-) -> dict[ast.If, Blocks]:
-    """`nonlocals` are the names that some function of the module declares so."""
-    found: dict[ast.If, Blocks] = {}
+) -> dict[ast.stmt, Any]:
+    """The `Blocks` of each `if`, and the `Round` of each `for`.
+
+    `nonlocals` are the names that some function of the module declares so.
+    """
+    found: dict[ast.stmt, Any] = {}
     for node in [function, *own_nodes(function.body)]:
         for name in ("body", "orelse", "finalbody"):
             is_own = node is function or not isinstance(node, _SCOPES)
@@ -72,6 +86,10 @@ def blocks_of(
             elif isinstance(node, _LOOPS):
                 visit(node.body, [], loop or node)
                 visit(node.orelse, None, loop)
+                if isinstance(node, ast.For):
+                    found[node] = facts.round(node, loop, class_name)
+                    if found[node].body is not node.body:
+                        visit(found[node].body, [], loop or node)
             elif isinstance(node, ast.With):
                 visit(node.body, None if rest else rest, loop, outer)
             elif not isinstance(node, _SCOPES):
@@ -144,6 +162,43 @@ class _Function:
             blocks.results = sorted(assigned & (read | _free_names(self.closures)))
         return blocks
 
+    def round(self, node: ast.For, outer: Any, class_name: str | None) -> Round:
+        jumps, inside = _jumps(node.body), list(own_nodes(node.body))
+        body = _without_breaks(copy.deepcopy(node.body)) if ast.Break in jumps else node.body
+        taking: Any = _placed(f"_ = {ROUND}.pop('item')", node.target)[0]
+        taking.targets = [node.target]
+        blocks = Blocks({True: [taking, *body]}, class_name, {}, sorted(self.shared))
+        blocks.results = sorted(_assigned([taking, *node.body]) - self.shared)
+        if ast.Return in jumps or any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in inside):
+            blocks.problem = "it has a `return` or a `yield`"
+        elif ast.Break in jumps and node.orelse:
+            blocks.problem = "it has both `break` and `else`"
+        since = outer.lineno if outer else (node.body[-1].end_lineno or node.lineno) + 1
+        read = {getattr(name, "id", "") for name in self.reads if name.lineno >= since}
+        counters = {getattr(n.target, "id", "") for n in inside if isinstance(n, ast.AugAssign)}
+        return Round(blocks, body, counters, read | _free_names(self.closures))
+
+
+def _without_breaks(body: list[ast.stmt]) -> list[ast.stmt]:
+    class Replacer(ast.NodeTransformer):
+        def visit_Break(self, node: ast.Break) -> Any:
+            return _placed(f"{ROUND}['goes_on'] = False; continue", node)
+
+        def visit_For(self, node: Any) -> Any:  # only its `else` belongs to the loop around it
+            node.orelse = _without_breaks(node.orelse)
+            return node
+
+        visit_While = visit_For
+
+    return Replacer().visit(ast.Module(body, [])).body
+
+
+def _placed(source: str, place: ast.AST) -> list[ast.stmt]:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return tree.body
+
 
 def _jumps(statements: list[ast.stmt]) -> set[type]:
     outside_loops = {type(node) for node in own_nodes(statements, (*_SCOPES, *_LOOPS))}
@@ -174,11 +229,19 @@ def _free_names(closures: list[Any]) -> set[str]:
 
 
 def run_side(
-    compiler: Compiler, blocks: Blocks, outcome: bool, frame: FrameType, cells: dict[str, CellType]
+    compiler: Compiler,
+    blocks: Blocks,
+    outcome: bool,
+    frame: FrameType,
+    cells: dict[str, CellType],
+    variables: dict[str, Any] | None = None,
 ) -> Any:
-    """Run one side with the variables of `frame`. Returns its results by name, "" for `return`."""
-    code, variables = frame.f_code, frame.f_locals.items()
-    given = {n: v for n, v in variables if not n.startswith("_d2trace_") and n not in cells}
+    """Run one side with `variables`, by default those of `frame`.
+
+    Returns its results by name, "" for `return`.
+    """
+    code, variables = frame.f_code, frame.f_locals if variables is None else variables
+    given = {n: v for n, v in variables.items() if not n.startswith("_d2trace_") and n not in cells}
     arguments = [name for name in code.co_varnames[: code.co_argcount] if name in given]
     others = "".join(f"{name}, " for name in given if name not in arguments)
     unbound = [n for n in (*code.co_varnames, *code.co_cellvars) if n not in (*given, *cells)]

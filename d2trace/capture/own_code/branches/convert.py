@@ -5,6 +5,9 @@
     else:               else: (the variables that they assign) = site.fork(outcome)
         B
 
+    for x in items:     for x in site.items(items): A       (none, if their number has no value)
+        A               else: if site.waits(): (the variables that A assigns) = site.run()
+
 With plain values the new code does just what the old did, so other threads may run it too.
 """
 
@@ -23,11 +26,15 @@ from d2trace.capture.own_code.branches.plan import Statement
 from d2trace.capture.own_code.branches.site import Site
 from d2trace.capture.own_code.branches.splitting import SplitSite
 from d2trace.capture.own_code.edits import Number, with_numbers
+from d2trace.capture.own_code.flags import FlagSite, may_be_flag
+from d2trace.capture.own_code.loops.site import LoopSite
 from d2trace.capture.own_code.recompiling import Compiler, changed_codes, recompiled
 from d2trace.capture.own_code.watch import short_path, span_of
 
 _OUTCOME, _A, _B = "_d2trace_outcome", "_d2trace_a", "_d2trace_b"
+_ITEMS, _LIST = "_d2trace_items", "_d2trace_list"
 READS_ITS_FRAME = {"locals", "eval", "exec"}
+_TAKE_ALL_ITEMS = ("sum", "min", "max", "list", "tuple")
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
 
 
@@ -82,7 +89,7 @@ class _Converter(ast.NodeTransformer):
         self.hooks = compiler.constant(hooks)
         self.class_name: str | None = None
         self.function: Any = None
-        self.blocks: dict[ast.If, Blocks] = {}
+        self.blocks: dict[ast.stmt, Any] = {}
 
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
         outer, self.class_name = self.class_name, node.name
@@ -150,6 +157,53 @@ class _Converter(ast.NodeTransformer):
         node.test, node.orelse = first.value, [second]
         return node
 
+    def visit_For(self, node: ast.For) -> Any:
+        one = self.blocks[node]
+        site = self.compiler.constant(LoopSite(self.compiler, self.module_name, node, one))
+        node.iter = _call(site, "items", node.iter, self.visit(node.iter))
+        for part in dict.fromkeys([node.target, *node.body, *one.body, *node.orelse]):
+            self.visit(part)
+        lines = [f"{_OUTCOME} = {site}.run({_naming(one.blocks.shared)})", *_taking(one.blocks)]
+        node.orelse[:0] = _parsed("\n ".join([f"if {site}.waits():", *lines]), node.iter)
+        return node
+
+    def visit_ListComp(self, node: Any) -> Any:
+        """As a function of the items, and as one that adds the result for each to a list."""
+        first = node.generators[0]
+        if len(node.generators) > 1 or first.is_async or not _fits_in_lambda(node):
+            return self.generic_visit(node)
+        site = self.compiler.constant(LoopSite(self.compiler, self.module_name, first))
+        items, first.iter = self.visit(first.iter), ast.Name(_ITEMS, ast.Load())
+        adding = ast.copy_location(ast.ListComp(**dict(ast.iter_fields(copy.deepcopy(node)))), node)
+        tests, adding.generators[0].ifs = adding.generators[0].ifs, []
+        adding.elt = _call(_LIST, "append", adding.elt, adding.elt)
+        ast.copy_location(adding.elt, node.elt)
+        for test in tests[::-1]:
+            adding.elt = ast.IfExp(test, adding.elt, ast.Constant(None))
+            ast.copy_location(adding.elt, node.elt)
+        forms = _lambda(self.generic_visit(node), _ITEMS), _lambda(adding, _ITEMS, _LIST)
+        self.generic_visit(adding)
+        return _call(site, "collect", node, items, *forms)
+
+    def visit_List(self, node: Any) -> Any:
+        self.generic_visit(node)
+        return self._born(node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+
+    visit_Dict = visit_List
+
+    def _born(self, node: Any) -> Any:
+        place = ast.Constant((self.compiler.file, *span_of(node)))
+        return _call(self.hooks, "born", node, node, place)
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        is_fixed = isinstance(node.slice, (ast.Constant, ast.Slice, ast.Tuple))
+        self.generic_visit(node)
+        if not is_fixed:
+            node.slice = _call(self.hooks, "index", node.slice, node.slice)
+        if not is_fixed and isinstance(node.ctx, ast.Load):
+            node.value = _call(self.hooks, "table", node.value, node.value)
+        return node
+
     def visit_Assert(self, node: ast.Assert) -> Any:
         site = self._site(node.test, [])
         node.test = _call(site, "check", node.test, self._truth(node.test))
@@ -201,14 +255,28 @@ class _Converter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> Any:
-        self.generic_visit(node)
+        name = getattr(node.func, "id", None)
+        flags = {key: self._flag(value, node) for key, value in may_be_flag(node)}
+        takes_all = name in _TAKE_ALL_ITEMS and node.args[:1]
+        if takes_all and isinstance(generator := node.args[0], ast.GeneratorExp):
+            node.args[0] = ast.Constant(None)
+            self.generic_visit(node)
+            node.args[0] = self.visit_ListComp(generator)
+        else:
+            self.generic_visit(node)
         first = [*self.function.args.posonlyargs, *self.function.args.args][:1]
-        if getattr(node.func, "id", None) != "super":
+        if name != "super":
             node.func = _call(self.hooks, "callee", node.func, node.func)
         elif not node.args and first and self.class_name:
             # A side runs as a function of its own, where the short form would not work.
             node.args = [ast.Name(name, ast.Load()) for name in ("__class__", first[0].arg)]
-        return node
+        if flags:
+            node.func = _call(self.compiler.constant(FlagSite(flags)), "around", node, node.func)
+        is_new = name in ("list", "dict") and not (node.args or node.keywords)
+        return self._born(node) if is_new else node
+
+    def _flag(self, value: ast.expr, call: ast.Call) -> Site:
+        return Site(self.compiler, self.module_name, value, [call], None)
 
     def visit_Match(self, node: ast.Match) -> Any:
         node.subject = self._plain(self.visit(node.subject))
@@ -262,12 +330,17 @@ def _naming(variables: list[str]) -> str:
 def _forking(site: str, blocks: Blocks) -> list[str]:
     fork = f"{site}.fork({_OUTCOME}, {_naming(blocks.shared)})"
     lines = [f"return {fork}['']"] if blocks.returns else [f"{_OUTCOME} = {fork}"]
+    return lines + _taking(blocks) + ["continue"] * blocks.continues
+
+
+def _taking(blocks: Blocks) -> list[str]:
+    lines = []
     for name in blocks.results:
         lines += [
             f"{name} = {_OUTCOME}.get({name!r})",
             f"if {name!r} not in {_OUTCOME}: del {name}",
         ]
-    return lines + ["continue"] * blocks.continues
+    return lines
 
 
 def _parsed(source: str, place: ast.AST) -> list[ast.stmt]:
@@ -285,8 +358,9 @@ def _call(site: str, method: str, place: ast.AST, *args: Any) -> Any:
     return statement.value
 
 
-def _lambda(body: Any) -> Any:
-    return ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), body), body)
+def _lambda(body: Any, *names: str) -> Any:
+    arguments = ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+    return ast.copy_location(ast.Lambda(arguments, body), body)
 
 
 def _fits_in_lambda(node: ast.AST) -> bool:

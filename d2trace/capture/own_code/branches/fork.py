@@ -76,6 +76,8 @@ class Fork:
         self.left.append(left)
         self.intact += self.findings.aliases.intact_since(self.links)
         self.changes.append(self.heap.undo())
+        for loop in self.findings.loops[-1:]:
+            loop.notice(self.changes[-1], left, self.visit.place)
         if (changed := self.heap.changed_for_good()) is not None:
             self.unjoined[STATE] = f"a changed {type(changed).__name__}"
 

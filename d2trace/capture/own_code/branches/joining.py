@@ -21,8 +21,10 @@ from d2trace.capture.own_code.branches.heap import (
     refill,
 )
 from d2trace.capture.own_code.branches.rows import side_without_rows
+from d2trace.capture.own_code.loops.containers import Open, OpenDict, OpenList
+from d2trace.capture.own_code.loops.outlines import NUMBERS, Unfit, dtype_of_number, holding
+from d2trace.capture.own_code.loops.rows import Layout, Rows, contents_for, items_in
 from d2trace.capture.own_code.numbers import as_bool
-from d2trace.capture.own_code.symbols import as_double
 from d2trace.tracing.torch_private import check
 from d2trace.tracing.torch_private.shape_env import expression, is_known
 
@@ -30,11 +32,6 @@ Later = Callable[[], Any]  # gives the merged value, once `Joiner.finish` has ru
 UNSET = object()  # a variable that one side does not assign: eager could not read it there
 _NO_ROWS = object()
 _SIDES = (True, False)
-_NUMBERS = {
-    torch.bool: (bool, torch.SymBool),
-    torch.int64: (int, torch.SymInt),
-    torch.float64: (float, torch.SymFloat),
-}
 
 
 class Unjoinable(Exception):
@@ -75,6 +72,8 @@ class Joiner:
         one, other = map(_left_in, (one, other), self.changes)
         if is_variable:
             one, other = one or [UNSET], other or [UNSET]
+        if any(isinstance(side, (list, dict)) and _are_rows(side) for side in (one, other)):
+            return self._rows(one, other)
         if isinstance(one, set):
             raise Unjoinable("a set with other members")
         if isinstance(one, dict) or isinstance(other, dict):
@@ -89,6 +88,21 @@ class Joiner:
         items = list(map(self.merge, one, other))
         return lambda: [later() for later in items]
 
+    def _rows(self, one: Any, other: Any) -> Later:
+        """For the contents of lists or dicts, of which a loop has filled at least one."""
+        kind = type(other if _is_missing(one) else one)
+        lists = [[] if _is_missing(side) else items_in(side) for side in (one, other)]
+        try:
+            layout = Layout.for_all(*lists).within(self.outer)
+        except Unfit as reason:
+            raise Unjoinable(str(reason)) from None
+        sides = [cache(partial(Rows.of, side, layout)) for side in lists]
+        tensors = [
+            self._result(*(lambda rows=rows, n=n: rows().tensors[n] for rows in sides))
+            for n in range(layout.size)
+        ]
+        return lambda: contents_for(kind, Rows(layout, [later() for later in tensors]))
+
     def _merge(self, one: Any, other: Any) -> Later:
         given = [value for value in (one, other) if not _is_missing(value)]
         sample = given[0]
@@ -96,8 +110,12 @@ class Joiner:
             self.stood_in |= any(isinstance(value, list) for value in given)
             pair = [_NO_ROWS if isinstance(v, list) and not v else v for v in (one, other)]
             return self._tensors(*pair)
-        if all(map(_dtype_of_number, given)):
+        if all(map(dtype_of_number, given)):
             return self._numbers(one, other, given)
+        for kind in (OpenList, OpenDict) if any(isinstance(v, Open) for v in given) else ():
+            if all(type(value) in (kind, kind.plain) for value in given):
+                contents = self.merge_contents(one, other)
+                return lambda: kind(contents())  # noqa: B023 (it returns)
         if any(type(value) is not type(sample) for value in given):
             raise Unjoinable(f"{_kind(one)} on one side, and {_kind(other)} on the other")
         if isinstance(sample, (list, tuple, dict)):
@@ -148,15 +166,15 @@ class Joiner:
 
     def _numbers(self, one: Any, other: Any, given: list[Any]) -> Later:
         values = [expression(value) for value in given]
-        dtypes = set(map(_dtype_of_number, given))
+        dtypes = set(map(dtype_of_number, given))
         if len(dtypes) == 1 and values[0] == values[-1] and values[0].free_symbols <= self.outer:
             return lambda: given[0]
-        dtype = max(dtypes, key=list(_NUMBERS).index)
+        dtype = max(dtypes, key=list(NUMBERS).index)
         type_varies = len(dtypes) > 1 or any(hasattr(v, "d2trace_type_varies") for v in given)
         later = self._result(*((0 if _is_missing(v) else v, dtype) for v in (one, other)))
         if dtype == torch.bool:
             return lambda: as_bool(later())
-        whole = [v for v, own in zip(values, given) if _dtype_of_number(own) == torch.int64]
+        whole = [v for v, own in zip(values, given) if dtype_of_number(own) == torch.int64]
         is_count = dtype == torch.int64 and all(is_known(self.sizes, v >= 0) for v in whole)
 
         def number() -> Any:
@@ -204,8 +222,10 @@ class Joiner:
         self.results = JOIN(previous, second, self.number)
 
     def _tensor_for(self, value: Any, other: Any) -> Tensor:
+        if callable(value):  # it is made on its own side
+            return value()
         if isinstance(value, tuple):
-            return _holding(*value)
+            return holding(*value)
         if isinstance(value, Tensor):
             return value
         shape = [
@@ -239,18 +259,12 @@ def _left_in(held: Any, changes: Changes) -> Any:
     return changes[id(held)] if id(held) in changes else contents_of(held)
 
 
-def _holding(number: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(number, (float, torch.SymFloat)):
-        return as_double(number)
-    return torch.full((), number, dtype=_dtype_of_number(number)).to(dtype)
+def _are_rows(contents: Any) -> bool:
+    return isinstance(next(iter(contents), None), Rows)
 
 
 def _is_missing(value: Any) -> bool:
     return value is UNSET or value is _NO_ROWS
-
-
-def _dtype_of_number(value: Any) -> Any:
-    return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
 
 
 def _kind(value: Any) -> str:

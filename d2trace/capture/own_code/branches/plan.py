@@ -42,6 +42,9 @@ class Plan:
     joined: set[Any] = field(default_factory=set)  # so, as taking in more did not help
     dropped: set[Any] = field(default_factory=set)
     fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up
+    growing: set[Any] = field(
+        default_factory=set
+    )  # where the lists and dicts that loops fill start
 
     def size(self) -> int:
         parts = self.to_end, *self.splits.values(), self.joined, self.dropped, self.fields_asked_for

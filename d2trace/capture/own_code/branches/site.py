@@ -41,6 +41,8 @@ _MOST_FORKS_TO_END = 64  # each traces the code after it twice
 
 
 class Site:
+    obstacle = "branch"  # the kind, where it cannot be kept
+
     def __init__(
         self,
         compiler: Compiler,
@@ -180,9 +182,15 @@ class Site:
         rows_in = () if side is None else rows_elsewhere(sizes_of(test), fact_of(test), frame)
         return Visit(self, Place(frame, self.line), side, frozenset(rows_in), blocks, (*outward,))
 
-    def choose(self, value: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def choose(
+        self,
+        value: Any,
+        then: Callable[[], Any],
+        otherwise: Callable[[], Any],
+        frame: FrameType | None = None,
+    ) -> Any:
         """`a if value else b`."""
-        frame = sys._getframe(1)
+        frame = frame or sys._getframe(1)
         if isinstance(test := self._planned(self._test(value), frame), bool):
             return then() if test else otherwise()
         sides = (lambda: {"": then()}), (lambda: {"": otherwise()})

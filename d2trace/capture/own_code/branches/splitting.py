@@ -44,6 +44,8 @@ def statements_around(frame: FrameType) -> Iterator[Statement]:
             for statement in node.body
             if statement.lineno <= line <= (statement.end_lineno or 0)
         ]
+        if around and findings and any(loop.is_in(file, around[-1][1]) for loop in findings.loops):
+            return  # a branch cannot outlast the round that it is in
         if around and around[-1][0] not in functions:  # a side runs in a frame of its own
             functions.add(around[-1][0])
             yield file, around[-1][1].lineno
@@ -92,6 +94,7 @@ class Split:
     ) -> None:
         self.statement, self.rest, self.heap, self.findings = statement, rest, heap, findings
         self.outward: list[Statement] = []
+        self.loops_before = len(findings.loops)
         self.older = [one for one in heap.reached.values() if isinstance(one, Tensor)]
         written = findings.plan.written[statement]
         self.saved = {n: one.clone() for n, one in enumerate(self.older) if n in written}
@@ -159,7 +162,7 @@ def split_for(findings: Findings, key: Any) -> Split | None:
     """The outermost running statement that a site splits, or one whose fork is open within it."""
     statements = findings.plan.splits.get(key, ()) if findings.plan.is_wide(key) else ()
     for split in findings.splits:
-        if split.statement in statements:
+        if split.statement in statements and split.loops_before == len(findings.loops):
             within = findings.open_forks[split.forks_before :]
             return next(s for s in findings.splits if s is split or set(s.own) & set(within))
     return None

@@ -200,3 +200,54 @@ EDITS = [
     (1, "found.pred_classes[<mask>] = <label>"),
     (1, "found.pred_boxes.tensor[:, 2:] += <count>"),
 ]
+
+# Loops over the detections. Each start binds the number `n`, the tensor `score` and the int `kind`.
+STARTS = [
+    (3, ["for n, score in enumerate(found.scores.clone()):", "    kind = n % 3"]),
+    (2, ["for score, kind in zip(found.scores, found.pred_classes.tolist()):", "    n = kind + 1"]),
+    (2, ["for n in range(<count>):", "    score, kind = torch.ones(()) / (n + 1), n // 4"]),
+    (1, ["for n in range(<count>, <side>, -2):", "    score, kind = torch.ones(()) / n, n % 3"]),
+    (
+        2,
+        [
+            "for one in found.pred_classes.unique():",
+            "    n = kind = int(one)",
+            "    score = one / 2",
+        ],
+    ),
+]
+ROUND_TESTS = [
+    (3, "score > <level>"),
+    (2, "kind == <label>"),
+    (1, "n % 2"),
+    (2, "kind in seen#"),
+    (1, "len(kept#) > 1"),
+    (1, "painted#[kind] > 0"),
+    (2, "<test>"),
+]
+# By the kind of the variable `@`. None grows fast enough to overflow.
+ROUND_WRITES = {
+    "whole": [
+        (2, "@ += 1"),
+        (2, "@ = (@ * 2 + kind) % 7"),
+        (1, "@ = n"),
+        (1, "@ -= kind in (0, 2)"),
+    ],
+    "real": [(2, "@ += float(score)"), (1, "@ = max(@, float(score))"), (1, "@ *= <factor>")],
+    "flag": [(1, "@ = not @"), (1, "@ = bool(score > <level>)")],
+    "vector": [(1, "@ *= <factor>"), (1, "@ = @[@ != score]"), (1, "@ = @ * <factor>")],
+    None: [
+        (4, "kept#.append(score * <factor>)"),
+        (1, "kept#.append(score)"),
+        (2, "seen#[kind] = seen#.get(kind, 0) + n"),
+        (2, "painted#[kind] += n + 1"),
+        (1, "painted#[painted# <= kind] = n"),
+        (2, "found.scores[found.pred_classes == kind] *= <factor>"),
+    ],
+}
+BEFORE_ROUNDS = "kept#, seen#, painted# = [], {}, torch.zeros(3, dtype=torch.int64)"
+AFTER_ROUNDS = [
+    (2, "len(kept#) + 3 * sum(seen#.values()) + int(painted#.cumsum(0).sum())"),
+    (1, "len([one for one in kept# if one > <level>]) + len(seen#) + int(painted#.max())"),
+    (1, "(int(torch.stack(kept#).argmax()) if kept# else -1) + seen#.get(1, 5)"),
+]

@@ -6,7 +6,18 @@ from dataclasses import dataclass, field, replace
 
 from hypothesis import strategies as st
 
-from tests.capture.own_code.generated.expressions import EDITS, FIRST, LEAVES, RULES, WRITES
+from tests.capture.own_code.generated.expressions import (
+    AFTER_ROUNDS,
+    BEFORE_ROUNDS,
+    EDITS,
+    FIRST,
+    LEAVES,
+    ROUND_TESTS,
+    ROUND_WRITES,
+    RULES,
+    STARTS,
+    WRITES,
+)
 
 # Roughly the most statements and branches, and the depth of expressions. Many programs are short,
 # because in a long one a refusal hides the faults in the rest of it.
@@ -76,6 +87,7 @@ class Writer:
         self.draw, self.scope = draw, Scope()
         self.variables, self.methods, self.closures = [], [], []
         self.statements, self.branches, self.depth = self.pick(LENGTHS)
+        self.loops = 0  # over rows
         self.has_rows = False  # whether `found` is known not to be empty here
 
     def pick(self, weighted):
@@ -172,6 +184,7 @@ class Writer:
                 (room * (not inner) * 3, self.guard),
                 (room * (12 if scope.in_loop or scope.may_raise else 3), self.leave_if),
                 (room * (not scope.in_loop) * (1 if inner else 3), self.loop),
+                (room * (1 if inner else 7), self.loop_over_rows),
                 (room * (not inner) * 2, self.attempt),
                 ((scope.function == "finish") * (2 if inner else 4), self.call),
             ]
@@ -258,6 +271,34 @@ class Writer:
         body = [re.sub(hole, name, line) for line in self.nested(in_loop=True)]
         self.has_rows = False
         return [f"for {name} in {values}:", *indented(body)]
+
+    def loop_over_rows(self):
+        self.branches -= 1
+        self.loops += 1
+        start, *first = map(self.fill, self.pick(STARTS))
+        body = [line for _ in range(self.pick([(1, 1), (2, 2), (1, 3)])) for line in self.step()]
+        result = self.variable("whole")
+        self.scope.rebound.update([result.name] * (result.home == "local"))
+        last = f"{result.code} = ({result.code} + {self.fill(self.pick(AFTER_ROUNDS))}) % 101"
+        lines = [BEFORE_ROUNDS, start, *first, *indented(body), last]
+        return [line.replace("#", str(self.loops)) for line in lines]
+
+    def step(self):
+        """Of a loop over rows."""
+        kind = self.pick([(2, "whole"), (2, "real"), (1, "flag"), (1, "vector"), (7, None)])
+        line = self.fill(self.pick(ROUND_WRITES[kind]))
+        if kind is not None:
+            one = self.variable(kind)
+            self.scope.rebound.update([one.name] * (one.home == "local"))
+            line = line.replace("@", one.code)
+        way = self.pick([(5, None), (3, [line]), (2, ["continue"]), (1, [line, "break"])])
+        if way is None:
+            return [line]
+        return [
+            self.fill(f"if {self.pick(ROUND_TESTS)}:"),
+            *indented(way),
+            *[line] * (line not in way),
+        ]
 
     def attempt(self):
         body = self.nested(may_raise=True)

@@ -1,0 +1,131 @@
+"""What a `for` goes through, where the number of its items has no value yet."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from d2trace.capture.graph.shapes import upper_bound
+from d2trace.capture.own_code.findings import findings_now
+from d2trace.capture.own_code.known_values import known_number
+from d2trace.capture.own_code.loops.containers import OpenList, View, rows_in
+from d2trace.capture.own_code.loops.outlines import Unfit
+from d2trace.capture.own_code.loops.rows import Rows, row_of
+from d2trace.tracing.torch_private import FakeTensor
+
+
+@dataclass(eq=False)
+class Rounds:
+    """Stands for a `range`, or for an iterator. Only `for` and the functions below can use it."""
+
+    count: Any
+    item: Callable[[Any], Any]
+    sources: list[tuple[Any, Rows]] = field(default_factory=list)  # containers, as they were
+    is_iterator: bool = False
+    is_spent: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if findings := findings_now():
+            findings.add("count")
+        return iter([self.item(0)])
+
+    def __len__(self) -> Any:
+        if self.is_iterator:
+            raise TypeError("an iterator has no len()")
+        return self.count
+
+    def __bool__(self) -> bool:
+        return self.is_iterator or bool(self.count != 0)
+
+    def __eq__(self, _other: object) -> bool:
+        raise TypeError("a range whose length differs from image to image cannot be compared")
+
+
+def is_open(size: Any) -> bool:
+    """Whether it is a number that may have several values here."""
+    if not isinstance(size, torch.SymInt):
+        return False
+    most, depth = upper_bound(size), upper_bound(-size)
+    return most is None or depth is None or most != -depth
+
+
+def has_open_length(items: Any) -> bool:
+    if isinstance(tensor := _tensor_of(items), Tensor):
+        return bool(tensor.ndim) and is_open(tensor.shape[0])
+    return isinstance(items, Rounds) or rows_in(items) is not None
+
+
+def _tensor_of(items: Any) -> Any:
+    """detectron2's `Boxes` yield the rows of theirs."""
+    method = getattr(type(items), "__iter__", None)
+    is_boxes = str(getattr(method, "__module__", "")).startswith("detectron2.structures")
+    return items.tensor if is_boxes and method.__qualname__.endswith("Boxes.__iter__") else items
+
+
+def rounds_of(items: Any) -> Rounds:
+    """Uses up an iterator."""
+    if isinstance(items, Rounds):
+        if items.is_spent:
+            raise Unfit("a second pass through an iterator")
+        items.is_spent = items.is_iterator
+        if (findings := findings_now()) and items.is_iterator:
+            findings.spent.append(items)
+        return items
+    if isinstance(tensor := _tensor_of(items), Tensor):
+        return Rounds(tensor.shape[0], functools.partial(row_of, tensor))
+    if (rows := rows_in(items)) is not None:
+        owner = items.owner if isinstance(items, View) else items
+        sources: Any = [(owner, rows_in(owner))]
+        return Rounds(rows.count, (rows.part(0) if isinstance(items, dict) else rows).item, sources)
+    if type(items) not in (list, tuple, range, OpenList):
+        raise Unfit(f"a {type(items).__name__} beside it")
+    return Rounds(len(items), Rows.of(list(items)).item)
+
+
+def of_range(*bounds: Any) -> Any:
+    bounds = tuple(map(_as_number, bounds))
+    if not any(map(is_open, bounds)):
+        return range(*bounds)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if not all(isinstance(one, (int, torch.SymInt)) for one in bounds):
+        raise TypeError("range takes whole numbers")
+    if isinstance(step, torch.SymInt) and (upper_bound(-step) or 0) >= 0:
+        raise Unfit("a `range` whose step may be zero or negative")
+    span, stride = (
+        (start - stop, -step) if isinstance(step, int) and step < 0 else (stop - start, step)
+    )
+    count = span if isinstance(stride, int) and stride == 1 else (span + stride - 1) // stride
+    depth = upper_bound(-count)
+    count = count if depth is not None and depth <= 0 else torch.sym_max(count, 0)
+    return Rounds(count, lambda index: start + index * step)
+
+
+def _as_number(bound: Any) -> Any:
+    if not isinstance(bound, FakeTensor) or bound.is_floating_point() or bound.constant is not None:
+        return bound
+    return bound.long().item() if (known := known_number(bound)) is None else known
+
+
+def of_enumerate(iterable: Any, start: Any = 0) -> Rounds:
+    inner = rounds_of(iterable)
+    return Rounds(inner.count, lambda n: (n + start, inner.item(n)), inner.sources, True)
+
+
+def of_reversed(items: Any) -> Rounds:
+    inner = rounds_of(items.flip(0) if isinstance(items, Tensor) else items)
+    if isinstance(items, Tensor):  # torch gives a copy
+        return Rounds(inner.count, inner.item, [], True)
+    return Rounds(inner.count, lambda n: inner.item(inner.count - 1 - n), inner.sources, True)
+
+
+def of_zip(*all_items: Any, strict: bool = False) -> Rounds:
+    parts = list(map(rounds_of, all_items))
+    counts = list({str(one.count): one.count for one in parts}.values())
+    if strict and len(counts) > 1:
+        raise Unfit("a strict `zip` of lengths that may differ")
+    sources = [source for one in parts for source in one.sources]
+    count = functools.reduce(torch.sym_min, counts)
+    return Rounds(count, lambda n: tuple(one.item(n) for one in parts), sources, True)

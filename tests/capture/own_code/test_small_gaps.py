@@ -1,0 +1,131 @@
+"""Ordinary code of public projects that torch's tracer or exporters do not take as it is."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import d2trace
+from tests.capture.own_code.following import counts_found, counts_traced, exported
+from tests.capture.own_code.models import Spots, built, spots
+from tests.parity import assert_same
+
+
+class Weighted(Spots):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 2)
+
+    def scored(self, found):
+        found.scores = found.scores * self.head(found.pred_boxes.tensor / 30).sigmoid().mean(1)
+        return found
+
+
+class NormalizesItsWeight(Weighted):
+    def finish(self, found, one):
+        for _ in range(2):
+            self.head.weight.data = F.normalize(self.head.weight.data, dim=1)
+            found = self.scored(found)
+        return found
+
+
+class ClampsItsWeight(Weighted):
+    def finish(self, found, one):
+        if len(found) == 0:
+            return found
+        self.head.weight.data.clamp_(-0.1, 0.1)
+        return self.scored(found)
+
+
+class HalvesItsWeight(Weighted):
+    def finish(self, found, one):
+        self.head.weight.data = self.head.weight.data / 2
+        return self.scored(found)
+
+
+class ClampsAfterUse(Weighted):
+    def finish(self, found, one):
+        found = self.scored(found)
+        self.head.weight.clamp_(-0.1, 0.1)
+        return found
+
+
+class ClampsInACrowd(Weighted):
+    def finish(self, found, one):
+        if len(found) > 40:
+            self.head.weight.clamp_(-0.1, 0.1)
+        return self.scored(found)
+
+
+class LearnsFromTheImage(Weighted):
+    def finish(self, found, one):
+        self.head.bias.data = self.head.bias.data * 0 + found.scores.sum()
+        return self.scored(found)
+
+
+class KeepsTheOldValues(Weighted):
+    def finish(self, found, one):
+        old = self.head.bias.data
+        self.head.bias.data = torch.ones(2)
+        found.scores = found.scores * old.sum()
+        return found
+
+
+@pytest.mark.parametrize("cls", [NormalizesItsWeight, ClampsItsWeight])
+def test_a_write_to_a_weight_that_a_second_call_does_not_change(cls):
+    model = built(cls)
+    before = model.head.weight.clone()
+    graph = d2trace.trace(model)
+    assert torch.equal(model.head.weight, before) and "copy_" not in graph.code
+    assert counts_traced(model, (0, 4, 4)) == [0, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("cls", "how"),
+    [
+        (HalvesItsWeight, "`head.weight` anew in each call"),
+        (ClampsAfterUse, "`head.weight` anew in each call"),
+        (ClampsInACrowd, "`head.weight` for some images only"),
+        (LearnsFromTheImage, "`head.bias` with values that depend on the image"),
+        (KeepsTheOldValues, "`head.bias` and goes on to use its old values"),
+    ],
+)
+def test_any_other_write_to_a_weight_is_refused(cls, how):
+    with pytest.raises(d2trace.TraceError, match=how):
+        d2trace.trace(built(cls))
+
+
+class SmallGaps(Spots):
+    def finish(self, found, one):
+        (whole,) = one["image"].float().chunk(1, dim=0)
+        grid = torch.tensor([one["height"], one["width"]])
+        grid //= 8
+        cells = one["width"] - 70
+        cells //= 3
+        found.extra = found.scores.data * whole.mean() + grid.prod() + cells
+        return found
+
+
+def test_one_chunk_and_floor_division_in_place(tmp_path):
+    model, _ = exported(SmallGaps, tmp_path, "onnx")
+    assert counts_found(model, tmp_path, (0, 5)) == [0, 5]
+
+
+class FlagOfASize(Spots):
+    def finish(self, found, one):
+        image, is_wide = one["image"].float()[None], one["width"] > one["height"]
+        small = F.interpolate(image, (5, 5), mode="bilinear", align_corners=is_wide)
+        found.extra = found.scores * small.mean()
+        return found[found.scores.topk(min(2, len(found)), 0, one["width"] < 50).indices]
+
+
+def test_an_option_that_is_computed_from_a_size():
+    assert counts_traced(built(FlagOfASize), [20], sizes=((48, 64), (64, 48))) == [2, 2]
+
+
+@pytest.mark.slow
+def test_both_values_of_such_an_option_are_compared(tmp_path):
+    model, manifest = exported(FlagOfASize, tmp_path, "onnx", samples=(20,))
+    assert len([line for line in manifest.verification["forced"] if "where it is" in line]) == 4
+    image = spots(20, 64, 48)
+    assert assert_same(model, image, d2trace.load(tmp_path)(image)) == 2

@@ -1,0 +1,186 @@
+"""`--import PROJECT_FOLDER` finds what a config needs, and leaves the folder as it is."""
+
+import itertools
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import detectron2
+import pytest
+
+from d2trace.errors import InputError
+from d2trace.models import zoo
+from d2trace.models.build import build_model
+from d2trace.models.config import placeholders
+
+_numbers = itertools.count()
+FILES = {
+    "configs/own.yaml": f"""
+        _BASE_: {zoo.PRESETS / "demo.yaml"}
+        MODEL:
+          META_ARCHITECTURE: Net_N
+          OWN:
+            WIDTH: 3
+    """,
+    "net_N/__init__.py": "",
+    "net_N/options.py": """
+        from detectron2.config import CfgNode
+
+        def base_options(cfg):
+            cfg.MODEL.OWN = CfgNode()
+            cfg.MODEL.OWN.WIDTH = cfg.MODEL.OWN.LEVEL = 1
+
+        def add_another_config(cfg):
+            cfg.MODEL.OWN.LEVEL *= 5
+
+        def add_unused_config(cfg):
+            cfg.MODEL.OWN.LEVEL = -1
+    """,
+    "net_N/model.py": """
+        from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+
+        @META_ARCH_REGISTRY.register()
+        class Net_N(GeneralizedRCNN):
+            def __init__(self, cfg):
+                super().__init__(cfg)
+                with open("data/level.txt") as file:
+                    self.own = cfg.MODEL.OWN.WIDTH, cfg.MODEL.OWN.LEVEL, int(file.read())
+    """,
+    "net_N/board.py": "import a_dashboard_N\ndef show(): pass",
+    "data/level.txt": "7",
+    "tools/train_net.py": """
+        import a_tracker_N
+        from detectron2.config import get_cfg
+        from net_N.board import show
+        from net_N.options import add_another_config, add_unused_config, base_options
+
+        def setup(args):
+            cfg = get_cfg()
+            base_options(cfg)
+            cfg.MODEL.OWN.LEVEL += 1
+            add_another_config(cfg)
+            cfg.OUTPUT_DIR = args.output
+            cfg.merge_from_file(args.config_file)
+            return cfg
+
+        log = open(__file__ + ".log", "w")
+        raise SystemExit("it ran")
+    """,
+    "demo.py": """
+        from detectron2.config import get_cfg
+        cfg = get_cfg()
+        cfg.merge_from_file("another.yaml")
+    """,
+}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name in ("path", "meta_path", "path_hooks"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setattr(placeholders._finder, "names", set())
+    suffix = f"_{next(_numbers)}"  # modules and registered names outlive a test
+
+    def write(changes=()):
+        for name, text in {**FILES, **dict(changes)}.items():
+            file = tmp_path / "project" / name.replace("_N", suffix)
+            if text is not None:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(textwrap.dedent(text).replace("_N", suffix))
+        return tmp_path / "project"
+
+    return write
+
+
+def model_of(folder, **options):
+    return build_model(folder / "configs/own.yaml", zoo.DEMO_WEIGHTS, imports=[folder], **options)
+
+
+def test_the_folder_is_enough_and_stays_as_it_is(project):
+    folder = project()
+    before, start = sorted(folder.rglob("*")), Path.cwd()
+    assert model_of(folder).own == (3, 10, 7)
+    assert sorted(folder.rglob("*")) == before and Path.cwd() == start
+
+
+def test_with_no_script_the_functions_that_add_the_keys_are_found(project):
+    options = """
+        from detectron2.config import CfgNode
+
+        def add_own_config(cfg):
+            cfg.MODEL.OWN = CfgNode()
+            cfg.MODEL.OWN.WIDTH = cfg.MODEL.OWN.LEVEL = 4
+    """
+    folder = project({"tools/train_net.py": None, "demo.py": None, "net_N/options.py": options})
+    assert model_of(folder).own == (3, 4, 7)
+
+
+def test_scripts_that_fit_equally_well_are_not_guessed_among(project):
+    script = FILES["tools/train_net.py"]
+    other = script.replace("add_another_config(cfg)", "add_unused_config(cfg)")
+    folder = project({"tools/train_net.py": None, "train_a.py": script, "train_b.py": other})
+    with pytest.raises(InputError, match=r"--import \S+train_a.py or --import \S+train_b.py"):
+        model_of(folder)
+
+
+def test_an_import_that_would_write_into_the_folder_is_stopped(project):
+    folder = project({"net_N/__init__.py": "open(__file__ + '.txt', 'a').close()"})
+    with pytest.raises(InputError, match="was stopped.*__init__.py:1 would change"):
+        model_of(folder)
+    assert not list(folder.rglob("*.py.txt"))
+
+
+def test_an_import_that_patches_detectron2_is_never_passed_over(project):
+    patching = "import a_dashboard_N\nfrom detectron2 import layers\nlayers.cat = print"
+    with pytest.raises(InputError, match="--without a_dashboard_"):
+        model_of(project({"net_N/board.py": patching}))
+
+
+LACKING = {
+    "net_N/__init__.py": "import first_N\nfrom . import ops, model",
+    "net_N/ops.py": """
+        from net_N import _C
+        try:
+            import optional_N
+        except ImportError:
+            pass
+        from second_N.kernels import attention
+    """,
+}
+
+
+def test_all_missing_modules_are_named_at_once(project):
+    folder = project(
+        {**LACKING, "net_N/board.py": "import third_N\n@third_N.jit\ndef show(): pass"}
+    )
+    with pytest.raises(InputError) as raised:
+        model_of(folder)
+    message = str(raised.value)
+    left_out = message.rpartition("add: ")[2].split()[1::2]
+    assert [name.partition("_")[0] for name in left_out] == ["first", "net", "second"]
+    assert "4 modules are missing" in message and "Install third_" in message
+    assert model_of(folder, without=left_out).own == (3, 10, 7)
+
+
+@pytest.mark.slow
+def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path):
+    folder = project(LACKING)
+    (fork := folder / "detectron2").mkdir()
+    for part in Path(detectron2.__file__).parent.iterdir():
+        if not part.name.startswith("_"):
+            (fork / part.name).symlink_to(part)
+    (fork / "__init__.py").write_text("import for_the_fork\n__version__ = '0.6'\nprint('forked')")
+    words = [sys.executable, "-m", "d2trace", "inspect", "--config", folder / "configs/own.yaml"]
+    words += ["--import", folder, "--random-weights", "TEST.DETECTIONS_PER_IMAGE", "5"]
+    first = subprocess.run(words, capture_output=True, text=True)
+    assert first.returncode == 2, first.stderr
+    second = subprocess.run(shlex.split(first.stderr.splitlines()[-1]), capture_output=True)
+    assert second.returncode == 0 and second.stdout.startswith(b"forked"), second.stderr
+
+
+def test_a_fork_is_not_passed_over_for_the_detectron2_that_is_in_use(project):
+    with pytest.raises(InputError, match="has its own detectron2.*\n.*PYTHONPATH="):
+        model_of(project({"detectron2/__init__.py": ""}))
