@@ -101,6 +101,10 @@ def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     return boxes.new_empty(count, dtype=torch.int64)
 
 
+def _nothing(x: Tensor) -> Tensor:
+    return x.new_empty(())
+
+
 def _in_place(x: Tensor, *others: Any, **_options: Any) -> Any:
     """The stock rules for the commonest operators of a backbone are slow."""
     same = all(isinstance(o, Tensor) and str(o.shape) == str(x.shape) for o in others)
@@ -127,7 +131,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "d2trace::join": join_rule,
     "d2trace::enter": enter_rule,
     "d2trace::repeat": join_rule,
-    "d2trace::discard": lambda entered: entered.new_empty(()),
+    "d2trace::discard": _nothing,
     "torchvision::deform_conv2d": _deform_conv,
 }
 # A compiler reads results by the strides that these give. For sizes with no example value, torch's

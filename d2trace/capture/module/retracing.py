@@ -20,18 +20,30 @@ _BRANCH = """def branch(test, then, otherwise, operands):
     if test:
         return then(*operands)
     return otherwise(*operands)
+
+
+def loop(count, step, state, constants):
+    state = tuple(state)
+    for _ in range(count):
+        state = tuple(step(*state, *constants))
+        if not state[0]:
+            break
+    return state
 """
 
 
 def make_plain(model: nn.Module) -> None:
-    """Changes `model`, a private copy. Each conditional becomes an `if` on a line of its own, so
-    that capture and verification treat it as they did the model's."""
+    """Changes `model`, a private copy. Each conditional becomes an `if`, and each loop of the
+    model a `for`, in a file of its own. Capture and verification treat them as the model's."""
     numbers = itertools.count(1)
     for stage in _stages(model):
         for node in list(stage.graph.nodes):
             if node.target is torch.ops.higher_order.cond:
-                node.target = _branch(next(numbers))
+                node.target = _source_file(next(numbers)).branch
                 node.update_arg(0, _truth(node.args[0]))
+            elif _is_own_loop(node):
+                node.target = _source_file(next(numbers)).loop
+                node.update_arg(0, _truth(node.args[2][0].args[0]))  # its state starts `count > 0`
             elif node.op == "call_function":
                 node.target = _STOCK.get(node.target, node.target)
         stage.recompile()
@@ -90,6 +102,11 @@ def _source(node: Any, *targets: Any) -> Any:
     return node
 
 
+def _is_own_loop(node: fx.Node) -> bool:
+    is_loop = node.target is torch.ops.higher_order.while_loop
+    return is_loop and node.args[2][0].target is aten.gt.Scalar
+
+
 def _truth(test: fx.Node) -> Any:
     """A test on sizes tells the tracer what holds on each side."""
     is_filled = test.target is aten.new_full.default and isinstance(test.args[2], fx.Node)
@@ -113,10 +130,10 @@ def is_branch(function: Any) -> bool:
 
 
 @cache
-def _branch(number: int) -> Any:
+def _source_file(number: int) -> Any:
     module = ModuleType(name := f"branch_{number}_of_the_graph")
     module.__file__ = file = f"{name}.py"
     linecache.cache[file] = len(_BRANCH), None, _BRANCH.splitlines(keepends=True), file
     exec(compile(_BRANCH, file, "exec"), vars(module))
     sys.modules[name] = module
-    return module.branch
+    return module

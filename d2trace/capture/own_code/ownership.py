@@ -6,6 +6,8 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from d2trace.capture.own_code.forks import is_changed_module
+
 _LIBRARIES = {"d2trace", "detectron2", "fvcore", "iopath", "numpy", "PIL", "torch", "torchao"}
 _LIBRARIES |= {"torchvision", "sympy", "mpmath", "omegaconf", "yacs", "typing_extensions", "optree"}
 
@@ -27,4 +29,4 @@ def _is_own_module(name: str, file: str | None) -> bool:
         file is None or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
     )
     generated = file is None and name != "__main__"
-    return not (standard or generated or package in _LIBRARIES)
+    return not (standard or generated or package in _LIBRARIES) or is_changed_module(name, file)

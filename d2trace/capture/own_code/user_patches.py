@@ -11,6 +11,7 @@ from torch import nn
 
 from d2trace.capture import rewrites
 from d2trace.capture.own_code.branches.heap import names_in
+from d2trace.capture.own_code.forks import is_changed
 from d2trace.capture.own_code.ownership import is_own, is_own_class
 from d2trace.capture.own_code.recompiling import functions_of
 from d2trace.capture.rewrites.registry import Rewrite, built_in_rewrites, original
@@ -51,8 +52,20 @@ def _is_patch(value: Any) -> bool:
     if isinstance(value, partial):
         return True
     if isinstance(value, FunctionType):
-        return any(is_own(getattr(f, "__globals__", {})) for f in (value, inspect.unwrap(value)))
-    return callable(value) and is_own_class(value if isinstance(value, type) else type(value))
+        return any(map(_is_own_function, (value, inspect.unwrap(value))))
+    kind = value if isinstance(value, type) else type(value)
+    return callable(value) and is_own_class(kind) and not _is_of_detectron2(kind.__module__)
+
+
+def _is_own_function(function: Any) -> bool:
+    if not is_own(space := getattr(function, "__globals__", {})):
+        return False
+    return is_changed(function) if _is_of_detectron2(space["__name__"]) else True
+
+
+def _is_of_detectron2(module_name: str) -> bool:
+    """A fork's module may be the user's own, and still have functions that are not."""
+    return module_name.startswith("detectron2.")
 
 
 def _patched_methods(model: nn.Module) -> dict[str, Any]:
@@ -97,4 +110,5 @@ def _reach(function: Any) -> Reach:
 def _stock(entry: Rewrite) -> Any:
     """The function that the target's module defined under that name, if anything still holds it."""
     functions = functions_of(vars(sys.modules[entry.target.partition(":")[0]]))
+    functions = [one for one in functions if not _is_patch(one)]
     return next((one for one in functions if one.__qualname__ == entry.name), None)

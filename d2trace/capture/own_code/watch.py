@@ -1,6 +1,7 @@
 """Which sides of its branches a model takes, seen from outside: its code runs as it is."""
 
 import dis
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
@@ -48,12 +49,15 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
         yield taken
         return
     outer, known = sys.gettrace(), dict[CodeType, _Offsets]()
+    generators: dict[FrameType, Any] = {}
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if (watched := known.get(frame.f_code)) is None:
             watched = known[frame.f_code] = _offsets(frame.f_code, branches)
         if not watched:
             return outer and outer(frame, event, argument)  # a debugger, or coverage
+        if frame in generators:  # it goes on where it was
+            return generators[frame]
         frame.f_trace_opcodes, testing = True, set[int]()
         rounds, before = dict[int, int](), -1
 
@@ -84,6 +88,8 @@ def sides_taken(branches: Sequence[dict[str, Any]]) -> Iterator[set[Side]]:
             before = frame.f_lasti
             return on_step
 
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            generators[frame] = on_step
         return on_step
 
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand

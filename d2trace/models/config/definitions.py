@@ -16,6 +16,7 @@ from typing import Any
 from d2trace.errors import InputError
 from d2trace.models.config.folders import Folder, Setup
 from d2trace.models.config.imports import describe_failure, next_step, put_on_path
+from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.side_effects import Stopped, without_side_effects
 from d2trace.models.config.sources import files_of, files_reached, names_in, root_of, tree_of
 
@@ -63,7 +64,7 @@ def reading(folder: Folder, what: str, scripts: Iterable[Path] = ()) -> Iterator
     paths, start = set(sys.path), os.getcwd()
     os.chdir(folder.path)
     try:
-        with without_side_effects(may_add=True, but_in=folder.path):
+        with without_side_effects(may_add=True, but_in=folder.path), old_names_back():
             yield
     except Stopped as stop:
         raise InputError(

@@ -38,6 +38,11 @@ def has_fork(folder: Path) -> bool:
     return (folder / "detectron2" / "__init__.py").is_file()
 
 
+def is_in_a_fork(file: Path) -> bool:
+    """Of a project whose folder `--import` has named."""
+    return any(file.is_relative_to(folder / "detectron2") for folder in _read_only)
+
+
 def keep_bytecode_out(folder: Path) -> None:
     """For good, as the project may import more of itself while its model runs."""
     _read_only.add(folder)

@@ -20,6 +20,7 @@ from d2trace.models.config.folders import (
     is_project,
     keep_bytecode_out,
 )
+from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import advice_for, do_without, missing_module
 from d2trace.models.config.sources import Missing, files_reached, is_users, missing_in
 
@@ -109,8 +110,9 @@ def _import_fork(folder: Path) -> None:
     if not any((fork / f"_C{end}").exists() for end in (*EXTENSION_SUFFIXES, ".py")):
         do_without("detectron2._C")  # few models call it, and those get an error
     try:
-        for part in _OF_DETECTRON2:
-            importlib.import_module(f"detectron2.{part}")
+        with old_names_back():
+            for part in _OF_DETECTRON2:
+                importlib.import_module(f"detectron2.{part}")
     except Exception as error:
         files = [fork / part / "__init__.py" for part in _OF_DETECTRON2]
         scripts = [setup.file for setup in Folder(folder).setups()[:1]]
@@ -134,7 +136,7 @@ def import_user_code(name: str) -> Any:
     from d2trace.models.config.side_effects import Stopped, without_side_effects
 
     try:
-        with without_side_effects(may_add=True):
+        with without_side_effects(may_add=True), old_names_back():
             module = importlib.import_module(dotted)
     except Stopped as stop:
         raise InputError(
@@ -166,6 +168,8 @@ def next_step(
     miss. Of `scripts`, only what they import from their own project counts.
     """
     if (first := missing_module(error)) is None:
+        if isinstance(error, ImportError) and str(error.name).startswith("detectron2"):
+            return "It is written for another detectron2: install the one that its guide names."
         return otherwise
     frames = traceback.extract_tb(error.__traceback__)
     running = [Path(frame.filename) for frame in frames if frame.name == "<module>"]

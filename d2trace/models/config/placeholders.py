@@ -19,13 +19,13 @@ class _Unusable(type):
     """A placeholder's members can be named and inherited from. Calling one fails."""
 
     def __getattr__(cls, name: str) -> "_Unusable":
-        return _member(cls.__name__, name)
+        return unusable(cls.__name__, name)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"{cls.__name__} is needed after all, and --without left it out")
 
 
-def _member(owner: str, name: str) -> _Unusable:
+def unusable(owner: str, name: str) -> _Unusable:
     if name.startswith("__"):
         raise AttributeError(name)
     return _Unusable(f"{owner}.{name}", (), {})
@@ -44,7 +44,7 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: _member(module.__name__, name)
+        vars(module)["__getattr__"] = lambda name: unusable(module.__name__, name)
 
 
 _finder = _Finder()

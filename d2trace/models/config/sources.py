@@ -37,8 +37,8 @@ def _parsed(text: bytes) -> ast.Module:
 
 def is_users(file: Path) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    homes = sysconfig.get_path("stdlib"), Path(__file__).parents[2]
-    return not is_installed and not any(map(file.is_relative_to, homes))
+    homes = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
+    return not is_installed and not any(file.is_relative_to(home) for home in homes)
 
 
 def files_reached(files: Iterable[Path]) -> list[Path]:
@@ -83,7 +83,7 @@ def _targets(statement: ast.Import | ast.ImportFrom, file: Path) -> Iterator[tup
         parts += alias.name.split(".")
         if level := getattr(statement, "level", 0):
             package = file.parents[min(level, len(file.parents)) - 1]
-            while (package / "__init__.py").is_file() and package.parent != package:
+            while (package / "__init__.py").is_file() and str(package) not in sys.path:
                 package, parts = package.parent, [package.name, *parts]
             yield str(package), parts
         else:
@@ -95,10 +95,10 @@ def _home_of(name: str) -> str:
         spec = find_spec(name)
     except (ImportError, ValueError):
         return ""
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
-    if not places or not Path(str(places[0])).is_absolute() or not is_users(Path(str(places[0]))):
+    places = [*(spec.submodule_search_locations or [str(spec.origin)])] if spec else []
+    if not places or not (place := Path(places[0])).is_absolute() or not is_users(place):
         return ""
-    return str(Path(str(places[0])).parent)
+    return str(place.parent)
 
 
 def _absent(root: str, parts: list[str], statement: ast.stmt) -> str | None:

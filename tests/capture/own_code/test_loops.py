@@ -11,7 +11,7 @@ import d2trace
 from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.loops.slots import Slot
 from tests.capture.own_code.following import counts_found, counts_traced, exported
-from tests.capture.own_code.models import Spots, built
+from tests.capture.own_code.models import Spots, built, spots
 
 COUNTS = (0, 1, 2, 5, 17)
 GAINS, RANKS = [0.9, 0.8, 0.7], {0: 5, 1: 3, 2: 9}
@@ -182,6 +182,13 @@ def test_the_file_holds_the_loop(cls, format, tmp_path):
     model, manifest = exported(cls, tmp_path, format, samples=(9,))
     assert "loop" in {branch["handling"] for branch in manifest.branches}
     assert counts_found(model, tmp_path, COUNTS)[-1] > 1
+
+
+@slow
+def test_a_saved_loop_converts_to_another_format(tmp_path):
+    model, _ = exported(Paints, tmp_path / "saved", samples=(9,))
+    d2trace.convert(tmp_path / "saved", tmp_path / "onnx", format="onnx", sample_images=[spots(9)])
+    assert counts_found(model, tmp_path / "onnx", COUNTS) == [*COUNTS]
 
 
 class RarelyTwice(Spots):

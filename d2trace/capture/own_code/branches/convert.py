@@ -180,7 +180,7 @@ class _Converter(ast.NodeTransformer):
         ast.copy_location(adding.elt, node.elt)
         for test in tests[::-1]:
             adding.elt = ast.IfExp(test, adding.elt, ast.Constant(None))
-            ast.copy_location(adding.elt, node.elt)
+            ast.copy_location(adding.elt, test)  # which is what follows the test before it
         forms = _lambda(self.generic_visit(node), _ITEMS), _lambda(adding, _ITEMS, _LIST)
         self.generic_visit(adding)
         return _call(site, "collect", node, items, *forms)
@@ -192,7 +192,7 @@ class _Converter(ast.NodeTransformer):
     visit_Dict = visit_List
 
     def _born(self, node: Any) -> Any:
-        place = ast.Constant((self.compiler.file, *span_of(node)))
+        place = ast.Constant(f"{self.compiler.file}:{span_of(node)}")
         return _call(self.hooks, "born", node, node, place)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:

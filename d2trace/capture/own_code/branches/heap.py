@@ -24,6 +24,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from d2trace.capture.own_code.ownership import is_own
 from d2trace.tracing.source import is_installed, is_library
 
 Changes = dict[int, Any]  # by a holder's id: what it held when the side ended
@@ -46,7 +47,9 @@ def has_own_attributes(value: Any) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     kind: Any = type(value)
-    found = dict(vars(value)) if kind.__dictoffset__ else {}
+    found = {}
+    with suppress(TypeError):  # a compiled class may have room for a dict, and not show it
+        found = dict(vars(value)) if kind.__dictoffset__ else {}
     for name, slot in _slots(kind).items():
         with suppress(AttributeError):  # not set yet
             found[name] = slot.__get__(value)
@@ -212,7 +215,7 @@ def _is_users(owner: Any) -> bool:
         module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
         space = vars(module) if module is not None else {"__name__": owner.__module__}
     name, file = str(space.get("__name__", "torch")), space.get("__file__")
-    if is_library(name) or name.partition(".")[0] == "detectron2":
+    if is_library(name) or (name.partition(".")[0] == "detectron2" and not is_own(space)):
         return False
     # An installed package counts for its classes and functions, but is not searched through.
     return not (issubclass(type(owner), ModuleType) and is_installed(str(file)))

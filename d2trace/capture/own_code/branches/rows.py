@@ -7,6 +7,7 @@ import sympy
 
 from d2trace.capture.graph.shapes import content_symbols, row_symbols
 from d2trace.capture.own_code.branches.reach import model_frames
+from d2trace.capture.own_code.ownership import is_own
 from d2trace.capture.own_code.watch import variable_name
 from d2trace.tracing.source import is_library
 from d2trace.tracing.state import tensors_in
@@ -22,7 +23,7 @@ def rows_elsewhere(sizes: Any, fact: Any, frame: FrameType) -> set[str]:
     found = set()
     for one in model_frames(frame):
         package = one.f_globals.get("__name__", "").partition(".")[0]
-        if is_library(package) or package == "detectron2":
+        if is_library(package) or (package == "detectron2" and not is_own(one.f_globals)):
             continue
         for name, value in one.f_locals.items():
             counts = [content_symbols(t.shape[0]) for t in tensors_in(value) if t.ndim]

@@ -19,7 +19,7 @@ from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.torch_private import FakeTensor
 
 _METHODS = (MethodType, BuiltinMethodType)
-_VIEWS = (type({}.keys()), type({}.values()))
+_VIEWS: Any = (type({}.keys()), type({}.values()))
 _TABLES = (list, tuple, dict, OpenList, OpenDict)
 _MOST_TESTS = 8  # of `in`, before one operator is better than one for each item
 
@@ -236,7 +236,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
     column, data = _scalars(items)
     total = data.sum(0) if data.is_floating_point() else data.long().sum(0)
     if not column.is_number:
-        return start + total
+        return start + (total if data.dtype == torch.bool else total.to(data.dtype))
     result = start + total.item()
     if data.is_floating_point():
         result.d2trace_type_varies = True  # the sum of nothing is the int 0

@@ -101,7 +101,7 @@ class Loop:
     def _trial(self) -> Iterator[None]:
         """Takes back what a round has found that does not stay in the graph."""
         findings, versions = self.findings, list(map(version_of, self.older))
-        lists = findings.obstacles, findings.unset, findings.texts, findings.copied
+        lists: Any = findings.obstacles, findings.unset, findings.texts, findings.copied
         lengths, forks = list(map(len, lists)), findings.forks_to_end
         branches = {site: dict(entry) for site, entry in findings.branches.items()}
         self.versions = versions
@@ -256,7 +256,7 @@ class Loop:
         lists = [items_in(one) for one in (before, after)] if isinstance(holder, Open) else []
         if any(isinstance(one, Rows) for one in lists):
             if lists[0] is not lists[1]:
-                yield _ALL, *lists
+                yield _ALL, lists[0], lists[1]
         elif isinstance(before, dict):
             keys = [*changed_keys(before, after), *(k for n, k in self.slots if n == id(holder))]
             for key in dict.fromkeys(keys):

@@ -60,7 +60,7 @@ def has_open_length(items: Any) -> bool:
 
 def _tensor_of(items: Any) -> Any:
     """detectron2's `Boxes` yield the rows of theirs."""
-    method = getattr(type(items), "__iter__", None)
+    method: Any = getattr(type(items), "__iter__", None)
     is_boxes = str(getattr(method, "__module__", "")).startswith("detectron2.structures")
     return items.tensor if is_boxes and method.__qualname__.endswith("Boxes.__iter__") else items
 
