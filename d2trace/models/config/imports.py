@@ -107,6 +107,12 @@ def _import_fork(folder: Path) -> None:
             f"--import {folder} has its own detectron2, and {used and used.origin} came first\n"
             f"  Start Python with PYTHONPATH={shlex.quote(str(folder))}"
         )
+    if not (fork / "config" / "lazy.py").is_file():
+        raise InputError(
+            f"the detectron2 in {folder} is older than 0.5, which d2trace cannot use\n"
+            "  If the project has not changed it, use the installed one: pass --import the folder "
+            "of its own code, such as one under projects/."
+        )
     if not any((fork / f"_C{end}").exists() for end in (*EXTENSION_SUFFIXES, ".py")):
         do_without("detectron2._C")  # few models call it, and those get an error
     try:
