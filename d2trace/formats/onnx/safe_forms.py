@@ -102,6 +102,15 @@ def _among(x: Tensor, others: Tensor, assume_unique: bool = False, invert: bool 
     return found.logical_not() if invert else found
 
 
+@form_of(aten._unique2.default, when=lambda x, *flags: _may_be_empty(x) and not any(flags[1:]))
+def _unique(x: Tensor, *_flags: Any) -> list[Tensor]:
+    """OpenVINO passes over its own for no elements, and leaves the result with no shape."""
+    places = torch.arange(count := math.prod(x.shape))
+    ordered = x.reshape(count).sort()[0]
+    is_first = (ordered != ordered.index_select(0, (places - 1).clamp(min=0))) | (places == 0)
+    return [_index(ordered, [is_first]), places.new_zeros(0), places.new_zeros(0)]
+
+
 @form_of(aten.median.default)
 def _median(x: Tensor) -> Tensor:
     count = math.prod(x.shape)

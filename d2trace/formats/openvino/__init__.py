@@ -26,6 +26,7 @@ class OpenVino(Format):
         _pass("exact_roundings", "graph", optional=False),
         _pass("check_products", "graph", optional=False),
         *TRANSLATE,
+        _pass("guard_loops", "file", optional=False),
         _pass("sized_upsampling", "file", lambda settings: not settings.for_accelerators),
         _pass("winograd", "file", for_cpu),
         _pass("pool_channels_last", "file", for_cpu),

@@ -36,7 +36,7 @@ def _dropped() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     from PIL import Image
 
     yield vars(Image), {old: Image.Resampling[new] for old, new in _FILTERS.items()}
-    yield vars(np), {kind.__name__: kind for kind in (int, float)}
+    yield vars(np), {kind.__name__: kind for kind in (int, float, object)}
     yield vars(collections), {name: getattr(collections.abc, name) for name in _KINDS}
     six = ModuleType("torch._six")
     vars(six).update(inf=math.inf, string_classes=(str, bytes), container_abcs=collections.abc)

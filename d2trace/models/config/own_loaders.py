@@ -17,6 +17,7 @@ from PIL import Image
 from d2trace.errors import InputError
 from d2trace.models.config.imports import describe_failure
 from d2trace.models.config.mappers import sizes_of
+from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.projects import Project
 from d2trace.models.config.side_effects import Stopped, without_side_effects
 from d2trace.models.info import InputRule, ModelInfo
@@ -121,9 +122,10 @@ def _loaded(trainer: Any, cfg: Any, images: list[np.ndarray]) -> list[torch.Tens
     with tempfile.TemporaryDirectory() as folder, random_state_kept():
         records = [_saved(image, Path(folder), number) for number, image in enumerate(images)]
         DatasetCatalog.register(name, lambda: records)
-        MetadataCatalog.get(name).categories = {}  # as DensePose notes them when it loads a set
+        # As loading a COCO file sets them. DensePose's loader reads them.
+        MetadataCatalog.get(name).set(categories={}, thing_dataset_id_to_contiguous_id={})
         try:
-            with without_side_effects():
+            with without_side_effects(), old_names_back():
                 loader = trainer.build_test_loader(cfg, name)
                 given = [record["image"] for batch in loader for record in batch]
         finally:

@@ -96,7 +96,7 @@ class Twins:
         if side[0] < 0 or side[1] or self.branches[side[0]]["handling"] != "loop":
             return False
         tries = [seen for (twin, _), seen in self._seen.items() if side in twin.forced]
-        return bool(tries) and all(seen is None for seen in tries)
+        return None in tries and not any(seen and side in seen.sides for seen in tries)
 
     def _thin_out(self) -> None:
         """Raises each threshold, by halving, until one detection is left.

@@ -408,7 +408,7 @@ class ShapesAndTruths(Spots):
 class ManyObstacles(Spots):
     def finish(self, found, one):
         found.extra = torch.rand(len(found))  # obstacle
-        found.names = ["thing"] * len(found)  # obstacle
+        found.scores = found.scores * sum([0.5] * len(found))  # obstacle
         found.scores = torch.from_numpy(np.sqrt(found.scores.numpy()))  # obstacle
         while found.scores.sum() > 3:  # obstacle
             found.scores = found.scores / 2

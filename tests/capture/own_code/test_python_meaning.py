@@ -180,7 +180,7 @@ class SizeInAKey(Spots):
 
 class SizeIsHashed(Spots):
     def finish(self, found, one):
-        return scaled(found, {64: 0.5}.get(one["width"], 1))  # refused
+        return scaled(found, {(48, 64): 0.5}.get((48, one["width"]), 1))  # refused
 
 
 class RemembersACrowd(Spots):

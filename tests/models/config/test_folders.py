@@ -2,15 +2,19 @@
 
 import itertools
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import detectron2
+import numpy as np
 import pytest
+from PIL import Image
 
 from d2trace.errors import InputError
+from d2trace.manifest import Manifest
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.models.config import placeholders
@@ -184,3 +188,23 @@ def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path)
 def test_a_fork_is_not_passed_over_for_the_detectron2_that_is_in_use(project):
     with pytest.raises(InputError, match="has its own detectron2.*\n.*PYTHONPATH="):
         model_of(project({"detectron2/__init__.py": ""}))
+
+
+def test_names_that_libraries_have_dropped_are_back_while_it_is_imported(project):
+    old = "from PIL import Image\nimport numpy as np\nOLD = Image.LINEAR, np.float"
+    model = model_of(project({"net_N/__init__.py": old}))
+    assert sys.modules[type(model).__module__.partition(".")[0]].OLD == (Image.BILINEAR, float)
+    assert "float" not in vars(np)
+
+
+@pytest.mark.slow
+def test_no_stand_in_hides_what_a_fork_has_changed(project, tmp_path):
+    folder = project()
+    shutil.copytree(Path(detectron2.__file__).parent, fork := folder / "detectron2")
+    text = (file := fork / "modeling/poolers.py").read_text()
+    file.write_text(text.removesuffix("\n") + " * 0.9\n")  # in its last line, `return output`
+    words = [sys.executable, "-m", "d2trace", "trace", "--config", "demo", "--import", folder]
+    run = subprocess.run([*words, "--output", tmp_path / "out"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    rewrites = Manifest.read(tmp_path / "out").rewrites
+    assert "ROIPooler.forward" not in rewrites and "Boxes.clip" in rewrites
