@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2trace.capture.graph.markers import join_rule, side_rule
+from d2trace.capture.graph.markers import enter_rule, join_rule, side_rule
 from d2trace.capture.graph.shapes import convolved_shape, upper_bound
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import (
@@ -101,6 +101,10 @@ def _nms(boxes: Tensor, *_rest: Any) -> Tensor:
     return boxes.new_empty(count, dtype=torch.int64)
 
 
+def _nothing(x: Tensor) -> Tensor:
+    return x.new_empty(())
+
+
 def _in_place(x: Tensor, *others: Any, **_options: Any) -> Any:
     """The stock rules for the commonest operators of a backbone are slow."""
     same = all(isinstance(o, Tensor) and str(o.shape) == str(x.shape) for o in others)
@@ -125,6 +129,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "d2trace::nms": _nms,
     "d2trace::side": side_rule,
     "d2trace::join": join_rule,
+    "d2trace::enter": enter_rule,
+    "d2trace::repeat": join_rule,
+    "d2trace::discard": _nothing,
     "torchvision::deform_conv2d": _deform_conv,
 }
 # A compiler reads results by the strides that these give. For sizes with no example value, torch's
