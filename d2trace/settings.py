@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,6 +37,7 @@ class ModelOptions:
     class_names: str | os.PathLike[str] | Sequence[str] | None = None
     ema: bool = False
     without: Sequence[str] = ()
+    inputs: Mapping[str, Any] | None = None
 
     def given(self, *but: str) -> list[str]:
         """The names of those that are set."""

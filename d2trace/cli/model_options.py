@@ -9,6 +9,13 @@ from d2trace.models.config.imports import make_findable
 from d2trace.settings import ModelOptions, pick
 
 
+class _Collect(argparse.Action):
+    def __call__(self, parser: Any, args: Any, pair: Any, _flag: Any = None) -> None:
+        if pair[0] in (known := getattr(args, self.dest) or {}):
+            parser.error(f"--input gives {pair[0]!r} twice")
+        setattr(args, self.dest, known | dict([pair]))
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Call this after adding the command's own positional arguments."""
     add = parser.add_argument_group("model").add_argument
@@ -47,6 +54,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         default=[],
         metavar="MODULE",
         help="import your code although this module, such as a CUDA extension, is missing",
+    )
+    add(
+        "--input",
+        dest="inputs",
+        type=values.named_value,
+        action=_Collect,
+        metavar="KEY=VALUE",
+        help="a further key of the model's input, with a text or JSON to fix; may be repeated",
     )
     add(
         "--trust-code",

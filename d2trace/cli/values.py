@@ -1,6 +1,7 @@
 """Reads the values of options."""
 
 import argparse
+import json
 import math
 import re
 from typing import Any
@@ -28,6 +29,16 @@ def thresholds(text: str) -> float | dict[str, float]:
     raise argparse.ArgumentTypeError(
         f"expected 0.5, or one for each class as in cat=0.7,dog=0.3, not {text!r}"
     )
+
+
+def named_value(text: str) -> tuple[str, Any]:
+    key, sign, value = text.partition("=")
+    if not (key.strip() and sign):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as task=panoptic")
+    try:
+        return key.strip(), json.loads(value, parse_constant=str)
+    except ValueError:
+        return key.strip(), value
 
 
 def pixel_range(text: str) -> tuple[float, float]:

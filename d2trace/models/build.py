@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from d2trace.errors import InputError, tell
 from d2trace.models import zoo
 from d2trace.models.config.imports import describe_failure, next_step, prepare_imports
+from d2trace.models.further_inputs import with_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.runs.files import FINAL, SAVED_CONFIG, checkpoint_in
 from d2trace.settings import ModelOptions
@@ -57,6 +58,7 @@ def build_model(
     class_names: ClassNames = None,
     ema: bool = False,
     without: Sequence[str] = (),
+    inputs: Mapping[str, Any] | None = None,
 ) -> "nn.Module":
     """Build the model of `config`: a training folder, a file, a name, a CfgNode or a LazyConfig.
 
@@ -65,6 +67,7 @@ def build_model(
     `class_names` is a list, "a,b,c", a text file or a COCO file. `ema` takes the checkpoint's
     averaged weights, also where the config does not ask for them.
     `without` names modules, such as a CUDA extension, that the imported code must do without.
+    `inputs` are further keys of the model's input dict, with the values that an export fixes.
     """
     options = ModelOptions(
         weights=weights,
@@ -75,6 +78,7 @@ def build_model(
         class_names=class_names,
         ema=ema,
         without=without,
+        inputs=inputs,
     )
     model = build(config, options)
     try:
@@ -159,7 +163,12 @@ def _load(config: Any, options: ModelOptions) -> "LoadedConfig":
     zoo.require_detectron2()
     from d2trace.models.config.loading import load_config
 
-    return load_config(config, options)
+    loaded = load_config(config, options)
+    return replace(
+        loaded,
+        info=with_inputs(loaded.info, options.inputs),
+        info_for_own_weights=with_inputs(loaded.info_for_own_weights, options.inputs),
+    )
 
 
 def _of_the_run(loaded: "LoadedConfig") -> Path | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from d2trace.errors import InputError
+from d2trace.models.further_inputs import InputDict, fixed_inputs
 from d2trace.models.info import InputRule, ModelInfo
 
 
@@ -44,7 +45,7 @@ def eager_inputs(
         detection_utils.transform_proposals(
             inputs, resized.shape[:2], transform, proposal_topk=info.proposal_limit
         )
-    return inputs
+    return InputDict(inputs | fixed_inputs(info))
 
 
 def _resize_of(rule: InputRule, pixels: np.ndarray) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from d2trace.models.further_inputs import InputDict, fixed_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.preprocess import eager_inputs
 
@@ -26,6 +27,7 @@ def run_network(model: nn.Module, *images: torch.Tensor) -> Any:
     for image in images:
         height, width = map(int, image.shape[1:])
         batch.append({"image": image, "height": height, "width": width})
+        batch[-1] = InputDict(batch[-1] | fixed_inputs(info_of(model)))
         if limit := info_of(model).proposal_limit:
             batch[-1]["proposals"] = _proposals(height, width, limit)
     inference = getattr(model, "inference", None)

@@ -22,6 +22,7 @@ def reference_for(
     """The eager model of an artifact. Takes what `verify_artifact` takes."""
     check_recorded_source(manifest.source, model, options.trust_code)
     source, trusted = recalled(manifest.source), True
+    options = replace(options, inputs={**source.get("inputs", {}), **(options.inputs or {})})
     if model is None or isinstance(model, (str, os.PathLike)):
         trusted = options.weights is not None
         model, options = _completed(source, model, options)

@@ -20,6 +20,7 @@ from d2trace.capture.rewrites.postprocess import unpasted_masks
 from d2trace.capture.rewrites.selection import pad_rows
 from d2trace.capture.threshold.constant import AdjustableThreshold, final_holders
 from d2trace.errors import InputError, TraceError
+from d2trace.models.further_inputs import fixed_inputs
 from d2trace.models.info import ModelInfo
 from d2trace.models.structures import Boxes, Instances
 from d2trace.settings import MAX_SIDE, ExportSettings
@@ -87,6 +88,7 @@ class Adapter(nn.Module):
         size = self.resize.new_size(height, width)
         inputs = [
             {"image": self.resize(one, size), "height": height, "width": width}
+            | fixed_inputs(self.info)
             for one in (image.unbind() if self.settings.batch else [image])
         ]
         if proposals is not None:

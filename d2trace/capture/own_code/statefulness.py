@@ -22,6 +22,7 @@ from d2trace.capture.own_code.discovery import Activity, watching
 from d2trace.capture.own_code.ownership import is_own_class
 from d2trace.capture.own_code.uses import deciding_use, first_mention
 from d2trace.errors import TraceError
+from d2trace.models.further_inputs import MissingInput
 from d2trace.tracing.source import shown
 from d2trace.tracing.state import random_state_kept
 
@@ -61,6 +62,8 @@ def check_forgetful(
             other = run(1)[1]
             third, again = run(0)
             activity.varying = {name for _, name in _changed(again, run(2)[1])}
+        except MissingInput:
+            raise
         except Exception:  # verification reports a model that fails to run
             return activity
 

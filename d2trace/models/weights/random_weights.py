@@ -134,4 +134,5 @@ def _sample_input(info: ModelInfo, height: int, width: int) -> dict[str, Any]:
     if info.rule.ranges:
         return inputs
     # Unrounded where the type allows: `verify` must draw the weights of earlier exports again.
-    return {**inputs, "image": planes.to(inputs["image"].dtype)}
+    inputs["image"] = planes.to(inputs["image"].dtype)
+    return inputs
