@@ -47,6 +47,10 @@ def _changed_lines(name: str, file: str | None) -> list[range]:
     known = set(UPSTREAM.read_text().split())
     changed = (node for node, mark in fingerprints(tree_of(Path(file))) if mark not in known)
     return [
-        range((node.decorator_list or [node])[0].lineno, (node.end_lineno or 0) + 1)
+        range(_first_line(node), (node.end_lineno or 0) + 1)
         for node in changed
     ]
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(one.lineno for one in function.decorator_list)])

@@ -1,6 +1,5 @@
 """Finds how a script prepares test images where it does not follow its config."""
 
-import itertools
 import sys
 import tempfile
 import uuid
@@ -74,12 +73,11 @@ def _resizing(rule: InputRule, **sizes: Any) -> InputRule:
 def _rule_of_loader(trainer: type, cfg: Any, rule: InputRule) -> InputRule:
     """The rule that gives the very pixels which the loader gives, for noise of several sizes."""
     random, problem = np.random.default_rng(0), ""
-    depths = dict.fromkeys([rule, replace(rule, ranges=None)])
-    for settings, depth in itertools.product((cfg, _without_heads(cfg)), depths):
+    for depth in dict.fromkeys([rule, replace(rule, ranges=None)]):
         images = [random.integers(0, 256, (*size, rule.channels), np.uint8) for size in _PROBES]
         images = [depth.at_depth(image) for image in images]
         try:
-            given = _loaded(trainer, settings, images)
+            given = _loaded(trainer, cfg, images)
         except (Exception, Stopped) as error:
             problem = f"fails on a trial image ({describe_failure(error)})"
             continue
@@ -98,22 +96,11 @@ def _rule_of_loader(trainer: type, cfg: Any, rule: InputRule) -> InputRule:
             if all(torch.equal(a.float(), b.float()) for a, b in zip(wanted, given, strict=True)):
                 return one
         problem = "does more to an image than a graph's resize does"
-        if depth == [*depths][-1]:
-            break
     code = getattr(trainer, _LOADER).__code__
     raise InputError(
         f"{trainer.__name__}.{_LOADER} ({code.co_filename}:{code.co_firstlineno}) {problem}\n"
         f"  {_ADVICE}"
     )
-
-
-def _without_heads(cfg: Any) -> Any:
-    """For a loader that wants what a head's annotations need, which a trial data set lacks."""
-    cfg = cfg.clone()
-    for key in ("MASK_ON", "KEYPOINT_ON", "DENSEPOSE_ON"):
-        if key in cfg.MODEL:
-            cfg.MODEL[key] = False
-    return cfg
 
 
 def _loaded(trainer: Any, cfg: Any, images: list[np.ndarray]) -> list[torch.Tensor]:
@@ -122,8 +109,6 @@ def _loaded(trainer: Any, cfg: Any, images: list[np.ndarray]) -> list[torch.Tens
     with tempfile.TemporaryDirectory() as folder, random_state_kept():
         records = [_saved(image, Path(folder), number) for number, image in enumerate(images)]
         DatasetCatalog.register(name, lambda: records)
-        # As loading a COCO file sets them. DensePose's loader reads them.
-        MetadataCatalog.get(name).set(categories={}, thing_dataset_id_to_contiguous_id={})
         try:
             with without_side_effects(), old_names_back():
                 loader = trainer.build_test_loader(cfg, name)

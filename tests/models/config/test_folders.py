@@ -193,7 +193,8 @@ def test_a_fork_is_not_passed_over_for_the_detectron2_that_is_in_use(project):
 def test_names_that_libraries_have_dropped_are_back_while_it_is_imported(project):
     old = "from PIL import Image\nimport numpy as np\nOLD = Image.LINEAR, np.float"
     model = model_of(project({"net_N/__init__.py": old}))
-    assert sys.modules[type(model).__module__.partition(".")[0]].OLD == (Image.BILINEAR, float)
+    found = sys.modules[type(model).__module__.partition(".")[0]].OLD
+    assert found == (Image.BILINEAR, float)
     assert "float" not in vars(np)
 
 

@@ -6,7 +6,7 @@ stays in the graph: by then, no round can start from a state that the symbols do
 """
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from types import CellType
@@ -22,7 +22,7 @@ from d2trace.capture.own_code.branches.plan import Visit
 from d2trace.capture.own_code.branches.reach import live_roots
 from d2trace.capture.own_code.findings import Findings, TraceAgain
 from d2trace.capture.own_code.loops.containers import Open, rows_in
-from d2trace.capture.own_code.loops.outlines import Outline, Unfit, inner_outlines
+from d2trace.capture.own_code.loops.outlines import Outline, Unfit, inner_outlines, taken_apart
 from d2trace.capture.own_code.loops.rounds import Rounds
 from d2trace.capture.own_code.loops.rows import Rows, contents_for, items_in
 from d2trace.capture.own_code.loops.slots import RowsSlot, Slot, free_axes, is_as_before
@@ -64,10 +64,12 @@ class Loop:
         self.lost: dict[str, str] = {}
         self.always_breaks, self.spent = False, len(found.spent)
 
-    def count_with(self, names: Iterable[str]) -> None:
-        """Spares a trace for these variables, and a division by a count that starts at 0."""
-        for name in names:
-            if type(first := self.variables.get(name)) in (int, float):
+    def count_with(self, names: Collection[str]) -> None:
+        """These counters, and tensors with no rows, are symbols from the first trace on. A side
+        that only later rounds take could otherwise fail, as by dividing by a count of 0."""
+        for name, first in self.variables.items():
+            is_counter = name in names and type(first) in (int, float)
+            if is_counter or any(map(_has_no_rows, taken_apart(first)[1])):
                 self.slots[id(self.variables), name] = Slot(first)
 
     def is_in(self, file: str, statement: ast.stmt) -> bool:
@@ -162,7 +164,8 @@ class Loop:
 
     def _shapes(self, places: list[Any], first: list[Tensor]) -> list[list[Any]]:
         for place, tensor in zip(places, first):  # there may be none yet, but there will be
-            if isinstance(self.slots[place[0]], RowsSlot) and (place, 0) not in self.axes:
+            grows = isinstance(self.slots[place[0]], RowsSlot) or _has_no_rows(tensor)
+            if grows and (place, 0) not in self.axes:
                 self.axes[place, 0] = hash((str(tensor.shape[0]), place[0]))
         free = {group: EitherSize(0, None) for group in self.axes.values()}
         return [
@@ -300,6 +303,10 @@ class Loop:
             if getattr(tensor, "constant", None) is not None:  # the tracer knows its value
                 tensor.copy_(torch.where(entered, tensor, tensor))
         return bool(new)
+
+
+def _has_no_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and bool(value.ndim) and expression(value.shape[0]) == 0
 
 
 def _grouped(axes: dict[Any, int]) -> tuple[set[Any], int]:
