@@ -25,6 +25,8 @@ from d2trace.verify.branches.twins import Twins
 from d2trace.verify.cases import Mismatch
 from d2trace.verify.driver import Suite, Verifier
 from d2trace.verify.routes import Route, routes_to
+from d2trace.workflows.report.content import Report
+from d2trace.workflows.report.of_verification import run_watched
 
 Say = Callable[[str], None]
 
@@ -53,14 +55,23 @@ class Subject(ABC):
         return mismatch
 
 
-def run(subject: Subject, folder: Path, verify: bool, say: Say) -> Manifest:
+def run(
+    subject: Subject, folder: Path, verify: bool, say: Say, page: Report | None = None
+) -> Manifest:
     """Fills `folder`, which `publish.staged` has given. On an error it must not be published."""
     tell(*subject.info.notes, *subject.info.reference_notes)
     manifest = _write(subject, subject.model, subject.settings, folder, say)
-    return finish(subject, manifest, folder, verify, say)
+    return finish(subject, manifest, folder, verify, say, page)
 
 
-def finish(subject: Subject, manifest: Manifest, folder: Path, verify: bool, say: Say) -> Manifest:
+def finish(
+    subject: Subject,
+    manifest: Manifest,
+    folder: Path,
+    verify: bool,
+    say: Say,
+    page: Report | None = None,
+) -> Manifest:
     """All that follows once the files of `manifest` are in `folder`."""
     settings, report = subject.settings, None
     notes = unchecked(manifest.branches)
@@ -68,7 +79,8 @@ def finish(subject: Subject, manifest: Manifest, folder: Path, verify: bool, say
         routes = routes_to(folder, manifest)
         twins = Twins(subject.model, manifest, settings, partial(_write, subject))
         try:
-            report = Verifier(subject.suite(manifest), routes, settings.max_loss, say).run(twins)
+            verifier = Verifier(subject.suite(manifest), routes, settings.max_loss, say)
+            report = run_watched(verifier, page, twins)
             notes = subject.record(replace(manifest, verification=report), routes[0], folder, say)
         except Mismatch as mismatch:
             raise subject.explained(mismatch, manifest, say) from mismatch.__cause__
@@ -77,6 +89,8 @@ def finish(subject: Subject, manifest: Manifest, folder: Path, verify: bool, say
     if (folder / RECORD_NAME).exists():
         manifest.checksums = {**manifest.checksums, RECORD_NAME: sha256(folder / RECORD_NAME)}
     manifest.write(folder)
+    if page:
+        page.manifests = {page.name: manifest}
     return Manifest.read(folder)
 
 
@@ -121,6 +135,7 @@ def manifest_of(captured: Captured, info: ModelInfo, settings: ExportSettings) -
         source={
             **info.source,
             "features": settings.features,
+            "class_scores": settings.class_scores,
             "score_threshold": settings.score_threshold,
         },
         versions=_library_versions(settings.format),

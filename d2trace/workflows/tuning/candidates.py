@@ -18,13 +18,13 @@ from torch import nn
 
 from d2trace import __version__
 from d2trace.capture.working_copy import working_copy
+from d2trace.evaluation.tasks import results_for
 from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.models.copies import cpu_copy
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.shortcuts import Shortcuts, short_side
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.publish import sha256, whole_file
-from d2trace.runtime.coco import results as coco
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.predictor import Predictor
 from d2trace.verify.detector.reference import Reference
@@ -97,6 +97,11 @@ class CandidateRunner:
             data.held_out,
         ]
         facts += [[sha256(Path(file)) for file in files], _settings_of(model), pixel_range]
+        facts += [
+            info.labels,
+            data.truth.tasks,
+            data.truth.regions and data.truth.regions.categories,
+        ]
         facts += [state_digest(model), _code_of(model), __version__]
         self.folder = home / (_PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()[:12])
         # A bad image is found now, and a resumed run too learns the sizes that masks need.
@@ -186,13 +191,13 @@ class CandidateRunner:
         self, candidate: Candidate, fewer: list[Candidate], quick: bool, ids: list[int]
     ) -> dict[int, list[Run]]:
         """The runs of the candidate, and of those with `fewer` proposals."""
-        detect = self._detector(candidate, fewer, quick)
+        detect, data = self._detector(candidate, fewer, quick), self.data
         return {
             id_: [
-                Run(coco.to_results(found, id_, self.data.categories), seconds, list(found.outputs))
+                Run(results_for(data.truth, found, id_, data.categories), seconds, [*found.outputs])
                 for found, seconds in detect(pixels)
             ]
-            for id_, _, pixels in self.data.truth.pictures(self.data.read, ids)
+            for id_, _, pixels in data.truth.pictures(data.read, ids)
         }
 
     def _detector(

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import d2trace
 from d2trace.cli.model_options import add_model_arguments, model_keywords
 from d2trace.errors import InputError
+from d2trace.manifest import Labels
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.models.config import arithmetic
@@ -191,7 +192,7 @@ def test_labels_of_a_model_that_numbers_things_and_stuff_together():
     labels = labels_of_data_set("coco_2017_val_panoptic", sizes)
     assert labels.class_names == labels.semantic_names and labels.label_divisor == 1000
     assert (labels.class_names[79], labels.class_ids[79]) == ("toothbrush", 90)
-    assert with_class_names(labels, ["a"] * 133, sizes).semantic_names == ["a"] * 133
+    assert with_class_names(labels, Labels(["a"] * 133), sizes).semantic_names == ["a"] * 133
 
 
 def test_labels_that_do_not_fit_are_left_out():
