@@ -9,6 +9,7 @@ from importlib import import_module
 from d2trace import __version__
 from d2trace.cli.console import hide_false_alarms, notes_on_stderr, write_any_text
 from d2trace.errors import D2TraceError
+from d2trace.models.config.imports import prepare_imports
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
 # libraries inside `run`, so that --help is instant.
@@ -53,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     hide_false_alarms()
     try:
         with notes_on_stderr():
+            if "imports" in args:  # before a command imports detectron2, of which it may be a fork
+                prepare_imports(args.imports, args.without)
             return args.run(args)
     except (D2TraceError, OSError) as error:
         if args.traceback:

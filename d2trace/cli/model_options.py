@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from d2trace.cli import values
-from d2trace.models.config.imports import make_findable
 from d2trace.settings import ModelOptions, pick
 
 
@@ -35,11 +34,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     add(
         "--import",
         dest="imports",
-        type=_findable,
         action="append",
         default=[],
-        metavar="MODULE_OR_FILE",
-        help="import your code first, and call its add_*_config(cfg); may be repeated",
+        metavar="FOLDER_OR_MODULE",
+        help="your project's folder, or a module or file of it to import; may be repeated",
     )
     add(
         "--without",
@@ -81,12 +79,6 @@ def add_sample_images(parser: argparse._ActionsContainer) -> None:
         help="check on this image too, or on up to 20 of a folder; may be repeated",
     )
     add_pixel_range(parser)
-
-
-def _findable(name: str) -> str:
-    """Commands import detectron2 right after parsing, and a project may bring its own copy."""
-    make_findable(name)
-    return name
 
 
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from d2trace.models.scenes import drawn_scene, resized
 from d2trace.runtime.images.reading import read_image
 
+_USUAL_SIDE = 800
 _SIZES = {
     "portrait": (611, 427),
     "tiny": (32, 37),
@@ -19,13 +20,22 @@ _SIZES = {
 
 
 def scenes(
-    samples: dict[str, np.ndarray], static: Sequence[int] | None, channels: int, use_photo: bool
+    samples: dict[str, np.ndarray],
+    static: Sequence[int] | None,
+    channels: int,
+    use_photo: bool,
+    near: int = 0,
 ) -> dict[str, np.ndarray]:
-    """Named images. Where there are samples, the other sizes are made from them."""
+    """Named images. Where there are samples, the other sizes are made from them.
+
+    With `near`, they lie around that length of the short side as they otherwise do around 800.
+    """
+    scale = min(near / _USUAL_SIDE, 1) or 1
     images = {name: resized(one, static) if static else one for name, one in samples.items()}
     sources = list(samples.values())
     for number, (name, size) in enumerate(_SIZES.items()):
-        size = (static[0], static[1]) if static else size
+        factor = max(scale, min(_SIZES["tiny"]) / min(size))
+        size = (static[0], static[1]) if static else (int(size[0] * factor), int(size[1] * factor))
         name = f"scene {number + 1}" if static else name
         name = f"{name} scene" if name in samples else name
         if name == "tall":  # a strip of pictures: one that is stretched this far shows nothing

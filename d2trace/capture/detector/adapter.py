@@ -1,5 +1,6 @@
 """A detectron2 model behind the graph contract: a raw image in, named tensors out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from d2trace.capture.detector.outputs import (
 )
 from d2trace.capture.detector.resize import Resize
 from d2trace.capture.graph.shapes import fresh_size, size_tensor, upper_bound
+from d2trace.capture.own_code.loops.segments import segment_rows
 from d2trace.capture.rewrites.class_scores import class_scores_kept, name_class_scores
 from d2trace.capture.rewrites.fixed_rows import Marked, blanked, fixed_rows
 from d2trace.capture.rewrites.postprocess import unpasted_masks
@@ -24,6 +26,7 @@ from d2trace.models.info import ModelInfo
 from d2trace.models.structures import Boxes, Instances
 from d2trace.settings import MAX_SIDE, ExportSettings
 from d2trace.signature import COUNT
+from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.source import own_place
 
 
@@ -96,13 +99,17 @@ class Adapter(nn.Module):
             fixed_rows(max(size) if self.settings.static and not self.own_code else 0),
             class_scores_kept(self.settings.class_scores),
         ):
-            results = [self._named(result) for group in groups for result in self.model(group)]
+            results = [self._named(result) for group in groups for result in self._run(group)]
         if not self.settings.batch:
             return results[0]
         join = {COUNT: torch.cat}
         return {
             name: join.get(name, torch.stack)([r[name] for r in results]) for name in results[0]
         }
+
+    def _run(self, inputs: list[dict[str, Any]]) -> Any:
+        results = self.model(inputs)
+        return [results] if isinstance(results, (Mapping, Instances)) else results  # of one image
 
     def _resized_proposals(self, proposals: Tensor, given: Any, size: Any) -> Instances:
         boxes = Boxes(proposals.clone())
@@ -134,14 +141,11 @@ class Adapter(nn.Module):
                 outputs = {name: pad_rows(rows, limit) for name, rows in outputs.items()}
                 outputs[COUNT] = size_tensor(count, torch.int64)[None]
         outputs.update(image_outputs(result, outputs))
-        if "panoptic" in outputs and (segments := result["panoptic_seg"][1]) is not None:
-            if not isinstance(segments, Tensor):
-                raise TraceError(
-                    "this model lists its panoptic segments in Python, which a graph cannot do\n"
-                    "  Return them as rows of (id, is thing, category, detection, area)."
-                )
+        if "panoptic" in outputs and result["panoptic_seg"][1] is not None:
+            segments = segment_rows(*result["panoptic_seg"])
             if self.settings.padded:
                 most = upper_bound(segments.shape[0]) or limit + result["sem_seg"].shape[0]
+                assert_fx_safe(segments.shape[0] <= most, "more segments than the file has rows")
                 segments = pad_rows(segments, most)
             outputs["segments"] = segments
             self.observed().per["segments"] = "segment"

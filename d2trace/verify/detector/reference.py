@@ -50,13 +50,20 @@ class Reference:
         ties = leaning(lean, network_size) if lean else nullcontext()
         with torch.no_grad(), torch.random.fork_rng(devices=[]), ties, self._fields_added():
             torch.default_generator.manual_seed(SEED)  # the export holds the noise of this seed
-            (result,) = self.model([inputs])
+            result = self.result_for(inputs)
         expected = read_result(result, image.shape[:2], self.info.labels)
         expected.scale = network_size[0] / image.shape[0]
         expected.network_pixels = network_size.numel()
         if lean:
             settle(expected, lean.found)
         return expected
+
+    def result_for(self, inputs: dict[str, Any]) -> Any:
+        """A model that takes one image at a time may give its result without a list."""
+        results = self.model([inputs])
+        if isinstance(results, (list, tuple)):
+            (results,) = results
+        return results
 
     def at(self, threshold: float | None, *arguments: Any) -> Expected:
         with threshold_moved(self.model, threshold):

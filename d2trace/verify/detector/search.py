@@ -42,7 +42,9 @@ class CaseSearch:
 
     def run(self, samples: dict[str, np.ndarray]) -> None:
         trained = not self.manifest.source.get("random_weights")
-        images = scenes(samples, self.manifest.static, self.signature.channels, use_photo=trained)
+        # Random weights are for a quick try, and masks at a photo's size would take most of it.
+        near = 0 if trained else self.manifest.preprocessing.get("min_size") or 0
+        images = scenes(samples, self.manifest.static, self.signature.channels, trained, near)
         for name, image in images.items():
             image = self.at_depth(image)
             self._check(Case(name, image, only_for_its_size=name not in (*samples, [*images][-1])))

@@ -42,7 +42,7 @@ def eager(
     def detect(image: np.ndarray) -> int:
         proposals = None if reference.info.proposal_limit is None else drawn_proposals(image)
         with torch.no_grad():
-            found = instances_in(reference.model([reference.prepare(image, proposals)])[0])
+            found = instances_in(reference.result_for(reference.prepare(image, proposals)))
         return 0 if found is None else len(found.to("cpu"))
 
     return detect
