@@ -19,12 +19,22 @@ Test = tuple[Any, ...]  # a branch's `file`, and the four numbers of its `test`
 
 
 @dataclass(frozen=True)
+class Example:
+    """What is kept of a further input's example: its shape, and a few of its values. `least` has
+    the least length of each free axis, by its name."""
+
+    shape: list[int]
+    values: list[Any] = field(repr=False)
+    least: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """One input or output of the graph.
 
     `per` says what a row stands for: "detection", "segment", or "image" for whole-image tensors.
     `kind` says what it holds: "image", "box", "score", "class", "mask", "keypoints", "label map",
-    "count" or "plain".
+    "count", "vocabulary" or "plain". Only a further input has an `example`.
     """
 
     name: str
@@ -32,6 +42,10 @@ class TensorSpec:
     shape: list[int | str]
     per: str = "image"
     kind: str = "plain"
+    example: Example | None = field(default=None, repr=False)
+
+    def least(self, axis: int | str) -> int:
+        return self.example.least.get(str(axis), 1) if self.example else 1
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,9 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """With no absolute path, since an artifact is handed to others."""
         content = asdict(self)
+        for spec in (*content["inputs"], *content["outputs"]):
+            if spec["example"] is None:
+                del spec["example"]
         content["source"] = origins.shared(self.source)
         for key in ("notes", "verification", "tuning", "threshold_fixed_by"):
             content[key] = origins.without_paths(content[key])
@@ -127,6 +144,9 @@ class Manifest:
         for spec in self.outputs:
             if spec.per not in ("image", "detection", "segment"):
                 raise ValueError(f"output {spec.name} is per {spec.per!r}")
+        for spec in self.inputs:
+            if spec.example and (len(spec.example.shape) != len(spec.shape)):
+                raise ValueError(f"input {spec.name} has other axes than its example")
         for name in self.checksums:
             if name in ("", "..") or Path(name).name != name:
                 raise ValueError(f"checksums names {name!r}, which is not a file in the folder")
@@ -152,7 +172,7 @@ def _parse(value: Any, kind: Any, where: str) -> Any:
         return value
     if origin is UnionType:
         for option in arguments:
-            if type(value) is (get_origin(option) or option):
+            if type(value) is (dict if is_dataclass(option) else get_origin(option) or option):
                 return _parse(value, option, where)
     elif origin is list and isinstance(value, list):
         return [_parse(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value)]

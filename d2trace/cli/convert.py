@@ -6,7 +6,7 @@ import time
 
 from d2trace.cli import values
 from d2trace.cli.artifacts import add_check_options, add_speed_options, next_step, print_summary
-from d2trace.cli.model_options import add_sample_images
+from d2trace.cli.model_options import add_input, add_sample_images
 from d2trace.formats import FORMATS
 from d2trace.formats.base import require_extra
 from d2trace.progress import Progress
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-code", action="store_true", help="open a source that holds code")
     add_speed_options(parser)
     add_sample_images(group := parser.add_argument_group("verification"))
+    add_input(group, "an example of a further input, to calibrate and verify with")
     add_check_options(group)
 
 

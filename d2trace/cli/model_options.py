@@ -17,7 +17,7 @@ class _Collect(argparse.Action):
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Call this after adding the command's own positional arguments."""
-    add = parser.add_argument_group("model").add_argument
+    add = (group := parser.add_argument_group("model")).add_argument
     add(
         "--config",
         "--config-file",
@@ -53,13 +53,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         metavar="MODULE",
         help="import your code although this module, such as a CUDA extension, is missing",
     )
-    add(
-        "--input",
-        dest="inputs",
-        type=values.named_value,
-        action=_Collect,
+    add_input(
+        group,
+        "a further input of the model: a text or JSON to fix, or a .npy file for a tensor",
         metavar="KEY=VALUE",
-        help="a further key of the model's input, with a text or JSON to fix; may be repeated",
     )
     add(
         "--trust-code",
@@ -72,6 +69,22 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
         default=[],
         metavar="KEY VALUE",
         help="config overrides: KEY VALUE for YAML, key=value for Python configs",
+    )
+
+
+def add_input(
+    parser: argparse._ActionsContainer,
+    purpose: str = "a further input of the graph, which serves all images",
+    dest: str = "inputs",
+    metavar: str = "KEY=FILE.npy",
+) -> None:
+    parser.add_argument(
+        "--input",
+        dest=dest,
+        type=values.named_value,
+        action=_Collect,
+        metavar=metavar,
+        help=f"{purpose}; may be repeated",
     )
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from d2trace.cli import values
+from d2trace.cli.model_options import add_input
 from d2trace.cli.values import keywords
 
 
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="make the pictures show the body parts alone: parula, viridis, labels or iuv",
     )
     add("--annotations", type=Path, metavar="JSON", help="take the ids of COCO results from here")
+    add_input(parser, dest="further_inputs")
     add_run_arguments(parser)
     add_pool_arguments(parser)
 

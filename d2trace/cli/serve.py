@@ -2,6 +2,7 @@
 
 import argparse
 
+from d2trace.cli.model_options import add_input
 from d2trace.cli.predict import add_load_arguments, add_pool_arguments
 from d2trace.cli.values import keywords
 from d2trace.serving.limits import Limits
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="requests that may wait; more get 503 (default: %(default)s)",
     )
+    add_input(parser, "a further input of the graph, for the requests that bring none")
     add_load_arguments(parser)
     add_pool_arguments(parser)
 

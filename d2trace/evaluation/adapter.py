@@ -14,7 +14,7 @@ class ArtifactModel(nn.Module):
     """For `inference_on_dataset`: takes a test loader's batches, returns detectron2's outputs.
 
     It reads each `file_name` itself. The loader's `image` is already resized and may be BGR, and
-    the graph does both on its own.
+    the graph does both on its own. Further inputs come from the loader, by their keys.
     """
 
     def __init__(self, predictor: Predictor) -> None:
@@ -36,6 +36,8 @@ class ArtifactModel(nn.Module):
             boxes = entry["proposals"].proposal_boxes.clone()
             boxes.scale(entry["width"] / width, entry["height"] / height)
             proposals = boxes.tensor.cpu().numpy()
-        found = self.predictor(entry["file_name"], proposals)
+        names = [spec.name for spec in self.predictor.signature.further]
+        inputs = {name: entry[name] for name in names if name in entry}
+        found = self.predictor(entry["file_name"], proposals, inputs=inputs)
         check_size(entry, found.image_size, entry["file_name"])
         return to_outputs(found)

@@ -67,7 +67,8 @@ def build_model(
     `class_names` is a list, "a,b,c", a text file or a COCO file. `ema` takes the checkpoint's
     averaged weights, also where the config does not ask for them.
     `without` names modules, such as a CUDA extension, that the imported code must do without.
-    `inputs` are further keys of the model's input dict, with the values that an export fixes.
+    `inputs` are further keys of the model's input dict: a value that an export fixes, or an
+    example of a tensor, which becomes an input of the graph.
     """
     options = ModelOptions(
         weights=weights,

@@ -9,7 +9,7 @@ from torch import nn
 from d2trace.errors import InputError
 from d2trace.models.build import build, describe
 from d2trace.models.copies import unwrapped
-from d2trace.models.further_inputs import fixed_inputs, with_inputs
+from d2trace.models.further_inputs import given_inputs, with_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.weights.checkpoints import read_checkpoint
 from d2trace.models.weights.fingerprint import state_digest
@@ -62,7 +62,7 @@ def _of_model(
             "a model does not know how its images are resized, nor their channel order\n"
             "  Pass its config too: config=cfg"
         )
-    info = with_inputs(with_inputs(info, fixed_inputs(own) if own else None), options.inputs)
+    info = with_inputs(with_inputs(info, given_inputs(own) if own else None), options.inputs)
     # The weights that it was built with say nothing once it has been trained or changed.
     digest, weights = state_digest(model), dict(_NO_WEIGHTS)
     if own and own.source.get("state_sha256") == digest:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from d2trace.errors import InputError
-from d2trace.manifest import Labels
+from d2trace.manifest import Labels, TensorSpec
 from d2trace.signature import at_depth
 
 INFO_ATTRIBUTE = "d2trace_info"
@@ -76,6 +76,8 @@ class ModelInfo:
     augmentation, and `evaluates_ema` if it asks for averaged weights.
     `recipe`, a `config.recipe.Recipe`, can build it again in this process. `threshold_copy` says
     why its score threshold cannot change once it is built.
+    `examples` are those of the tensors that it takes besides the image. `further` describes them
+    as inputs of a graph, once the model has been asked.
     """
 
     rule: InputRule
@@ -88,3 +90,5 @@ class ModelInfo:
     evaluates_ema: bool = False
     recipe: Any = field(default=None, compare=False, repr=False)
     threshold_copy: str | None = None
+    examples: dict[str, np.ndarray] | None = field(default=None, compare=False, repr=False)
+    further: tuple[TensorSpec, ...] = ()

@@ -9,16 +9,22 @@ import numpy as np
 import torch
 
 from d2trace.errors import InputError
-from d2trace.models.further_inputs import InputDict, fixed_inputs
+from d2trace.examples import Arrays
+from d2trace.models.further_inputs import InputDict, as_tensors, fixed_inputs
 from d2trace.models.info import InputRule, ModelInfo
 
 
 def eager_inputs(
-    info: ModelInfo, image: np.ndarray, *, proposals: np.ndarray | None = None
+    info: ModelInfo,
+    image: np.ndarray,
+    *,
+    proposals: np.ndarray | None = None,
+    inputs: Arrays | None = None,
 ) -> dict[str, Any]:
     """The dict that `DefaultPredictor`, or the config's test loader, gives the model for `image`.
 
     `image` is H x W x C, and RGB if C is 3. `proposals` are XYXY boxes in its pixels.
+    The further `inputs` are passed on as they are.
     """
     from detectron2.data import detection_utils
     from detectron2.structures import BoxMode
@@ -35,17 +41,17 @@ def eager_inputs(
     transform = _resize_of(rule, pixels)
     resized = transform.apply_image(pixels)
     planes = np.array(resized.transpose(2, 0, 1), rule.dtype, order="C")
-    inputs = {"image": torch.from_numpy(planes), "height": image.shape[0], "width": image.shape[1]}
+    entry = {"image": torch.from_numpy(planes), "height": image.shape[0], "width": image.shape[1]}
     if proposals is not None:
-        inputs.update(
+        entry.update(
             proposal_boxes=np.array(proposals, np.float32).reshape(-1, 4),
             proposal_objectness_logits=np.zeros(len(proposals)),
             proposal_bbox_mode=BoxMode.XYXY_ABS,
         )
         detection_utils.transform_proposals(
-            inputs, resized.shape[:2], transform, proposal_topk=info.proposal_limit
+            entry, resized.shape[:2], transform, proposal_topk=info.proposal_limit
         )
-    return InputDict(inputs | fixed_inputs(info))
+    return InputDict(entry | fixed_inputs(info) | as_tensors(inputs or {}))
 
 
 def _resize_of(rule: InputRule, pixels: np.ndarray) -> Any:

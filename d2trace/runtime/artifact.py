@@ -13,6 +13,7 @@ from d2trace.manifest import MANIFEST_NAME, Manifest
 from d2trace.publish import sha256, whole_artifact
 from d2trace.runtime.class_choice import ClassChoice, Classes, Threshold
 from d2trace.runtime.images.depth import PixelRange, checked_range
+from d2trace.runtime.side_inputs import Inputs, checked_inputs
 from d2trace.runtime.tiles.tiling import Tile
 from d2trace.signature import Signature
 
@@ -72,6 +73,7 @@ class Artifact:
         overlap: float | None = None,
         pixel_range: PixelRange | None = None,
         trust_code: bool = False,
+        inputs: Inputs | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
@@ -82,6 +84,7 @@ class Artifact:
         self._options |= {"score_threshold": score_threshold, "trust_code": trust_code}
         self._options |= {"classes": classes}
         folder, self.manifest = self._intact(self._path)
+        self.inputs = self._options["inputs"] = checked_inputs(self.manifest, inputs)
         self._prepare()
         self._choice = ClassChoice.of(self.manifest, score_threshold, classes)
         score_threshold = self._choice.threshold

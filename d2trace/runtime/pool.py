@@ -50,6 +50,7 @@ class PredictorPool:
         for _ in range(workers):
             self._idle.put(predictor := Predictor(artifact, threads=each, **options))
         self.manifest, self.signature = predictor.manifest, predictor.signature
+        self.inputs = predictor.inputs
         self._pool, self._turn = ThreadPoolExecutor(workers), threading.Lock()
 
     def submit(self, work: Callable[[Predictor], Answer], alone: bool = False) -> "Future[Answer]":

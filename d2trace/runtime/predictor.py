@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from d2trace.errors import InputError, tell
+from d2trace.examples import Arrays
 from d2trace.manifest import Manifest
 from d2trace.publish import whole_artifact
 from d2trace.runtime import artifact
@@ -17,7 +19,15 @@ from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.images.large_images import check_memory, shrinking_note
 from d2trace.runtime.images.reading import MAX_PIXELS, ImageSource, name_of, read_image
 from d2trace.runtime.part import PartPredictor
+from d2trace.runtime.side_inputs import (
+    Inputs,
+    check_complete,
+    check_lengths,
+    checked_inputs,
+    checked_proposals,
+)
 from d2trace.runtime.tiles.tiling import Tile, Tiling
+from d2trace.signature import PROPOSALS
 
 
 def load(
@@ -31,6 +41,7 @@ def load(
     overlap: float | None = None,
     pixel_range: PixelRange | None = None,
     trust_code: bool = False,
+    inputs: Inputs | None = None,
 ) -> "Predictor | Any":
     """Open the artifact in the folder `path`, after checking that its files are intact.
 
@@ -40,6 +51,7 @@ def load(
     (0.25) of their sides. `pixel_range` states the values of black and white in data of more than
     8 bits. TorchScript and aoti artifacts are code, and open only with `trust_code`. For the
     artifact of a part, this is a `PartPredictor`, which takes and gives named arrays.
+    `inputs` has further inputs that serve every call, such as a vocabulary.
     """
     manifest = Manifest.read(whole_artifact(Path(path).expanduser().absolute()))
     images: dict[str, Any] = {"tile": tile, "overlap": overlap, "pixel_range": pixel_range}
@@ -51,6 +63,7 @@ def load(
         score_threshold=score_threshold,
         classes=classes,
         trust_code=trust_code,
+        inputs=inputs,
         **images,
     )
 
@@ -74,30 +87,40 @@ class Predictor(artifact.Artifact):
         image: ImageSource,
         proposals: np.ndarray | None = None,
         *,
+        inputs: Inputs | None = None,
         score_threshold: float | None = None,
     ) -> Detections:
         """Detect in one image. A Fast R-CNN model also needs Px4 xyxy `proposals`.
 
+        `inputs` has an array for each further input that the artifact was not loaded with.
         `score_threshold` gives what loading with it would. It cannot be lower than the loaded one,
         and classes that were loaded with a higher one keep theirs.
         """
         self._check_higher(score_threshold)
         if score_threshold is not None and (other := self._at(score_threshold)) is not None:
-            return self._choice(other(image, proposals))
-        extra = self._side_inputs(proposals)
+            return self._choice(other(image, proposals, inputs=inputs))
+        extra = self._side_inputs(proposals, inputs)
         pixels = self._read(image)
         if self.tiling:
-            found = self.tiling.run(self._detect, pixels, self.manifest.batch or 1)
+            found = self.tiling.run(
+                partial(self._detect, extra=extra), pixels, self.manifest.batch or 1
+            )
         else:
-            (found,) = self._detect([pixels], **extra)
+            (found,) = self._detect([pixels], extra)
         return found if score_threshold is None else found[found.scores > score_threshold]
 
-    def batch(self, images: Iterable[ImageSource]) -> list[Detections]:
-        """Detect in each image. An artifact exported with `--batch` runs equal sizes together."""
+    def batch(
+        self, images: Iterable[ImageSource], *, inputs: Inputs | None = None
+    ) -> list[Detections]:
+        """Detect in each image. An artifact exported with `--batch` runs equal sizes together.
+
+        The same `inputs` serve all of them.
+        """
         if isinstance(images, str | os.PathLike):
             raise InputError(f"batch takes a list of images\n  Pass [{os.fspath(images)!r}].")
         if not self.manifest.batch or self.tiling:
-            return [self(image) for image in images]
+            return [self(image, inputs=inputs) for image in images]
+        extra = self._side_inputs(None, inputs)
         found: dict[int, Detections] = {}
         waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
         for index, image in enumerate(images):
@@ -105,10 +128,10 @@ class Predictor(artifact.Artifact):
             group = waiting.setdefault(pixels.shape, {})
             group[index] = pixels
             if len(group) == self.manifest.batch:
-                found.update(zip(group, self._run_batch(list(group.values()))))
+                found.update(zip(group, self._detect(list(group.values()), extra)))
                 del waiting[pixels.shape]
         for group in waiting.values():
-            found.update(zip(group, self._run_batch(list(group.values()))))
+            found.update(zip(group, self._detect(list(group.values()), extra)))
         return [found[index] for index in sorted(found)]
 
     def read(self, image: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
@@ -165,44 +188,32 @@ class Predictor(artifact.Artifact):
             tell(note)
         return pixels
 
-    def _detect(self, images: list[np.ndarray], **extra: np.ndarray) -> list[Detections]:
+    def _detect(self, images: list[np.ndarray], extra: Arrays) -> list[Detections]:
         """At most a batch of images, all of one size."""
+        if self.signature.further:
+            check_lengths(self.signature, extra, images[0].shape)
         if self.manifest.batch:
-            return self._run_batch(images)
+            return self._run_batch(images, extra)
         (pixels,) = images
         return [self._unpad(pixels, self._session({self.signature.image.name: pixels, **extra}))]
 
-    def _side_inputs(self, proposals: np.ndarray | None) -> dict[str, np.ndarray]:
-        if not self.signature.side_inputs:
+    def _side_inputs(self, proposals: np.ndarray | None, inputs: Inputs | None) -> Arrays:
+        further = self.inputs | checked_inputs(self.manifest, inputs)
+        check_complete(self.signature, further)
+        if not self.signature.takes_proposals:
             if proposals is not None:
                 raise InputError(f"{self._path} takes no proposals\n  Leave them out.")
-            return {}
+            return further
         if proposals is None:
             raise InputError(
                 f"{self._path} needs proposals with each image\n"
                 "  Call predictor(image, proposals), or use `d2trace predict --proposals FILE`."
             )
-        advice = "proposals must be Px4 finite numbers: x0, y0, x1, y1 in the image's pixels"
-        try:
-            boxes = np.array(proposals, np.float32, order="C")
-        except (TypeError, ValueError) as error:
-            raise InputError(advice) from error
-        if boxes.shape == (0,):
-            boxes = boxes.reshape(0, 4)
-        if boxes.shape[1:] != (4,):
-            raise InputError(f"{advice}; these have shape {boxes.shape}")
-        if len(bad := np.flatnonzero(~np.isfinite(boxes).all(1))):
-            raise InputError(
-                f"proposal {bad[0]} is {boxes[bad[0]].tolist()}, with NaN or infinity\n"
-                "  Leave out the proposals that are not finite."
-            )
-        if (boxes[:, 2:] < boxes[:, :2]).any():
-            raise InputError(f"{advice}\n  One ends before it starts: are they x, y, w, h?")
-        return {self.signature.side_inputs[0].name: boxes}
+        return {PROPOSALS: checked_proposals(proposals), **further}
 
-    def _run_batch(self, images: list[np.ndarray]) -> list[Detections]:
+    def _run_batch(self, images: list[np.ndarray], extra: Arrays) -> list[Detections]:
         filler = images[-1:] * ((self.manifest.batch or 0) - len(images))
-        outputs = self._session({self.signature.image.name: np.stack(images + filler)})
+        outputs = self._session({self.signature.image.name: np.stack(images + filler), **extra})
         return [
             self._unpad(pixels, {name: value[index, ...] for name, value in outputs.items()})
             for index, pixels in enumerate(images)

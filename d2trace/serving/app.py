@@ -1,4 +1,4 @@
-"""The ASGI app. A request can only bring pixels: nothing in it is ever opened as a path or URL."""
+"""The ASGI app. A request can only bring numbers: nothing in it is ever opened as a path or URL."""
 
 import os
 from collections.abc import AsyncIterator
@@ -55,8 +55,8 @@ def create_app(
 
     @app.post("/predict")
     async def predict(request: Request, score_threshold: float | None = None) -> Response:
-        if signature.side_inputs:
-            raise HTTPException(400, f"this model needs proposals: use /v2/models/{name}/infer")
+        if needed := ", ".join(s.name for s in signature.side_inputs if s.name not in pool.inputs):
+            raise HTTPException(400, f"this model needs {needed}: use /v2/models/{name}/infer")
 
         def parse(upload: Upload) -> Call:
             threshold = _stated_threshold(upload, score_threshold)
@@ -72,6 +72,13 @@ def create_app(
         def parse(upload: Upload) -> Call:
             length = request.headers.get(protocol.JSON_LENGTH)
             asked = protocol.read_request(upload.file.read(), length, signature)
+
+            for spec in signature.further:
+                if spec.name not in asked.inputs | pool.inputs:
+                    raise InputError(
+                        f"the request has no input named {spec.name}\n"
+                        "  GET the model's own path to see its inputs."
+                    )
 
             def write(found: Detections, file: IO[bytes]) -> dict[str, str]:
                 if PATCHES in found.outputs and PATCHES in (asked.outputs or [PATCHES]):

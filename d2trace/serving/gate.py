@@ -21,6 +21,7 @@ from d2trace.runtime.pool import PredictorPool, release_memory
 from d2trace.runtime.predictor import Predictor
 from d2trace.serving.limits import Limits
 from d2trace.serving.uploads import IN_MEMORY, Upload, Uploads, busy, spool
+from d2trace.signature import as_keywords
 
 _KEPT_PIXELS = 1920 * 1088  # up to this size, a worker keeps its memory for the next image
 
@@ -88,7 +89,9 @@ class Gate:
         try:
             image = _read(predictor, call.inputs.pop(predictor.signature.image.name), pixels)
             is_large = image.shape[0] * image.shape[1] > _KEPT_PIXELS
-            found = predictor(image, **call.inputs, score_threshold=call.score_threshold)
+            found = predictor(
+                image, **as_keywords(call.inputs), score_threshold=call.score_threshold
+            )
             with ExitStack() as unless_sent:
                 headers = call.write(found, file := unless_sent.enter_context(spool()))
                 unless_sent.pop_all()

@@ -23,7 +23,8 @@ def described(
     spec: TensorSpec, signature: Signature, batched: bool, padded: bool
 ) -> dict[str, Any]:
     """As one image's request or answer holds it: no axis for the batch, and no padding."""
-    shape = [size if isinstance(size, int) else -1 for size in spec.shape[batched:]]
+    axes = spec.shape if spec.example else spec.shape[batched:]  # one value serves a batch
+    shape = [size if isinstance(size, int) else -1 for size in axes]
     if padded and spec.name in signature.names("detection"):
         shape[0] = -1
     return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": shape}

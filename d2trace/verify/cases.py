@@ -19,6 +19,7 @@ class Case:
     image: np.ndarray
     threshold: float | None = None  # in place of the model's own, on both sides
     only_for_its_size: bool = False  # then one route will do, if it is large: all share the graph
+    inputs: dict[str, np.ndarray] | None = None  # the side inputs, in place of the examples
 
     def with_grain(self, grey_level: float) -> "Case":
         """Two grey levels of it, which part the equal scores of a flat area."""

@@ -16,7 +16,7 @@ from d2trace.runtime.bulk.files import find_images
 from d2trace.runtime.images.depth import PixelRange, checked_range
 from d2trace.runtime.images.reading import read_image
 from d2trace.settings import ExportSettings
-from d2trace.signature import Signature
+from d2trace.signature import VOCABULARY, Signature
 
 _MOST_IMAGES = 125
 _HELD_OUT_EVERY = 5
@@ -67,6 +67,17 @@ def split_calibration(
     rule: InputRule, signature: Signature, settings: ExportSettings
 ) -> tuple[Callable[[], Iterator[dict[str, np.ndarray]]], dict[str, np.ndarray]]:
     """A source of graph inputs to calibrate on, and the images kept out of it."""
+    for spec in signature.further:
+        if spec.kind != VOCABULARY:
+            raise InputError(
+                f"int8 is calibrated on images alone, and this model takes {spec.name!r} with each"
+                "\n  Leave out --precision and --calibrate, or use fp16 or bf16."
+            )
+        if spec.name not in (signature.examples or {}):
+            raise InputError(
+                f"int8 needs a vocabulary to calibrate with\n  Add: --input {spec.name}=FILE.npy"
+            )
+        tell(f"int8 is calibrated with the example of {spec.name!r}, and suits those like it")
     paths = list(find_images([folder := os.fspath(settings.calibrate or "")]))
     paths = paths[:: -(-len(paths) // _MOST_IMAGES) or 1]
     paths = list({sha256(Path(path)): path for path in paths}.values())  # a copy is not held out

@@ -19,6 +19,7 @@ from d2trace.formats import get_format
 from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.info import InputRule, ModelInfo
 from d2trace.publish import staged
+from d2trace.runtime.side_inputs import Inputs, checked_inputs
 from d2trace.settings import ExportSettings, FileOptions, pick, takes
 from d2trace.signature import Signature
 from d2trace.tracing.precision import full_precision
@@ -44,6 +45,7 @@ class ConvertRequest(FileOptions):
     output: str | os.PathLike[str]
     _: KW_ONLY
     sample_images: Sequence[Any] = ()
+    inputs: Inputs | None = None
     verify: bool = True
     trust_code: bool = False
     progress: pipeline.Say | None = None
@@ -55,6 +57,7 @@ def convert(request: ConvertRequest) -> Manifest:
 
     `source` is the folder of a graphmodule artifact, or a module from `load_module` or `trace`. It
     may be edited, or be inside a module that takes and gives what it does. It is left as it was.
+    `inputs` has examples of its further inputs, to calibrate and verify with.
     """
     require_capture_support()
     check_samples(request.sample_images)
@@ -91,9 +94,10 @@ class _Converted(Detector):
             features=bool(old.source.get("features")),
             class_scores=bool(old.source.get("class_scores")),
         ).for_model(quantized=old.precision == "int8")
-        info = _info_of(old, is_saved)
+        info = replace(_info_of(old, is_saved), examples=checked_inputs(old, request.inputs))
         reference = SourceReference(working_copy(source, request.score_threshold, False), info)
-        super().__init__(source, reference, Signature.of(old), settings, request.sample_images)
+        signature = Signature.of(old, info.examples)
+        super().__init__(source, reference, signature, settings, request.sample_images)
 
     def capture(self, model: Any, settings: ExportSettings) -> Captured:
         return capture_source(model, self.info, settings)

@@ -11,6 +11,7 @@ from d2trace.origins import without_paths
 from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.predictor import Predictor
+from d2trace.runtime.side_inputs import check_complete
 from d2trace.runtime.tiles.tiling import Tile
 from d2trace.settings import ModelOptions
 from d2trace.workflows.report import of_measurement
@@ -42,10 +43,11 @@ def evaluate(
 
     Several artifacts have their scores under their paths. With `config`, the eager model's are
     under "eager". `model_options` are those of `build_model`, such as `weights` and `overrides`.
+    A tensor in `inputs` serves all images, in the artifacts too.
     `annotations` is a COCO file of objects, a panoptic one, or a folder of label maps.
     """
     options = ModelOptions(trust_code=trust_code, **model_options)
-    if config is None and (given := options.given("trust_code")):
+    if config is None and (given := options.given("trust_code", "inputs")):
         raise InputError(
             f"options for the eager model ({', '.join(given)}) need its config\n"
             "  Add: --config CONFIG"
@@ -56,8 +58,10 @@ def evaluate(
         "pixel_range": pixel_range,
         "threads": threads,
     }
-    loading |= {"device": device, "trust_code": trust_code}
+    loading |= {"device": device, "trust_code": trust_code, "inputs": options.inputs}
     predictors = {folder: Predictor(folder, **loading) for folder in listed_folders(artifact)}
+    for predictor in predictors.values():
+        check_complete(predictor.signature, predictor.inputs)
     first, *others = predictors.values()
     notes = [note for one in predictors.values() for note in one.manifest.notes]
     reference: coco_ap.Model | None = None
@@ -68,9 +72,10 @@ def evaluate(
 
         from d2trace.verify.detector.reference import Reference
 
-        reference = eager = Reference(model)
+        eager = Reference(model)
+        reference = run = partial(eager, inputs=first.inputs)
         if first.tiling:
-            reference = partial(first.tiling.run, lambda crops: [eager(crops[0])], at_once=1)
+            reference = partial(first.tiling.run, lambda crops: [run(crops[0])], at_once=1)
         notes += [*eager.info.notes, *eager.info.reference_notes]
     tell(*dict.fromkeys(notes))
     with reporting(report, *predictors) as page:

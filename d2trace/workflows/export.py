@@ -29,6 +29,7 @@ from d2trace.settings import ExportOptions, ExportSettings, GraphOptions, ModelO
 from d2trace.tracing.precision import full_precision
 from d2trace.tracing.state import random_state_kept
 from d2trace.verify.branches.account import unchecked
+from d2trace.verify.detector.input_axes import with_input_specs
 from d2trace.verify.samples import check_samples, read_samples, split_calibration
 from d2trace.workflows import pipeline
 from d2trace.workflows.report.file import Destination, reporting
@@ -70,7 +71,7 @@ def trace(request: TraceRequest) -> fx.GraphModule:
     check_pass_names(settings)
     with random_state_kept(), full_precision():
         model, info = resolve_at(settings.score_threshold, request.model, request.config, options)
-        captured = capture(model, info, settings)
+        captured = capture(model, info := with_input_specs(model, info, settings), settings)
         tune(captured, PassRunner((*PORTABLE, TIES_BY_INDEX, FOLLOW_INPUT_DEVICE), settings))
     tell(*info.notes, *captured.notes, *unchecked(captured.branches))
     manifest = pipeline.manifest_of(captured, info, settings)

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from d2trace.errors import InputError
+from d2trace.examples import is_tensor, made_up
 from d2trace.manifest import Manifest
 from d2trace.models.recorded import check_recorded_source
 from d2trace.models.zoo import locate
 from d2trace.origins import HIDDEN, is_hidden, recalled, without_paths
+from d2trace.runtime.side_inputs import checked_inputs
 from d2trace.settings import ModelOptions
+from d2trace.signature import Signature
 
 if TYPE_CHECKING:
     from d2trace.verify.detector.reference import Reference
@@ -22,7 +25,13 @@ def reference_for(
     """The eager model of an artifact. Takes what `verify_artifact` takes."""
     check_recorded_source(manifest.source, model, options.trust_code)
     source, trusted = recalled(manifest.source), True
-    options = replace(options, inputs={**source.get("inputs", {}), **(options.inputs or {})})
+    # The model is built with what the manifest keeps of the examples, as its random weights were.
+    kept = {s.name: made_up(s.example, s.dtype) for s in manifest.inputs if s.example}
+    given = dict(options.inputs or {})
+    tensors = [name for name in given if name in kept or is_tensor(given[name])]
+    tensors = tensors if manifest.part is None else []
+    examples = checked_inputs(manifest, {name: given.pop(name) for name in tensors})
+    options = replace(options, inputs={**source.get("inputs", {}), **kept, **given})
     if model is None or isinstance(model, (str, os.PathLike)):
         trusted = options.weights is not None
         model, options = _completed(source, model, options)
@@ -60,7 +69,9 @@ def reference_for(
     if recorded := source.get("shortcuts"):
         (shortcuts := Shortcuts(**recorded)).change(copy)
         info = replace(info, rule=shortcuts.resizing(info.rule))
-    return Reference(copy, replace(info, labels=manifest.labels), bool(source.get("class_scores")))
+    info = replace(info, labels=manifest.labels, examples=(info.examples or {}) | examples)
+    info = replace(info, further=Signature.of(manifest).further)
+    return Reference(copy, info, bool(source.get("class_scores")))
 
 
 def _as_exported(rule: Any, manifest: Manifest, source: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from torch import nn
 
 from d2trace.errors import InputError, VerificationError, tell
 from d2trace.models.copies import cpu_copy
+from d2trace.models.further_inputs import refuse_held_inputs
 from d2trace.models.handed_over import resolve
 from d2trace.models.info import INFO_ATTRIBUTE
 from d2trace.models.running import network_input
@@ -55,6 +56,7 @@ def save_part(
     """
     say = progress or (lambda _message: None)
     model, info = resolve(model, config, ModelOptions(**model_options), may_augment=True)
+    refuse_held_inputs(info)
     tell(*info.notes)
     model = cpu_copy(model).eval()
     setattr(model, INFO_ATTRIBUTE, info)

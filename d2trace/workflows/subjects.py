@@ -19,6 +19,7 @@ from d2trace.capture.working_copy import with_repairs, working_copy
 from d2trace.errors import InputError, VerificationError
 from d2trace.formats import format_for
 from d2trace.manifest import Manifest
+from d2trace.models.further_inputs import refuse_held_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
 from d2trace.models.weights.fingerprint import state_digest
 from d2trace.settings import ExportOptions, ExportSettings
@@ -26,6 +27,7 @@ from d2trace.signature import Signature
 from d2trace.symbolic.swap import find_part
 from d2trace.verify.branches.account import assumptions
 from d2trace.verify.cases import Mismatch
+from d2trace.verify.detector.input_axes import with_input_specs
 from d2trace.verify.detector.reference import Reference
 from d2trace.verify.detector.stages import failing_stage
 from d2trace.verify.detector.suite import DetectorSuite
@@ -83,6 +85,7 @@ class WholeModel(Detector):
         self, model: nn.Module, info: ModelInfo, settings: ExportSettings, *samples: Any
     ) -> None:
         settings = settings.for_model(is_quantized(model))
+        info = with_input_specs(model, info, settings)
         copy = working_copy(model, settings.score_threshold, settings.features)
         reference = Reference(copy, with_repairs(info, copy), settings.class_scores)
         super().__init__(model, reference, inputs_of(info, settings), settings, *samples)
@@ -123,6 +126,7 @@ class Part(Subject):
         cls, model: nn.Module, info: ModelInfo, path: str, settings: ExportSettings, images: Any
     ) -> "Part":
         find_part(model, path)
+        refuse_held_inputs(info)
         copy, recorder = (working_copy(model, settings.score_threshold, False) for _ in range(2))
         setattr(recorder, INFO_ATTRIBUTE, info)
         pictures = read_samples(images, info.rule, settings.pixel_range)

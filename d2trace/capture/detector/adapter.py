@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from d2trace.capture.detector.further import freed
 from d2trace.capture.detector.outputs import (
     detection_outputs,
     image_outputs,
@@ -22,11 +23,11 @@ from d2trace.capture.rewrites.postprocess import unpasted_masks
 from d2trace.capture.rewrites.selection import pad_rows
 from d2trace.capture.threshold.constant import AdjustableThreshold, final_holders
 from d2trace.errors import InputError, TraceError
-from d2trace.models.further_inputs import fixed_inputs
+from d2trace.models.further_inputs import call_model, fixed_inputs
 from d2trace.models.info import ModelInfo
 from d2trace.models.structures import Boxes, Instances
 from d2trace.settings import MAX_SIDE, ExportSettings
-from d2trace.signature import COUNT
+from d2trace.signature import COUNT, RESIZED_SIDES, SIDES
 from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.source import own_place
 
@@ -84,14 +85,18 @@ class Adapter(nn.Module):
             for holder in holders:
                 holder.test_score_thresh = threshold
 
-    def forward(self, image: Tensor, proposals: Tensor | None = None) -> dict[str, Tensor]:
+    def run(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        image, *others = given.values()
+        proposals = None if self.info.proposal_limit is None else others.pop(0)
         if self.settings.for_accelerators:
             image = image.float()  # TensorRT takes bytes only as the input of a cast
         height, width = (fresh_size(side, 1, MAX_SIDE) for side in image.shape[-3:-1])
         size = self.resize.new_size(height, width)
+        sizes = dict(zip((*SIDES, *RESIZED_SIDES), (height, width, *size)))
         inputs = [
             {"image": self.resize(one, size), "height": height, "width": width}
             | fixed_inputs(self.info)
+            | {spec.name: freed(spec, own, sizes) for spec, own in zip(self.info.further, others)}
             for one in (image.unbind() if self.settings.batch else [image])
         ]
         if proposals is not None:
@@ -110,7 +115,7 @@ class Adapter(nn.Module):
         }
 
     def _run(self, inputs: list[dict[str, Any]]) -> Any:
-        results = self.model(inputs)
+        results = call_model(self.model, inputs)
         return [results] if isinstance(results, (Mapping, Instances)) else results  # of one image
 
     def _resized_proposals(self, proposals: Tensor, given: Any, size: Any) -> Instances:

@@ -2,8 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ def require_capture_support() -> None:
 def _note_untested(version: str) -> None:
     if ".".join(version.split(".")[:2]) not in TESTED_TORCH:
         tell(f"d2trace is tested on torch {', '.join(TESTED_TORCH)}, and not on this {version}")
+
+
+def name_inputs(module: nn.Module, names: Sequence[str]) -> None:
+    """Gives `module` a `forward` with these parameters, after which torch.export names the graph's
+    inputs. It passes them to `module.run`, as a dict."""
+
+    def forward(self: Any, *tensors: Tensor) -> dict[str, Tensor]:
+        return self.run(dict(zip(names, tensors)))
+
+    forward.__wrapped__ = named = functools.partial(forward)  # type: ignore[attr-defined]
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("adapter", *names)]
+    named.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
 
 
 def export_graph(

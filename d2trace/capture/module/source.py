@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from d2trace.capture.captured import Captured
 from d2trace.capture.detector.capture import blank_inputs, describe_output, probe_image
+from d2trace.capture.detector.further import freed
+from d2trace.capture.graph.exporting import name_inputs
 from d2trace.capture.graph.shapes import fresh_size
 from d2trace.capture.module.retracing import is_branch, loaded_in
 from d2trace.capture.own_code.discovery import Activity, own_functions
@@ -49,15 +51,22 @@ class Source(nn.Module):
 
 
 class _Adapter(nn.Module):
-    def __init__(self, model: nn.Module, as_floats: bool, has_fixed_size: bool) -> None:
+    def __init__(
+        self, model: nn.Module, signature: Signature, as_floats: bool, has_fixed_size: bool
+    ) -> None:
         super().__init__()
+        self.side_inputs = signature.side_inputs
         self.model, self.as_floats, self.has_fixed_size = model, as_floats, has_fixed_size
 
-    def forward(self, image: Tensor, proposals: Tensor | None = None) -> dict[str, Tensor]:
+    def run(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        image, *others = given.values()
         image = image.float() if self.as_floats else image
         for axis in () if self.has_fixed_size else (-3, -2):
             image = image.narrow(axis, 0, fresh_size(image.shape[axis], 1, MAX_SIDE))
-        return _named(self.model(image, *[proposals] * (proposals is not None)))
+        for number, spec in enumerate(self.side_inputs):
+            if spec.example and not self.has_fixed_size:
+                others[number] = freed(spec, others[number], {})
+        return _named(self.model(image, *others))
 
 
 def _named(result: Any) -> dict[str, Tensor]:
@@ -72,7 +81,8 @@ def _named(result: Any) -> dict[str, Tensor]:
 def capture_source(source: Source, info: ModelInfo, settings: ExportSettings) -> Captured:
     """Traces a copy of `source`."""
     manifest, eager = source.manifest, Activity()
-    signature, copy = Signature.of(manifest), working_copy(source, settings.score_threshold, False)
+    signature = Signature.of(manifest, info.examples)
+    copy = working_copy(source, settings.score_threshold, False)
     if own_code := own_functions(copy):
         probe = working_copy(copy, None, False)
         images = [probe_image(info, seed, manifest.static) for seed in range(3)]
@@ -81,8 +91,10 @@ def capture_source(source: Source, info: ModelInfo, settings: ExportSettings) ->
     make_traceable(model := copy.settled())
     is_changed = has_own_code(source)
     as_floats = settings.for_accelerators and not is_changed
-    adapter = _Adapter(model, as_floats, has_fixed_size=not is_changed or bool(manifest.static))
-    captured = trace_graph(model, adapter, *blank_inputs(signature), settings, eager)
+    adapter = _Adapter(model, signature, as_floats, not is_changed or bool(manifest.static))
+    blanks, free_axes = blank_inputs(signature)
+    name_inputs(adapter, list(blanks))
+    captured = trace_graph(model, adapter, blanks, free_axes, settings, eager)
     graph, held = captured.graph, f"{copy.path.replace('.', '_')}_{THRESHOLD_NAME}".lstrip("_")
     graph.meta["helped"] = True  # the first capture may have been
     for node in graph.graph.find_nodes(op="get_attr"):

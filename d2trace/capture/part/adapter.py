@@ -1,14 +1,13 @@
 """A part behind named tensors whose sizes have no example value."""
 
 from collections.abc import Mapping
-from functools import partial
-from inspect import Parameter, Signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from d2trace.capture.detector.outputs import named_tensors
+from d2trace.capture.graph.exporting import name_inputs
 from d2trace.capture.graph.shapes import fresh_size, size_tensor
 from d2trace.capture.part.arguments import IMAGE_INDEX, IMAGE_SIZES, Call, is_per_image, rebuilt
 from d2trace.capture.part.axes import BATCH
@@ -63,18 +62,9 @@ class PartAdapter(nn.Module):
         super().__init__()
         self.model, self.inputs, self.multiples = part, inputs, multiples
         self.example = lambda: call  # torch.export would take its tensors for constants
+        name_inputs(self, [spec.name for spec in inputs])
 
-        def forward(self: PartAdapter, *tensors: Tensor) -> dict[str, Tensor]:
-            return self._run(dict(zip((spec.name for spec in inputs), tensors)))
-
-        # torch.export names the graph's inputs after the parameters of `forward`.
-        forward.__wrapped__ = named = partial(forward)  # type: ignore[attr-defined]
-        names = ["adapter", *(spec.name for spec in inputs)]
-        parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-        named.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        self.__class__ = type("PartAdapter", (PartAdapter,), {"forward": forward})
-
-    def _run(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    def run(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         sizes: dict[str, Any] = {}
         tensors = {spec.name: self._freed(spec, given[spec.name], sizes) for spec in self.inputs}
         indices = {name: one for name, one in tensors.items() if name.endswith(f"_{IMAGE_INDEX}")}

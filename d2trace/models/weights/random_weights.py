@@ -4,6 +4,7 @@ detectron2's own initialisation relies on a pretrained backbone: without one, ac
 and the heads give every anchor nearly the same score.
 """
 
+import copy
 import math
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from d2trace.examples import made_up, summary
+from d2trace.models.further_inputs import InputDict, run_with_examples
 from d2trace.models.info import ModelInfo
 from d2trace.models.preprocess import eager_inputs
 
@@ -77,9 +80,11 @@ def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
                     getattr(layer, "norm", None), nn.GroupNorm
                 ):
                     layer.norm.weight.fill_(_OUTPUT_SIZES["conv3"])
+        sample = _sample_input(info, *size)
+        sample.update(_further_inputs(model.eval(), info, sample))
         hooks = [m.register_forward_hook(rescale, with_kwargs=True) for m in pending]
         try:
-            results = model.eval()([sample := _sample_input(info, *size)])
+            results = model([sample])
         finally:
             for hook in hooks:
                 hook.remove()
@@ -90,6 +95,19 @@ def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
             for embedding in embeddings:
                 embedding.weight.mul_(4)
             results = model([sample])
+
+
+def _further_inputs(model: nn.Module, info: ModelInfo, sample: dict[str, Any]) -> dict[str, Any]:
+    """From what a manifest keeps of the examples, so that `verify` draws the same weights."""
+    given = (info.examples or {}).items()
+    examples = {name: made_up(summary(one), one.dtype.name) for name, one in given}
+
+    def tried(tensors: dict[str, Any]) -> dict[str, Any]:
+        if tensors:
+            model([InputDict(copy.deepcopy(sample | tensors))])
+        return tensors
+
+    return run_with_examples(examples, sample["image"].shape[1:], tried)
 
 
 def _has_one_class(results: Any) -> bool:

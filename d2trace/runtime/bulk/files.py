@@ -162,7 +162,7 @@ def _parts(name: str) -> tuple[str, ...]:
 def read_proposals(path: str | os.PathLike[str] | None, signature: Signature) -> FileIndex | None:
     """The proposals of each image, for the models that take them."""
     example = '{"image.jpg": [[x0, y0, x1, y1], ...], ...}'
-    if not signature.side_inputs:
+    if not signature.takes_proposals:
         if path is not None:
             raise InputError("this model takes no proposals\n  Leave out --proposals.")
         return None

@@ -1,5 +1,6 @@
 """`d2trace.predict`: run an artifact over images, folders and videos."""
 
+import hashlib
 import io
 import os
 import sys
@@ -44,6 +45,7 @@ from d2trace.runtime.draw import draw as draw_on
 from d2trace.runtime.images.depth import PixelRange
 from d2trace.runtime.pool import PredictorPool
 from d2trace.runtime.records import to_json
+from d2trace.runtime.side_inputs import Inputs, check_complete
 from d2trace.runtime.tiles.tiling import Tile
 from d2trace.signature import Signature
 
@@ -84,6 +86,7 @@ def predict(
     annotations: PathLike | None = None,
     category_ids: Sequence[int | None] | None = None,
     proposals: PathLike | None = None,
+    further_inputs: Inputs | None = None,
     tile: Tile | None = None,
     overlap: float | None = None,
     device: str = "cpu",
@@ -97,7 +100,8 @@ def predict(
     """Do what `d2trace predict` does, with its options as keywords.
 
     `json` is a .jsonl or .json file, or a stream for JSON Lines. A bad image does not raise: it is
-    reported on stderr and in the outcome, and the run goes on.
+    reported on stderr and in the outcome, and the run goes on. `further_inputs` is `--input`:
+    each of its arrays serves all images.
     """
     sources: Sequence[PathLike] = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     paths = [os.fspath(source) for source in sources]
@@ -120,12 +124,19 @@ def predict(
     options: dict[str, Any] = {"score_threshold": score_threshold, "pixel_range": pixel_range}
     options |= {"tile": tile, "overlap": overlap, "classes": classes}
     pool = PredictorPool(
-        artifact, workers, threads, device=device, trust_code=trust_code, **options
+        artifact,
+        workers,
+        threads,
+        device=device,
+        trust_code=trust_code,
+        inputs=further_inputs,
+        **options,
     )
     manifest, kept, outcome = pool.manifest, io.StringIO(), Outcome()
 
     with ExitStack() as stack:
         stack.callback(pool.close)
+        check_complete(pool.signature, pool.inputs)
         boxes = read_proposals(proposals, pool.signature)
         least = _least_shown(score_threshold) if draw_threshold is None else draw_threshold
         paint = _painter(pool.signature, folder, densepose, least)
@@ -148,6 +159,8 @@ def predict(
         settings: list[Any] = [__version__, manifest.checksums, vars(manifest.labels)]
         settings += [[file and sha256(Path(file)) for file in side_files], category_ids]
         settings += [repr(options), folder, maps_folder, densepose, least]
+        for name, array in sorted(pool.inputs.items()):
+            settings += [name, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
         results = [
             stack.enter_context(
                 results_file(path, layout, dumps([settings, layout.start], default=str))

@@ -23,7 +23,7 @@ from d2trace.runtime.tiles.seams import (
     joined,
     pieces_of,
 )
-from d2trace.signature import CLASS_SCORES, Signature
+from d2trace.signature import CLASS_SCORES, VOCABULARY, Signature
 
 Tile = int | Sequence[int]
 DEFAULT_OVERLAP = 0.25
@@ -152,7 +152,13 @@ def _seen_whole(
 
 def _check_model(manifest: Manifest, sides: list[int]) -> None:
     signature = Signature.of(manifest)
-    if signature.side_inputs or any(
+    for spec in signature.further:
+        if spec.kind != VOCABULARY:
+            raise InputError(
+                f"the input {spec.name!r} goes with a whole image, and cannot be cut into tiles\n"
+                "  Cut both yourself, and leave out --tile."
+            )
+    if signature.takes_proposals or any(
         s.kind == "box" and s.shape[-1] == 5 for s in signature.outputs
     ):
         raise InputError(

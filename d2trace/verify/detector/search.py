@@ -11,6 +11,7 @@ from d2trace.manifest import Side
 from d2trace.signature import Signature
 from d2trace.verify.branches.account import NO_DETECTIONS, NO_SEGMENTS, ONE_DETECTION, Seen, untaken
 from d2trace.verify.cases import Case
+from d2trace.verify.detector.other_inputs import with_other_lengths, with_other_values
 from d2trace.verify.detector.unusual import blanks, cut_outs, unusual_images
 from d2trace.verify.driver import Verifier
 from d2trace.verify.expected import Expected
@@ -34,9 +35,11 @@ class _Summary(NamedTuple):
 class CaseSearch:
     """`at_depth` makes of a picture of bytes what the model takes."""
 
-    def __init__(self, verifier: Verifier, at_depth: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(
+        self, verifier: Verifier, signature: Signature, at_depth: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
         self.verifier, self.suite, self.at_depth = verifier, verifier.suite, at_depth
-        self.manifest, self.signature = self.suite.manifest, Signature.of(self.suite.manifest)
+        self.manifest, self.signature = self.suite.manifest, signature
         self.notes, self.not_covered = verifier.notes, verifier.not_covered
         self.seen: dict[Case, _Summary] = {}
 
@@ -58,6 +61,7 @@ class CaseSearch:
             self._insist(lambda one: one.segments > 0, "gives no panoptic segment for")
             self._try_for(NO_SEGMENTS, blanks(self._smallest()))
         self._try_for_every_side()
+        self._vary_the_inputs()
         quickest_first = sorted(self.seen, key=lambda case: self.seen[case].pixels)
         self.verifier.seen = {case: self.seen[case].seen for case in quickest_first}
 
@@ -128,6 +132,16 @@ class CaseSearch:
         if limit > 0 and not self._reached_limit():
             most = max(len(one.scores) for one in self.seen.values())
             self.not_covered.append(f"the limit of {limit} detections: no case gave over {most}")
+
+    def _vary_the_inputs(self) -> None:
+        """On the cases with the most to compare. It comes last, as other steps take only the
+        image of a case."""
+        fullest = sorted(self.seen, key=lambda c: (-len(self.seen[c].scores), self.seen[c].pixels))
+        for spec in self.signature.further:
+            self._check(*with_other_values(self.suite, self.signature, spec.name, fullest[:4]))
+        if self.signature.further:
+            for case in with_other_lengths(self.signature, fullest[0]):
+                self._check(case)
 
     def _reached_limit(self) -> bool:
         limit = self.manifest.thresholds.get("max_detections", -1)

@@ -9,8 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from d2trace.capture.own_code.noise import SEED
+from d2trace.examples import Arrays
 from d2trace.runtime.images.large_images import shrinking
-from d2trace.signature import COUNT, Signature
+from d2trace.signature import COUNT, PROPOSALS, Signature
 from d2trace.verify.cases import Jitter
 from d2trace.verify.detector.reference import Reference
 from d2trace.verify.expected import BOX_LIMIT, Expected
@@ -28,13 +29,18 @@ class SourceReference(Reference):
     signature: Signature
 
     def __call__(
-        self, image: np.ndarray, proposals: np.ndarray | None = None, jitter: Jitter | None = None
+        self,
+        image: np.ndarray,
+        proposals: np.ndarray | None = None,
+        jitter: Jitter | None = None,
+        inputs: Arrays | None = None,
     ) -> Expected:
+        given: dict[str, Any] = {PROPOSALS: proposals, **(inputs or {})}
         if isinstance(jitter, Lean):
             jitter = 0, float(np.sign(jitter[1])) * _FAINT
         with torch.no_grad(), torch.random.fork_rng(devices=[]), _Noise(jitter):
             torch.default_generator.manual_seed(SEED)
-            result = self.model(image, *[proposals] * (proposals is not None))
+            result = self.model(image, *(given[one.name] for one in self.model.manifest.inputs[1:]))
         outputs = {name: value.numpy() for name, value in result.items()}
         if COUNT in outputs:
             count = outputs.pop(COUNT).item()
@@ -47,7 +53,7 @@ class SourceReference(Reference):
         expected.network_pixels = round(size[0] * size[1] * expected.scale**2)
         expected.label_count = len(self.info.labels.semantic_names) or _ANY_LABEL
         threshold = getattr(self.model, "test_score_thresh", None)
-        expected.rerun = cache(partial(self.at, threshold, image, proposals))
+        expected.rerun = cache(partial(self.at, threshold, image, proposals, inputs=inputs))
         return expected
 
 

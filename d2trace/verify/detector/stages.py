@@ -1,6 +1,7 @@
 """Finds the stage of an export that brought in a mismatch."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -32,13 +33,14 @@ def failing_stage(
     tune(captured := capture(model, reference.info, plain), PassRunner((), plain))
     session = session_for(captured.graph, LoadOptions(score_threshold=case.threshold))
 
-    def candidate(image: np.ndarray, **side_inputs: np.ndarray) -> Detections:
-        return Detections(image.shape[:2], session({IMAGE: image, **side_inputs}))
+    def candidate(image: np.ndarray, inputs: Any = (), **proposals: np.ndarray) -> Detections:
+        return Detections(image.shape[:2], session({IMAGE: image, **proposals, **dict(inputs)}))
 
     as_captured = Manifest(
         manifest.format,
         list(captured.inputs),
         list(captured.signature.outputs),
+        preprocessing=manifest.preprocessing,
         thresholds=captured.thresholds,
     )
     routes = [Route("the graph", lambda **_: candidate)]

@@ -11,7 +11,7 @@ from d2trace.capture.threshold.constant import threshold_moved
 from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
 from d2trace.runtime.detections import Detections
-from d2trace.signature import Signature
+from d2trace.signature import Signature, as_keywords
 from d2trace.tracing.source import own_place
 from d2trace.verify.branches.account import NO_DETECTIONS, NO_SEGMENTS, ONE_DETECTION, Seen
 from d2trace.verify.branches.stand_ins import sides_in_stand_ins
@@ -30,15 +30,16 @@ class DetectorSuite(Suite):
         self, manifest: Manifest, reference: Reference, samples: dict[str, np.ndarray]
     ) -> None:
         super().__init__(manifest)
-        self.reference, self.samples, self.signature = reference, samples, Signature.of(manifest)
+        self.reference, self.samples = reference, samples
+        self.signature = Signature.of(manifest, reference.info.examples)
         self.reference_name = reference.name
         self.eager, self.notes = reference.model, reference.info.reference_notes
 
     def choose(self, verifier: Verifier) -> None:
-        CaseSearch(verifier, self.reference.info.rule.at_depth).run(self.samples)
+        CaseSearch(verifier, self.signature, self.reference.info.rule.at_depth).run(self.samples)
 
     def expected(self, case: Case, jitter: Jitter | None = None) -> Expected:
-        side_inputs = self.signature.side_examples(case.image)
+        side_inputs = self._side_inputs(case)
         with threshold_moved(self.eager, case.threshold), sides_taken(self.manifest.branches) as on:
             expected = self.reference(case.image, jitter=jitter, **side_inputs)
         expected.sides = frozenset(on)
@@ -46,12 +47,15 @@ class DetectorSuite(Suite):
 
     def found(self, predictor: Any, slots: Sequence[Case]) -> list[Detections]:
         if self.manifest.batch:
-            return predictor.batch([one.image for one in slots])
-        return [predictor(slots[0].image, **self.signature.side_examples(slots[0].image))]
+            return predictor.batch([one.image for one in slots], **self._side_inputs(slots[0]))
+        return [predictor(slots[0].image, **self._side_inputs(slots[0]))]
+
+    def _side_inputs(self, case: Case) -> dict[str, Any]:
+        return as_keywords(case.inputs or self.signature.side_examples(case.image))
 
     def slots(self, case: Case) -> list[Case]:
         images = companions(case.image, self.manifest.batch or 1)
-        return [Case(case.name, image, case.threshold) for image in images]
+        return [Case(case.name, image, case.threshold, inputs=case.inputs) for image in images]
 
     def with_grain(self, case: Case) -> Case:
         return case.with_grain(self.reference.info.rule.grey_level)

@@ -11,7 +11,7 @@ from d2trace.capture.threshold.constant import threshold_moved
 from d2trace.errors import VerificationError
 from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.models.scenes import drawn_scene, resized
-from d2trace.signature import Signature
+from d2trace.signature import Signature, as_keywords
 from d2trace.verify.cases import Jitter
 from d2trace.verify.detector.reference import Reference
 from d2trace.verify.driver import Verifier
@@ -37,7 +37,9 @@ class _Recorded(Scene):
     def rerun(self, jitter: Jitter | None) -> Expected:
         if jitter not in self.results:
             with threshold_moved(self.reference.model, self.threshold):
-                expected = self.reference(self.image, jitter=jitter, **self.side_inputs)
+                expected = self.reference(
+                    self.image, jitter=jitter, **as_keywords(self.side_inputs)
+                )
             self.results[jitter] = _recalled(expected)
         return self.results[jitter]
 
@@ -106,10 +108,10 @@ def gives_again(
     """Whether `reference` still gives the results that were recorded."""
 
     def opened(score_threshold: float | None = None) -> Any:
-        def run(image: np.ndarray, proposals: np.ndarray | None = None) -> Expected:
-            return reference.at(score_threshold, image, proposals)
+        def run(image: np.ndarray, **side_inputs: Any) -> Expected:
+            return reference.at(score_threshold, image, **side_inputs)
 
-        vars(run)["batch"] = lambda images: [run(images[0])] * (manifest.batch or 1)
+        vars(run)["batch"] = lambda images, **side: [run(images[0], **side)] * (manifest.batch or 1)
         return run
 
     try:

@@ -5,6 +5,7 @@ from typing import Any
 
 from d2trace.manifest import Manifest
 from d2trace.runtime.detections import Detections
+from d2trace.signature import as_keywords
 from d2trace.verify.cases import Case, Jitter
 from d2trace.verify.driver import Suite, Verifier
 from d2trace.verify.expected import Expected
@@ -28,6 +29,7 @@ class RecordedSuite(Suite):
         return self.scenes[case].rerun(jitter)
 
     def found(self, predictor: Any, slots: Sequence[Case]) -> list[Detections]:
+        side_inputs = as_keywords(self.scenes[slots[0]].side_inputs)
         if self.manifest.batch:
-            return predictor.batch([one.image for one in slots])
-        return [predictor(slots[0].image, **self.scenes[slots[0]].side_inputs)]
+            return predictor.batch([one.image for one in slots], **side_inputs)
+        return [predictor(slots[0].image, **side_inputs)]

@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 from d2trace.errors import InputError
+from d2trace.examples import Arrays, is_tensor
+from d2trace.manifest import Manifest
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import Folders, listed_folders
 from d2trace.runtime.images.depth import PixelRange, checked_range
 from d2trace.runtime.images.reading import ImageSource, read_image
 from d2trace.runtime.predictor import Predictor
+from d2trace.runtime.side_inputs import checked_inputs
 from d2trace.settings import ModelOptions
 from d2trace.signature import Signature, at_depth
 from d2trace.workflows.bench import runners
@@ -55,6 +58,13 @@ def benchmark(
         )
     say = progress or (lambda _message: None)
     say(f"{pixels.shape[0]}x{pixels.shape[1]}, {threads} threads, image to boxes and masks")
+    tensors = {name: one for name, one in (options.inputs or {}).items() if is_tensor(one)}
+
+    def side_inputs(manifest: Manifest) -> Arrays:
+        return Signature.of(manifest, checked_inputs(manifest, tensors)).side_examples(pixels)
+
+    if missing := [spec.name for spec in signature.further if spec.name not in tensors]:
+        say(f"with made-up values of {', '.join(missing)}; for your own, add --input KEY=FILE.npy")
     entries: dict[str, Contender] = {}
     if eager:
         require_detectron2("\n  To time the artifact alone, add --no-eager.")
@@ -62,9 +72,11 @@ def benchmark(
         trained = replace(manifest, source={**manifest.source, "shortcuts": None})
         make_reference = partial(reference_for, trained, config, options)
         make_reference()  # here, bad input gets its own message and exit status
-        entries["eager detectron2"] = partial(runners.eager, make_reference, device=device)
+        entries["eager detectron2"] = partial(
+            runners.eager, make_reference, device=device, side_inputs=side_inputs(manifest)
+        )
     for folder, manifest in zip(folders, manifests):
         name = f"{folder}: " * (len(folders) > 1) + f"{manifest.format}, {manifest.precision}"
         name += f", a batch of {manifest.batch}" if manifest.batch else ""
-        entries[name] = partial(runners.artifact, folder, **how)
+        entries[name] = partial(runners.artifact, folder, **how, side_inputs=side_inputs(manifest))
     return race(entries, pixels, threads, rounds, say)

@@ -1,0 +1,102 @@
+"""A small detector for each kind of tensor that a model takes besides its image."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.capture.own_code.models import Spots
+
+
+class Prior(Spots):
+    """A table with an entry for each class."""
+
+    def finish(self, found, one):
+        found.scores = found.scores * one["prior"][found.pred_classes]
+        return found
+
+
+class Fused(Spots):
+    """A map as a further channel of the resized image."""
+
+    def detect(self, one):
+        planes = torch.cat([one["image"].float(), one["depth"][None] * 255])
+        return super().detect({**one, "image": planes})
+
+
+class LookedUp(Spots):
+    """A map of the image as it was given, which would also run with a larger one."""
+
+    def finish(self, found, one):
+        found.distance = one["depth"][one["height"] - 1, one["width"] - 1] * found.scores
+        return found
+
+
+class Stretched(Spots):
+    """A map of any size."""
+
+    def detect(self, one):
+        depth = F.interpolate(one["depth"][None, None], one["image"].shape[1:], mode="bilinear")
+        return super().detect({**one, "image": one["image"] * (0.8 + depth[0] / 5)})
+
+
+class Words(Spots):
+    """Gives each detection the class of the nearest embedding."""
+
+    def finish(self, found, one):
+        corners = found.pred_boxes.tensor
+        vectors = torch.sin(corners * torch.tensor([0.9, 0.4, 0.23, 1.7]) + 1)
+        likeness, found.pred_classes = self.logits(vectors, one).max(1)
+        found.scores = found.scores * likeness.sigmoid()
+        return found
+
+    def logits(self, vectors, one):
+        return vectors @ F.normalize(one["words"], dim=1).T
+
+
+class WordsWithBiases(Words):
+    def logits(self, vectors, one):
+        return F.linear(vectors, one["words"], one["biases"])
+
+
+class WordByWord(Words):
+    """Python needs the number of words."""
+
+    def logits(self, vectors, one):
+        return super().logits(vectors, one) * sum([0.1] * len(one["words"]))
+
+
+class _Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("words", torch.eye(4)[:, :3].contiguous())
+        self.gain = nn.Parameter(torch.rand(4))
+
+    def forward(self, vectors):
+        return (vectors * self.gain) @ self.words
+
+
+class HeldWords(Words):
+    """Each stage has its own copy of the vocabulary."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList([_Stage(), _Stage()])
+
+    def logits(self, vectors, one):
+        return sum(stage(vectors) for stage in self.stages)
+
+
+class Switched(Spots):
+    """Scalars and truths, one of which it writes to."""
+
+    def finish(self, found, one):
+        found = found[one["wanted"][found.pred_classes]]
+        if one["times"] > 1:
+            found.scores = found.scores / one["times"].add_(1)
+        return found
+
+
+class Idle(Spots):
+    def finish(self, found, one):
+        found.scores = found.scores + 0 * one["prior"].sum()
+        return found
