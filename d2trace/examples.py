@@ -80,10 +80,12 @@ def other_values(example: np.ndarray) -> Iterator[np.ndarray]:
     noise = np.random.default_rng(0).random(example.shape)
     if example.dtype.kind == "f":
         others = [example * (0.5 + noise / 2), np.flip(example), example + noise, noise - example]
+        others += [example * 4 + noise]
     elif example.dtype.kind == "b":
         others = [np.flip(example), noise > 0.5, ~example]
     else:
         others = [np.flip(example), np.roll(example, 1), example // 2, example == 0]
+        others += [example * 2 + 1]
     return (np.array(one, example.dtype, order="C") for one in others)
 
 

@@ -145,8 +145,8 @@ class Manifest:
             if spec.per not in ("image", "detection", "segment"):
                 raise ValueError(f"output {spec.name} is per {spec.per!r}")
         for spec in self.inputs:
-            if spec.example and (len(spec.example.shape) != len(spec.shape)):
-                raise ValueError(f"input {spec.name} has other axes than its example")
+            if (kept := spec.example) and not (kept.values and len(kept.shape) == len(spec.shape)):
+                raise ValueError(f"the example of input {spec.name} does not fit it")
         for name in self.checksums:
             if name in ("", "..") or Path(name).name != name:
                 raise ValueError(f"checksums names {name!r}, which is not a file in the folder")

@@ -69,7 +69,7 @@ def next_step(manifest: Manifest, args: argparse.Namespace) -> str:
     image = args.sample_images[0] if args.sample_images else "IMAGE"
     words = ["d2trace", "predict", args.output, image, "--draw", "pictures"]
     for spec in (spec for spec in manifest.inputs if spec.example):
-        words += ["--input", f"{spec.name}={(args.inputs or {}).get(spec.name, 'FILE.npy')}"]
+        words += ["--input", f"{spec.name}=FILE.npy"]
     if args.pixel_range:
         words.append("--pixel-range={:g},{:g}".format(*args.pixel_range))
     return "next: " + shlex.join(words + ["--trust-code"] * is_code)

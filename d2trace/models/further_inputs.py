@@ -6,22 +6,21 @@ A key is one of the model's input dict, or with `model.` names tensors that the 
 import copy
 import json
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from d2trace.errors import InputError, first_line
-from d2trace.examples import Arrays, is_tensor, read_tensor, stretched
+from d2trace.examples import Arrays, is_tensor, read_tensor
 from d2trace.models.info import ModelInfo
 from d2trace.signature import IMAGE, PROPOSALS, THRESHOLD_NAME
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-Result = TypeVar("Result")
 HELD = "model."
 _OWN_KEYS = (IMAGE, "height", "width", PROPOSALS)
 _TYPES = ("float32", "int64", "int32", "uint8", "bool")  # those that every runtime has
@@ -86,10 +85,11 @@ def call_model(model: "nn.Module", batch: Sequence[dict[str, Any]]) -> Any:
     """`model(batch)`, with the tensors under `model.` in the place of its own for this call."""
     import torch
 
-    held = {}
+    held: dict[str, Tensor] = {}
     for key in [key for key in batch[0] if key.startswith(HELD)]:
         value, *_ = (one.pop(key) for one in batch)
-        held |= {path: value.to(own.device) for path, own in held_tensors(model, key).items()}
+        own = held_tensors(model, key)
+        held |= dict.fromkeys(own, value.to(next(iter(own.values())).device))
     return torch.func.functional_call(model, held, (batch,)) if held else model(batch)
 
 
@@ -133,23 +133,6 @@ def shape_guesses(examples: Arrays, *sizes: Sequence[Any]) -> Iterator[dict[str,
 
     choices = product(*(of_one(name, one.shape) for name, one in examples.items()))
     return (dict(zip(examples, shapes)) for shapes in islice(choices, _MOST_GUESSES))
-
-
-def run_with_examples(
-    examples: Arrays, size: Sequence[int], run: Callable[[dict[str, "Tensor"]], Result]
-) -> Result:
-    """For a run that only watches the model: a map is stretched to `size`, if it must be."""
-    if not examples:
-        return run({})
-    failures = []
-    for shapes in shape_guesses(examples, size):
-        try:
-            return run(as_tensors({n: stretched(examples[n], shapes[n]) for n in examples}))
-        except InputError:
-            raise
-        except Exception as error:
-            failures.append(error)
-    raise does_not_run(examples, failures[0]) from failures[0]
 
 
 def does_not_run(examples: Arrays, error: Exception) -> InputError:

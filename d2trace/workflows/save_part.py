@@ -23,6 +23,7 @@ from d2trace.settings import ModelOptions
 from d2trace.symbolic.part import TracedPart
 from d2trace.symbolic.swap import find_part, trace_part
 from d2trace.tracing.state import tensors_in
+from d2trace.verify.detector.input_axes import with_input_axes
 from d2trace.verify.part.calls import calls_of
 from d2trace.verify.samples import picture_for, read_samples
 
@@ -59,7 +60,7 @@ def save_part(
     refuse_held_inputs(info)
     tell(*info.notes)
     model = cpu_copy(model).eval()
-    setattr(model, INFO_ATTRIBUTE, info)
+    setattr(model, INFO_ATTRIBUTE, with_input_axes(model, info))
     given = read_samples(sample_images, info.rule, pixel_range)
     picture = picture_for(info.rule)
     pictures = [*given.values(), picture, picture.transpose(1, 0, 2)[:-31]]

@@ -27,7 +27,7 @@ from d2trace.signature import Signature
 from d2trace.symbolic.swap import find_part
 from d2trace.verify.branches.account import assumptions
 from d2trace.verify.cases import Mismatch
-from d2trace.verify.detector.input_axes import with_input_specs
+from d2trace.verify.detector.input_axes import with_input_axes, with_input_specs
 from d2trace.verify.detector.reference import Reference
 from d2trace.verify.detector.stages import failing_stage
 from d2trace.verify.detector.suite import DetectorSuite
@@ -128,7 +128,7 @@ class Part(Subject):
         find_part(model, path)
         refuse_held_inputs(info)
         copy, recorder = (working_copy(model, settings.score_threshold, False) for _ in range(2))
-        setattr(recorder, INFO_ATTRIBUTE, info)
+        setattr(recorder, INFO_ATTRIBUTE, with_input_axes(model, info))
         pictures = read_samples(images, info.rule, settings.pixel_range)
         calls = recorded_calls(
             recorder, path, info, pictures or {"a picture": picture_for(info.rule)}

@@ -1,10 +1,14 @@
 """A small detector for each kind of tensor that a model takes besides its image."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.capture.own_code.models import Spots
+from d2trace.models.info import InputRule
+from tests.capture.own_code.models import Spots, built
 
 
 class Prior(Spots):
@@ -86,6 +90,17 @@ class HeldWords(Words):
         return sum(stage(vectors) for stage in self.stages)
 
 
+class SharedWords(HeldWords):
+    """As a project's own function leaves it after a change of vocabulary."""
+
+    def __init__(self):
+        super().__init__()
+        shared = self.stages[0].words
+        for stage in self.stages:
+            del stage.words
+            stage.words = shared
+
+
 class Switched(Spots):
     """Scalars and truths, one of which it writes to."""
 
@@ -100,3 +115,23 @@ class Idle(Spots):
     def finish(self, found, one):
         found.scores = found.scores + 0 * one["prior"].sum()
         return found
+
+
+class FusedWords(Fused, Words):
+    def finish(self, found, one):
+        return super().finish(found, one)[:50]  # a batch needs a limit
+
+
+def small(cls):
+    """It enlarges the images of `spots` by a third."""
+    model = built(cls)
+    model.d2trace_info = replace(model.d2trace_info, rule=InputRule("RGB", 64, 512))
+    return model
+
+
+def values(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def words(count, seed=0):
+    return values(count, 4, seed=seed) - np.float32(0.5)

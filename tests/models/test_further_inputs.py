@@ -26,7 +26,7 @@ def test_a_fixed_value_reaches_the_graph_and_a_missing_key_is_named():
 
 
 @pytest.mark.parametrize(
-    "given", [{"image": 1}, {"a": np.ones(3)}, {"a": "a.npy"}, {"a": (1, 2)}, ["task=few"]]
+    "given", [{"image": 1}, {"a": [np.ones(3)]}, {"model.a": 1}, {"a": (1, 2)}, ["task=few"]]
 )
 def test_what_cannot_be_fixed_is_refused(given):
     with pytest.raises(d2trace.InputError, match="input"):

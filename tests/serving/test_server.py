@@ -29,8 +29,8 @@ from d2trace.cli.main import main; sys.exit(main())"""
 
 
 @contextmanager
-def running(*words, program=WITHOUT_TORCH):
-    command = [sys.executable, "-c", program, "serve", V1 / "onnx", "--port", "0", *words]
+def running(*words, program=WITHOUT_TORCH, artifact=V1 / "onnx"):
+    command = [sys.executable, "-c", program, "serve", artifact, "--port", "0", *words]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if line.startswith("serving on"))

@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from d2trace.examples import made_up, summary
-from d2trace.models.further_inputs import InputDict, run_with_examples
+from d2trace.errors import InputError
+from d2trace.examples import made_up, stretched, summary
+from d2trace.models.further_inputs import InputDict, as_tensors, does_not_run, shape_guesses
 from d2trace.models.info import ModelInfo
 from d2trace.models.preprocess import eager_inputs
 
@@ -50,7 +51,7 @@ def initialise(model: nn.Module, info: ModelInfo) -> None:
     rule = info.rule
     try:
         _initialise(model, info, rule.fixed_size or (_SIDE, _SIDE))
-    except (RuntimeError, AssertionError, ValueError, IndexError):
+    except (RuntimeError, AssertionError, ValueError, IndexError, InputError):
         if rule.fixed_size or not rule.min_size:
             raise
         _initialise(model, info, (min(rule.min_size, rule.max_size),) * 2)
@@ -101,13 +102,19 @@ def _further_inputs(model: nn.Module, info: ModelInfo, sample: dict[str, Any]) -
     """From what a manifest keeps of the examples, so that `verify` draws the same weights."""
     given = (info.examples or {}).items()
     examples = {name: made_up(summary(one), one.dtype.name) for name, one in given}
-
-    def tried(tensors: dict[str, Any]) -> dict[str, Any]:
-        if tensors:
+    failures = []
+    for shapes in shape_guesses(examples, sample["image"].shape[1:]) if examples else ():
+        tensors = as_tensors({name: stretched(examples[name], shapes[name]) for name in examples})
+        try:
             model([InputDict(copy.deepcopy(sample | tensors))])
-        return tensors
-
-    return run_with_examples(examples, sample["image"].shape[1:], tried)
+            return tensors
+        except InputError:
+            raise
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise does_not_run(examples, failures[0]) from failures[0]
+    return {}
 
 
 def _has_one_class(results: Any) -> bool:

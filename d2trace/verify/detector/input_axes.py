@@ -23,7 +23,7 @@ from d2trace.verify.expected import Expected
 Shapes = dict[str, list[Any]]
 Axis = tuple[str, int]  # of the input with that name
 _SMALL = (96, 400)  # narrow images are quick
-_LONGEST = 4096  # a side of the image that is to outgrow the examples
+_HEIGHTS = (448, 4096)  # of the image that is to outgrow the examples
 
 
 def with_input_specs(model: nn.Module, info: ModelInfo, settings: ExportSettings) -> ModelInfo:
@@ -51,6 +51,11 @@ def with_input_specs(model: nn.Module, info: ModelInfo, settings: ExportSettings
         notes = [one for one in info.notes if "--class-names" not in one]
         info = replace(info, labels=labels, notes=(*notes, note))
     return replace(info, further=tuple(specs))
+
+
+def with_input_axes(model: nn.Module, info: ModelInfo) -> ModelInfo:
+    """For uses that make no graph of the whole model, and so keep its notes and names."""
+    return replace(info, further=with_input_specs(model, info, ExportSettings()).further)
 
 
 def _check_held(model: nn.Module, key: str, example: np.ndarray) -> None:
@@ -86,15 +91,15 @@ class _Probe:
         self.signature = Signature((), rule=asdict(reference.info.rule))
         self.failure: Exception | None = None
         # A map that is looked up at boxes runs with any image smaller than itself.
-        maps = [
-            [one.shape[axis] for axis in axes]
+        heights = [
+            one.shape[axes[0]]
             for name, one in examples.items()
             if not name.startswith(HELD) and (axes := map_axes(one.shape))
         ]
         sizes = [static or _SMALL]
-        if maps and not static:
-            sides = np.clip(2 * np.max(maps, 0), (400, 112), _LONGEST)
-            sizes += [(int(sides[0]), int(sides[1]))]
+        if heights and not static:
+            height = int(np.clip(2 * max(heights), *_HEIGHTS))
+            sizes += [(height, height // 4)]
         for self.shapes in shape_guesses(examples, *([] if static else [SIDES, RESIZED_SIDES])):
             if all(self._start_at(size) for size in sizes[::-1]):
                 return
@@ -169,7 +174,7 @@ class _Probe:
             return False
         moved, output = _classes(after), "classes" if len(before) else "semantic"
         has_turned = moved.get(weakest, -np.inf) > moved.get(best, -np.inf)
-        return has_turned and not np.array_equal(before.outputs[output], after.outputs.get(output))
+        return has_turned and not np.array_equal(before.outputs[output], after.outputs[output])
 
     def _start_at(self, size: tuple[int, int]) -> bool:
         rule, sides = self.reference.info.rule, self.signature.sides(*size)

@@ -14,7 +14,10 @@ from torch import nn
 from d2trace.errors import InputError
 from d2trace.models import running
 from d2trace.models.build import build_model
+from d2trace.models.copies import cpu_copy
+from d2trace.models.info import INFO_ATTRIBUTE
 from d2trace.tracing.state import modes_restored, random_state_kept
+from d2trace.verify.detector.input_axes import with_input_axes
 from d2trace.verify.samples import picture_for
 from d2trace.workflows.inspection import picture
 from d2trace.workflows.inspection.flops import Flops, count_flops
@@ -59,6 +62,9 @@ def inspect_model(
         raise InputError(
             f"a live model is inspected as it is\n  Pass {' and '.join(given)} to build_model."
         )
+    if (info := running.info_of(model)).examples:
+        model = cpu_copy(model)
+        setattr(model, INFO_ATTRIBUTE, with_input_axes(model, info))
     with random_state_kept(), modes_restored(model):
         pixels = picture_for(running.info_of(model).rule, sample_image, pixel_range)
         image = running.network_input(model, pixels)
