@@ -42,8 +42,6 @@ def load(body: bytes, end: int) -> Any:
 
 def numbers(text: Any, dtype: str) -> np.ndarray | None:
     """The values of a flat or nested list from `load`. None if they are not of that type."""
-    if dtype == "bool" and isinstance(text, list):  # true and false are no numbers
-        return truths if (truths := np.array(text)).dtype == bool else None
     if not isinstance(text, memoryview):
         return None
     pieces = [np.zeros(0, dtype)]

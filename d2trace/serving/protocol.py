@@ -96,11 +96,13 @@ def _tensor(entry: dict[str, Any], raw: memoryview | None, signature: Signature)
         return raw[4:]
     if kind != datatype(spec.dtype):
         raise ValueError(f"{name} is {datatype(spec.dtype)}, not {kind}")
-    values = (
-        json_tensors.numbers(entry["data"], spec.dtype)
-        if raw is None
-        else np.frombuffer(raw, spec.dtype).copy()
-    )
+    values: np.ndarray | None
+    if raw is not None:
+        values = np.frombuffer(raw, spec.dtype).copy()
+    elif kind == "BOOL" and isinstance(entry["data"], list):  # true and false are no numbers
+        values = truths if (truths := np.array(entry["data"])).dtype == bool else None
+    else:
+        values = json_tensors.numbers(entry["data"], spec.dtype)
     if values is None:
         raise ValueError(f"{name} holds values that are not {kind}")
     if values.size != math.prod(map(int, shape)):

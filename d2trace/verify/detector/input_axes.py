@@ -126,12 +126,20 @@ class _Probe:
             # A table that is only looked up takes any greater length, so a shorter one must do too.
             shorter = sorted({n for n in (1, 2, length // 2) if n < length})
             if self._at(left, length + 3) is not None and (
-                low := next((n for n in shorter if self._at(left, n) is not None), None)
+                low := next((n for n in shorter if self._does_with(left, n)), None)
             ):
                 least[label := "{}_{}".format(*left[0])] = low
                 for name, axis in left:
                     self.shapes[name][axis] = label
         return least
+
+    def _does_with(self, axes: list[Axis], length: int) -> bool:
+        """A model that has its number of classes elsewhere too may run, and name the wrong ones."""
+        if (result := self._at(axes, length)) is None:
+            return False
+        if max(_classes(result), default=0) < length or not _classes(self.usual):
+            return True
+        return not any(self._swaps_classes(*axis) for axis in axes)
 
     def is_vocabulary(self, name: str, least: dict[str, int]) -> bool:
         """If the classes change places with its entries, or end where it does. In doubt it is,
@@ -161,7 +169,9 @@ class _Probe:
         if (values == values.take([0], axis)).all():  # a blank example shows nothing
             others = (one for one in other_values(values) if (one != one.take([0], axis)).any())
             values = next(others, values)
-            before = self._run(self.arrays | {name: values}) or before
+            if (varied := self._run(self.arrays | {name: values})) is None or not _classes(varied):
+                return False
+            before = varied
         found, order = _classes(before), np.arange(values.shape[axis])
         best = max(found, key=found.__getitem__)
         if not 0 <= best < len(order):
