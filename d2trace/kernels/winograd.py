@@ -33,17 +33,24 @@ class Transforms(NamedTuple):
     outputs: np.ndarray
 
 
-@cache
-def transforms(tile: int, dtype: type = np.float32) -> Transforms:
-    """By Toom-Cook: evaluate at the points and at infinity, multiply, interpolate."""
+def along_one_axis(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """B, G and A by Toom-Cook: evaluate at the points and at infinity, multiply, interpolate."""
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
-    interpolation = np.linalg.inv(evaluation(tile + 2)).T
-    scale = np.abs(interpolation).max(1, keepdims=True)
-    filters = evaluation(3) * scale
-    matrices = interpolation / scale, np.kron(filters, filters), evaluation(tile).T
+    # The product of the other points' factors: few digits each, which bf16 holds for tiles of 4.
+    others = [np.delete(_POINTS[tile], index) for index in range(tile + 1)]
+    inputs = np.array([np.poly(_POINTS[tile])[::-1]] * (tile + 2))
+    inputs[:-1] = [[*np.poly(points)[::-1], 0] for points in others]
+    scale = np.diag(inputs @ evaluation(tile + 2).T)[:, None]
+    return inputs, evaluation(3) / scale, evaluation(tile).T
+
+
+@cache
+def transforms(tile: int, dtype: type = np.float32) -> Transforms:
+    inputs, filters, outputs = along_one_axis(tile)
+    matrices = inputs, np.kron(filters, filters), outputs
     return Transforms(*(np.ascontiguousarray(matrix, dtype) for matrix in matrices))
 
 

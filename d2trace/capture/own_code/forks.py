@@ -46,10 +46,7 @@ def _changed_lines(name: str, file: str | None) -> list[range]:
         return []
     known = set(UPSTREAM.read_text().split())
     changed = (node for node, mark in fingerprints(tree_of(Path(file))) if mark not in known)
-    return [
-        range(_first_line(node), (node.end_lineno or 0) + 1)
-        for node in changed
-    ]
+    return [range(_first_line(node), (node.end_lineno or 0) + 1) for node in changed]
 
 
 def _first_line(function: ast.FunctionDef) -> int:

@@ -11,6 +11,7 @@ from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_ex
 from d2trace.formats.onnx.arena import release_arena
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, providers_for
+from d2trace.formats.passes import LESS_COPYING
 from d2trace.formats.passes.runner import for_cpu, passes_in
 from d2trace.settings import ExportSettings
 from d2trace.signature import THRESHOLD_NAME, Signature
@@ -18,6 +19,7 @@ from d2trace.signature import THRESHOLD_NAME, Signature
 _pass = passes_in(__name__)
 # What any graph needs on its way to ONNX. A graph's branches are still inline in the first half.
 SPELL = (
+    *LESS_COPYING,
     _pass("early_nms_stop", "graph"),
     _pass("functional_form", "graph", optional=False),
     _pass("exact_sigmoids", "graph", optional=False),

@@ -71,7 +71,7 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
         source, weight, *bias = (value for value in node.inputs if value is not None)
         (result,), write.before = node.outputs, node
         plan = plans.get(result.name)
-        if not weight.is_initializer() or not (plan or source in tiled and _is_predictor(node)):
+        if not weight.is_initializer() or not (plan or source in tiled and is_predictor(node)):
             continue
         made, channels = weight.shape[:2]
         rows = tiled.get(source) or _as_rows(write, source, channels, tuning)
@@ -97,7 +97,7 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
     return bool(tiled)
 
 
-def _is_predictor(conv: ir.Node) -> bool:
+def is_predictor(conv: ir.Node) -> bool:
     """A 1x1 layer that narrows its input: cheaper to run on rows than to transpose for."""
     (made, channels, *kernel), given = conv.inputs[1].shape, attributes_of(conv)
     plain = {given.get("group", 1), *given.get("strides", []), *kernel} == {1}

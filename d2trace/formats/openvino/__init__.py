@@ -29,6 +29,11 @@ class OpenVino(Format):
         _pass("guard_loops", "file", optional=False),
         _pass("sized_upsampling", "file", lambda settings: not settings.for_accelerators),
         _pass("winograd", "file", for_cpu),
+        _pass(
+            "winograd_by_rows",
+            "file",
+            lambda settings: settings.precision == "bf16" and not settings.for_accelerators,
+        ),
         _pass("pool_channels_last", "file", for_cpu),
         LAST,
         _pass("exact_operators", "converted", optional=False),
@@ -41,12 +46,15 @@ class OpenVino(Format):
 
     def save(self, draft: Draft, folder: Path) -> None:
         import openvino
+        from openvino.frontend.onnx import OpExtension
 
         from d2trace.formats.onnx.export import to_onnx
         from d2trace.formats.onnx.files import temporary_file
         from d2trace.formats.openvino.pin_precision import is_pinned, mark_layers
+        from d2trace.formats.openvino.winograd_by_rows import INTERLEAVE
 
         core = openvino.Core()
+        core.add_extension(OpExtension(f"opset2.{INTERLEAVE}", INTERLEAVE))
         core.set_property({"ENABLE_MMAP": False})  # the file is gone before the model is saved
         with temporary_file(to_onnx(draft), folder) as exchange:
             try:

@@ -18,6 +18,7 @@ PORTABLE = (
         optional=False,
     ),
 )
+LESS_COPYING = _pass("late_sort", "graph"), _pass("merge_predictors", "graph")
 TIES_BY_INDEX = _pass("ties_by_index", "graph", optional=False)
 CHANNELS_LAST = _pass("channels_last", "graph")
 LOOP_OVER_IMAGES = _pass("loop_over_images", "file", optional=False)

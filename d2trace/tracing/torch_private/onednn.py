@@ -18,6 +18,11 @@ def fast_types() -> tuple[torch.dtype, ...]:
     return (torch.float32, torch.bfloat16) if has_bf16 else (torch.float32,)
 
 
+def has_matrix_units() -> bool:
+    """Intel's AMX."""
+    return torch.cpu._is_amx_tile_supported()
+
+
 def convolution(
     x: Tensor,
     weight: Tensor,

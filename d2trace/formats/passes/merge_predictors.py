@@ -1,0 +1,55 @@
+"""Runs narrow 1x1 layers that read one map as one layer, such as the RPN's for scores and boxes.
+Reading the map is what takes their time."""
+
+import torch
+from torch import Tensor, fx
+
+from d2trace.capture.graph.editing import add_constant, aten, calls, constant, emit, is_call
+from d2trace.capture.graph.program import arguments_of
+from d2trace.settings import ExportSettings
+
+_MOST_CHANNELS = 32
+
+
+def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
+    changed, stored = False, dict[tuple[str, ...], list[fx.Node]]()
+    for first in calls(module, aten.conv2d.default):
+        second = _next_layer(first)
+        if second is None or not first.users or first.args[0] is not second.args[0]:
+            continue
+        one, other = _tensors(module, first), _tensors(module, second)
+        if not (one and other) or one[0].dtype != other[0].dtype:
+            continue
+        if (made := len(one[0]) + len(other[0])) > _MOST_CHANNELS or second.args[0].meta[
+            "val"
+        ].ndim != 4:
+            continue
+        with module.graph.inserting_before(first):
+            key = tuple(str(given.target) for layer in (first, second) for given in layer.args[1:3])
+            if key not in stored:  # all levels share them
+                both = map(torch.cat, zip(one, other))
+                stored[key] = [add_constant(module, "merged_predictors", each) for each in both]
+            tensors = map(module.graph.node_copy, stored[key])  # a level may stand in a branch
+            merged = emit(module, aten.conv2d.default, first.args[0], *tensors)
+            for layer, start, end in (first, 0, len(one[0])), (second, len(one[0]), made):
+                part = emit(module, aten.slice.Tensor, merged, 1, start, end)
+                own = emit(module, aten.clone.default, part, memory_format=torch.contiguous_format)
+                layer.replace_all_uses_with(own)
+        changed = True
+    return changed
+
+
+def _next_layer(node: fx.Node) -> fx.Node | None:
+    """The convolution that follows with only its weights in between."""
+    node = node.next
+    while node.op == "get_attr":
+        node = node.next
+    return node if is_call(node, aten.conv2d.default) else None
+
+
+def _tensors(module: fx.GraphModule, layer: fx.Node) -> tuple[Tensor, Tensor] | None:
+    call = arguments_of(layer)
+    weight, bias = constant(module, call["weight"]), constant(module, call["bias"])
+    if weight is None or bias is None or any(call["padding"]):
+        return None
+    return (weight, bias) if {call["groups"], *call["stride"], *weight.shape[2:]} == {1} else None
