@@ -24,13 +24,16 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
             "val"
         ].ndim != 4:
             continue
-        with module.graph.inserting_before(first):
-            key = tuple(str(given.target) for layer in (first, second) for given in layer.args[1:3])
-            if key not in stored:  # all levels share them
+        # All levels share them. They come first, as a level may stand in a branch.
+        key = tuple(str(given.target) for layer in (first, second) for given in layer.args[1:3])
+        if key not in stored:
+            with module.graph.inserting_before(
+                next(n for n in module.graph.nodes if n.op != "placeholder")
+            ):
                 both = map(torch.cat, zip(one, other))
                 stored[key] = [add_constant(module, "merged_predictors", each) for each in both]
-            tensors = map(module.graph.node_copy, stored[key])  # a level may stand in a branch
-            merged = emit(module, aten.conv2d.default, first.args[0], *tensors)
+        with module.graph.inserting_before(first):
+            merged = emit(module, aten.conv2d.default, first.args[0], *stored[key])
             for layer, start, end in (first, 0, len(one[0])), (second, len(one[0]), made):
                 part = emit(module, aten.slice.Tensor, merged, 1, start, end)
                 own = emit(module, aten.clone.default, part, memory_format=torch.contiguous_format)

@@ -3,7 +3,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 from d2trace.capture.graph.editing import aten, calls
-from tests.formats.passes.graphs import graph_of, run_passes
+from tests.formats.passes.graphs import graph_of, run_passes, saved
 
 
 class Heads(nn.Module):
@@ -55,6 +55,14 @@ def test_predictors_of_one_map_are_one_layer_with_one_weight():
     layers = calls(graph, aten.conv2d.default)
     assert [layer.meta["val"].shape[1] for layer in layers] == [15, 15]
     assert len({layer.args[1].target for layer in layers}) == 1
+
+
+def test_the_merged_layers_reach_a_file(tmp_path):
+    module, image = Predictors(), torch.randn(1, 8, 7, 9)
+    load, used = saved(module, image, [2, 3], "onnx", tmp_path)
+    assert "merge_predictors" in used
+    with torch.no_grad():
+        torch.testing.assert_close(load()(image), module(image))
 
 
 def test_layers_with_other_work_between_them_stay_apart():
