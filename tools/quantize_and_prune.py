@@ -39,6 +39,7 @@ def batches_for(model: Any, records: list[dict[str, Any]], size: int) -> Iterato
         augmentations=[resize, transforms.RandomFlip()],
         image_format=rule.channel_order,
         use_instance_mask=getattr(heads, "mask_on", False),
+        instance_mask_format="bitmask",  # takes RLE as well as polygons
         use_keypoint=getattr(heads, "keypoint_on", False),
     )
     return iter(build_detection_train_loader(records, mapper=mapper, total_batch_size=size))
