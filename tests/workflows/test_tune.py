@@ -21,7 +21,7 @@ from d2trace.runtime.images.reading import read_image
 from d2trace.symbolic.faster import steps as faster_steps
 from d2trace.verify.detector.reference import Reference
 from d2trace.workflows.processes import in_processes
-from d2trace.workflows.tuning import run
+from d2trace.workflows.tuning import finals, run
 from d2trace.workflows.tuning.candidates import CandidateRunner, Run
 from d2trace.workflows.tuning.data import Data, unmeasured
 from d2trace.workflows.tuning.losses import Yardstick, objection
@@ -291,3 +291,13 @@ def test_bad_input_is_refused_before_the_search(shapes, tmp_path):
     (tmp_path / "wrong.json").write_text(json.dumps(data))
     with pytest.raises(d2trace.InputError, match="nothing to lose"):
         tune(annotations=tmp_path / "wrong.json")
+
+
+def test_a_cpu_with_bf16_is_spared_the_routes_that_cannot_win_unless_they_are_named(monkeypatch):
+    def precisions(has_bf16, *named):
+        monkeypatch.setattr(finals, "_has_bf16", lambda: has_bf16)
+        return {one.precision for one in finals.finalists(Shortcuts(), [], list(named))}
+
+    assert precisions(False) == {"fp32", "int8", "mixed"}
+    assert precisions(True) == {"fp32", "int8", "bf16"}
+    assert precisions(True, "mixed") == {"mixed"}

@@ -44,6 +44,9 @@ def convolution(
         return torch.ops.mkldnn._convolution_pointwise(
             x, *layer, "relu" if relu else "none", [], ""
         )
+    if groups > 1:  # torch would add the sum itself, with an operator that lacks bf16
+        total = convolution(x, *layer[:2], stride, padding, dilation, groups).add_(plus)
+        return total.relu_() if relu else total
     x = x.contiguous(memory_format=torch.channels_last)
     plus = plus.contiguous(memory_format=torch.channels_last)
     then: tuple = "add", None, "relu" if relu else None, [], None
@@ -81,10 +84,12 @@ def check_operators(dtype: torch.dtype = torch.float32) -> None:
     )
     layer: Any = weight, bias, (2, 3), (0, 2), (1, 1), 2
     plain, packed = torch.conv2d(x, *layer), pack_pointwise(weight, 2, x.shape)
+    dense: Any = x[:, :2], *layer[:-1]
+    total = torch.conv2d(*dense) + plus
     pairs = [
         (convolution(x, *layer, relu=True), plain.relu()),
-        (convolution(x, *layer, relu=True, plus=plus), (plain + plus).relu()),
-        (convolution(x, *layer, plus=plus.clone(), overwrite=True), plain + plus),
+        (convolution(*dense, relu=True, plus=plus), total.relu()),
+        (convolution(*dense, plus=plus.clone(), overwrite=True), total),
         (convolution(x, packed, groups=2), torch.conv2d(x, weight, groups=2)),
         (linear(plus, plus[0, :, 0], bias, relu=True), (plus @ plus[0, :, 0].T + bias).relu()),
     ]

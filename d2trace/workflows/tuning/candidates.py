@@ -131,9 +131,11 @@ class CandidateRunner:
         )
 
     def exported(self, candidate: Candidate, verify: bool = False, to_time: bool = False) -> Path:
-        """A file that is only there `to_time` is calibrated on as few images as will do."""
+        """A file that is only there `to_time` is calibrated on as few images as will do. The usual
+        winner is not, as it would then be exported twice."""
         files = [Path(self.data.truth.files[id_]) for id_ in self.data.searched]
-        count = _IMAGES_TO_TIME if to_time else _CALIBRATION_IMAGES
+        is_draft = to_time and (candidate.format, candidate.precision) != ("openvino", "int8")
+        count = _IMAGES_TO_TIME if is_draft else _CALIBRATION_IMAGES
         calibrated = candidate.precision in ("int8", "mixed")
         folder = self.folder / f"{candidate.file_name}-{count * calibrated}"
         is_written = (folder / MANIFEST_NAME).exists()

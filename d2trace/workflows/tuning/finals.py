@@ -19,14 +19,16 @@ PLAIN = Candidate(Shortcuts(), "onnx")
 # The likeliest winners first, in case time runs out.
 _ROUTES = (
     ("onnx", "fp32"),
-    ("openvino", "fp32"),
     ("openvino", "int8"),
+    ("openvino", "fp32"),
     ("openvino", "bf16"),
     ("onnx", "int8"),
     ("graphmodule", "bf16"),
     ("openvino", "mixed"),
     ("onnx", "mixed"),
 )
+# Slow to export, and for CPUs on which int8 gains little. OpenVINO's bf16 also loses less.
+_BEATEN_BY_BF16 = (("graphmodule", "bf16"), ("openvino", "mixed"), ("onnx", "mixed"))
 _ROUNDS, _TOO_SLOW = 5, 3
 
 
@@ -44,7 +46,10 @@ def finalists(shortcuts: Shortcuts, formats: list[str], precisions: list[str]) -
     for name in formats:
         get_format(name).check(ExportSettings(format=name))
     routes = [*_ROUTES, *((name, "fp32") for name in formats if (name, "fp32") not in _ROUTES)]
-    return [Candidate(shortcuts, *route) for route in routes if is_offered(*route)]
+    offered = [route for route in routes if is_offered(*route)]
+    if ("openvino", "bf16") in offered and not (formats or precisions):
+        offered = [route for route in offered if route not in _BEATEN_BY_BF16]
+    return [Candidate(shortcuts, *route) for route in offered]
 
 
 def exact_ones(formats: list[str]) -> list[Candidate]:

@@ -83,6 +83,15 @@ def test_a_later_schema_is_read_by_torch_and_still_tuned(wide, caplog, monkeypat
     assert "note:" not in caplog.text
 
 
+@needs_onednn
+def test_fused_layers_work_in_each_type_that_this_cpu_has():
+    for dtype in onednn.fast_types():
+        onednn.check_operators(dtype)
+        x, weight = torch.randn(1, 4, 3, 3, dtype=dtype), torch.ones(4, 2, 1, 1, dtype=dtype)
+        found = onednn.convolution(x, weight, groups=2, relu=True, plus=x)
+        torch.testing.assert_close(found, (torch.conv2d(x, weight, groups=2) + x).relu())
+
+
 def test_a_missing_patch_target(runs_stock, monkeypatch):
     monkeypatch.setattr("d2trace.formats.torch.quick_reader._SCHEMA", 7)
     monkeypatch.setattr(patches, "SHAPE_RULES", patches.SHAPE_RULES._replace(names="renamed"))
