@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 from d2trace.errors import D2TraceError
+from d2trace.free_memory import keep_free_memory
 
 Result = TypeVar("Result")
 MOST_PROCESSES = 4  # each may take some gigabytes
@@ -83,7 +84,7 @@ def _forked(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
         while waiting or running:
             while waiting and len(running) < at_once:
                 number, job = waiting.pop(0)
-                running[number] = Forked(job)
+                running[number] = Forked(partial(_keeping_memory, job))
             ended = wait([one.pipe for one in running.values()])
             for number in [number for number, one in running.items() if one.pipe in ended]:
                 outcomes[number] = running.pop(number).outcome()
@@ -91,6 +92,11 @@ def _forked(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
         for one in running.values():
             one.end()
     return [outcomes[number] for number in range(len(jobs))]
+
+
+def _keeping_memory(job: Callable[[], Result]) -> Result:
+    keep_free_memory()
+    return job()
 
 
 def _child(job: Callable[[], Any], pipe: Any) -> None:

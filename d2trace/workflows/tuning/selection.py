@@ -30,6 +30,7 @@ class Selection:
         self.rows: dict[Candidate, Row] = {}
         data = runner.data
         say(f"running the model as trained on {len(data.searched) + len(data.held_out)} images")
+        runner.run(_AS_TRAINED, [*data.searched, *data.held_out])  # the processes start only once
         searched, held_out = (
             runner.run(_AS_TRAINED, ids) for ids in (data.searched, data.held_out)
         )
