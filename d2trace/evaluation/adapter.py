@@ -8,6 +8,7 @@ from d2trace.errors import InputError
 from d2trace.evaluation.instances import to_outputs
 from d2trace.runtime.coco.results import check_size
 from d2trace.runtime.predictor import Predictor
+from d2trace.signature import as_keywords
 
 
 class ArtifactModel(nn.Module):
@@ -36,8 +37,8 @@ class ArtifactModel(nn.Module):
             boxes = entry["proposals"].proposal_boxes.clone()
             boxes.scale(entry["width"] / width, entry["height"] / height)
             proposals = boxes.tensor.cpu().numpy()
-        names = [spec.name for spec in self.predictor.signature.further]
+        names = [spec.name for spec in self.predictor.manifest.inputs if spec.example]
         inputs = {name: entry[name] for name in names if name in entry}
-        found = self.predictor(entry["file_name"], proposals, inputs=inputs)
+        found = self.predictor(entry["file_name"], proposals, **as_keywords(inputs))
         check_size(entry, found.image_size, entry["file_name"])
         return to_outputs(found)
