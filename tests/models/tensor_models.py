@@ -62,6 +62,14 @@ class WordsWithBiases(Words):
         return F.linear(vectors, one["words"], one["biases"])
 
 
+class BiasedWords(Words):
+    """Its first class scores best, whichever word stands there."""
+
+    def logits(self, vectors, one):
+        bonus = torch.tensor([9.0, 0, 0]) * (torch.arange(len(vectors)) % 2)[:, None]
+        return super().logits(vectors, one) + bonus
+
+
 class ThreeWords(Words):
     """It runs with any number of words, and is right only for three."""
 

@@ -144,16 +144,15 @@ class _Probe:
     def is_vocabulary(self, name: str, least: dict[str, int]) -> bool:
         """If the classes change places with its entries, or end where it does. In doubt it is,
         as a wrong name is worse than none."""
-        labels, example = self.reference.info.labels, self.arrays[name]
+        example = self.arrays[name]
         if example.dtype == bool:  # it can only choose among classes
             return False
-        count = len(labels.class_names or labels.semantic_names)
         for axis, label in enumerate(self.shapes[name]):
             length = example.shape[axis]
             if label in (*SIDES, *RESIZED_SIDES) or length < 2:
                 continue
             if not (found := _classes(self.usual)):
-                if label in least or length - count in (0, 1):
+                if label in least or self._has_one_for_each_class(length):
                     return True
             elif max(found) < length and self._swaps_classes(name, axis):
                 return True
@@ -163,6 +162,10 @@ class _Probe:
                 if fewer is not None and max(_classes(fewer)) < least[label]:
                     return True
         return False
+
+    def _has_one_for_each_class(self, length: int) -> bool:
+        labels = self.reference.info.labels
+        return length - len(labels.class_names or labels.semantic_names) in (0, 1)
 
     def _swaps_classes(self, name: str, axis: int) -> bool:
         values, before = self.arrays[name], self.usual
@@ -183,7 +186,9 @@ class _Probe:
         if (after := self._run(self.arrays | {name: values.take(order, axis)})) is None:
             return False
         moved, output = _classes(after), "classes" if len(before) else "semantic"
-        has_turned = moved.get(weakest, -np.inf) > moved.get(best, -np.inf)
+        # A bias that stays behind may hide the swap, so one vector for each class is enough.
+        is_weight = np.squeeze(values).ndim == 2 and self._has_one_for_each_class(len(order))
+        has_turned = is_weight or moved.get(weakest, -np.inf) > moved.get(best, -np.inf)
         return has_turned and not np.array_equal(before.outputs[output], after.outputs[output])
 
     def _start_at(self, size: tuple[int, int]) -> bool:
