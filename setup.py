@@ -9,6 +9,10 @@ VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "d2trace" / "__init__.py")
 
 # Each lower bound is the oldest release that has been tested: see docs/versions.md.
 ONNX_RUNTIME = "onnxruntime>=1.23.2"
+ONNX_RUNTIME_GPU = [  # before 1.25, which needs Python 3.11, RoiAlign runs on the CPU
+    "onnxruntime-gpu[cuda,cudnn]>=1.25; python_version >= '3.11'",
+    "onnxruntime-gpu[cuda,cudnn]>=1.23.2; python_version < '3.11'",
+]
 TO_ONNX = ["onnx>=1.18", "onnx-ir>=0.1.13", "onnxscript>=0.5.7"]
 ONNX = [*TO_ONNX, ONNX_RUNTIME]
 OPENVINO = [*ONNX, "openvino>=2026.5", "nncf>=3.4"]  # its model is converted from the ONNX one
@@ -43,6 +47,7 @@ setup(
         "jinja2>=3.1.6",
         "numpy>=1.24",
         "pillow>=9.2",
+        "psutil>=7.2; sys_platform == 'win32'",  # cores and memory
         "pycocotools>=2.0.7",
         "pyyaml>=6",
         "safetensors>=0.4",
@@ -53,7 +58,7 @@ setup(
     extras_require={
         "onnxruntime": [ONNX_RUNTIME],  # only to run an ONNX artifact
         "onnx": ONNX,
-        "onnx-gpu": [*TO_ONNX, "onnxruntime-gpu>=1.23.2"],
+        "onnx-gpu": [*TO_ONNX, *ONNX_RUNTIME_GPU],
         "openvino": OPENVINO,
         "ray": RAY,
         "qat": QAT,

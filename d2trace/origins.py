@@ -21,6 +21,12 @@ def own_folder() -> Path:
     return Path(state, "d2trace")
 
 
+def cache_home() -> Path:
+    """Where d2trace keeps what it can make again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "d2trace")
+    return Path(os.environ.get("D2TRACE_CACHE") or usual).expanduser().absolute()
+
+
 def without_paths(value: Any) -> Any:
     """JSON `value`, with only the last name of each absolute path, and no password or token."""
     if isinstance(value, dict):

@@ -1,6 +1,7 @@
 """Parses the command line and turns errors into exit statuses."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from importlib import import_module
 
 from d2trace import __version__
 from d2trace.cli.console import hide_false_alarms, notes_on_stderr, write_any_text
+from d2trace.cli.patterns import expanded
 from d2trace.errors import D2TraceError
+from d2trace.machine import core_limit
 from d2trace.models.config.imports import prepare_imports
 
 # Each is a module here with `add_arguments(parser)` and `run(args) -> int`. They import heavy
@@ -40,6 +43,10 @@ def parser_for(name: str) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     write_any_text()
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and sys.platform == "win32":
+        words = expanded(words)
+    if argv is None and (cores := core_limit()):  # torch counts the host's as it is imported
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     parser = argparse.ArgumentParser(
         prog="d2trace",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from d2trace.errors import InputError
 from d2trace.free_memory import release_free_memory
+from d2trace.machine import usable_cores
 from d2trace.runtime.predictor import Predictor
 
 Answer = TypeVar("Answer")
@@ -37,10 +38,7 @@ class PredictorPool:
     ) -> None:
         if workers is not None and workers < 1:
             raise InputError(f"workers must be 1 or more, not {workers}")
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        cores = (usable or 1) if threads is None else threads
+        cores = usable_cores() if threads is None else threads
         if workers is None:
             on_cpu = str(options.get("device", "cpu")) == "cpu"
             workers = max(min(cores, 2), min(cores // 4, _MOST_BY_DEFAULT), 1) if on_cpu else 1

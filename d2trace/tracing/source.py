@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from d2trace.installed import is_installed as is_installed
+
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _NOT_THE_MODEL = {"torch", "torchvision", "d2trace", "numpy", "sympy", *sys.stdlib_module_names}
 
@@ -59,10 +61,6 @@ def is_model_code(filename: str) -> bool:
 def is_library(module_name: str) -> bool:
     """Whether a module is one that models are written with, and not part of any."""
     return module_name.partition(".")[0] in _NOT_THE_MODEL
-
-
-def is_installed(file: str) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
 
 
 def model_places(error: BaseException | None = None) -> list[Place]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.formats import get_format
+from d2trace.machine import within_limit
 from d2trace.manifest import Manifest
 from d2trace.runtime.artifact import intact_artifact
 from d2trace.runtime.part import PartPredictor
@@ -49,7 +50,8 @@ def routes_to(
     A file that has just been written is trusted. For any other, pass the user's `trust_code`.
     """
     # As many threads as the reference has: a process that was given one core keeps to it.
-    threads = sys.modules["torch"].get_num_threads() if sys.modules.get("torch") else None
+    torch = sys.modules.get("torch")
+    threads = within_limit(torch.get_num_threads()) if torch else None
     options: dict[str, Any] = {"device": device, "threads": threads, "trust_code": trust_code}
     kind = Predictor if manifest.part is None else PartPredictor
     routes = [Route("d2trace.load", partial(for_trials(kind), folder, **options))]

@@ -15,6 +15,7 @@ from d2trace.formats.passes import (
     TIES_BY_INDEX,
 )
 from d2trace.formats.passes.runner import Pass
+from d2trace.machine import within_limit
 from d2trace.signature import THRESHOLD_NAME, Signature
 
 
@@ -51,8 +52,8 @@ def session_for(
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         # torch's thread count is not the module's own, so it is put back after the call.
         before = torch.get_num_threads()
-        if changed := threads not in (None, before):
-            torch.set_num_threads(threads)
+        if changed := (wanted := threads or within_limit(before)) != before:
+            torch.set_num_threads(wanted)
         try:
             with torch.no_grad(), full_precision(device), scope():
                 names = [spec.name for spec in signature.inputs] if signature else inputs

@@ -18,7 +18,13 @@ _BMP_HEADERS = [size.to_bytes(4, "little") for size in (12, 40, 52, 56, 64, 108,
 
 def common_folder(inputs: Sequence[str]) -> str:
     """The deepest folder that holds all the inputs."""
-    return os.path.commonpath(list(map(folder_of, inputs)))
+    try:
+        return os.path.commonpath(list(map(folder_of, inputs)))
+    except ValueError as error:
+        raise InputError(
+            "the inputs are on several drives, so no one folder can mirror them\n"
+            "  Run the command once for each drive."
+        ) from error
 
 
 def folder_of(path: str) -> str:

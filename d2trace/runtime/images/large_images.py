@@ -1,9 +1,7 @@
 """What a large image costs when it is run whole: detail, and memory."""
 
-import os
-from contextlib import suppress
-
 from d2trace.errors import TooLargeError
+from d2trace.machine import usable_memory
 from d2trace.manifest import Manifest
 
 _STRONGLY_SHRUNK = 4  # a phone's 12 megapixels, at detectron2's usual 800, stay just under
@@ -32,9 +30,8 @@ def shrinking_note(manifest: Manifest, height: int, width: int) -> str | None:
 def check_memory(name: str, height: int, width: int) -> None:
     """Refuses at once what would end with the system killing the process."""
     needed = height * width * _BYTES_TO_RESIZE
-    with suppress(AttributeError, ValueError):  # not every system tells
-        if needed > (there := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-            raise TooLargeError(
-                f"{name}: at {height}x{width} it needs about {needed / 1e9:.0f} GB, and this "
-                f"machine has {there / 1e9:.0f}\n  Use --tile, or shrink it."
-            )
+    if needed > (there := usable_memory()):
+        raise TooLargeError(
+            f"{name}: at {height}x{width} it needs about {needed / 1e9:.1f} GB, and this "
+            f"machine or container has {there / 1e9:.1f}\n  Use --tile, or shrink it."
+        )

@@ -1,12 +1,12 @@
 """Times an artifact beside the eager model that it was made from."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from d2trace.errors import InputError
+from d2trace.machine import usable_cores
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import require_detectron2
 from d2trace.runtime.artifact import Folders, listed_folders
@@ -37,7 +37,7 @@ def benchmark(
 
     `artifact` is a folder, or several. `config` and `model_options` are as for `verify_artifact`.
     """
-    threads = (os.cpu_count() or 1) if threads is None else threads
+    threads = usable_cores() if threads is None else threads
     if threads < 1 or rounds < 1:
         raise InputError("--threads and --rounds must be 1 or more")
     folders, options = listed_folders(artifact), ModelOptions(**model_options)

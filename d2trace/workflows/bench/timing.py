@@ -3,7 +3,6 @@
 import math
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import time
@@ -152,4 +151,10 @@ def _serve(contender: Contender, threads: int, pipe: Any) -> None:
 def _peak_bytes() -> int:
     if sys.platform == "linux":  # getrusage would include the peak of the parent process
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -17,8 +17,10 @@ from torch import nn
 from d2trace.errors import D2TraceError, InputError, TraceError, VerificationError, first_line, tell
 from d2trace.evaluation.instances import LOGITS
 from d2trace.formats import get_format
+from d2trace.machine import within_limit
 from d2trace.models.build import build_model
 from d2trace.models.weights.checkpoints import located
+from d2trace.origins import cache_home
 from d2trace.progress import Progress
 from d2trace.publish import locked, sha256
 from d2trace.runtime.predictor import Predictor
@@ -30,8 +32,7 @@ _FASTEST_FIRST = ("openvino", "onnx", "graphmodule")  # on a CPU, as docs/speed.
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "d2trace")
-    return Path(os.environ.get("D2TRACE_CACHE") or usual).expanduser().absolute() / "predictors"
+    return cache_home() / "predictors"
 
 
 def cached_export(cfg: Any, trust_code: bool, kind: type[Predictor]) -> Predictor:
@@ -105,7 +106,7 @@ class _Entry:
         return self._open()
 
     def _open(self) -> Predictor:
-        threads, threshold = torch.get_num_threads(), self.key.threshold
+        threads, threshold = within_limit(torch.get_num_threads()), self.key.threshold
         return self.kind(
             self.artifact, device=self.device, threads=threads, score_threshold=threshold
         )
