@@ -31,42 +31,14 @@ def milliseconds(call: Callable[[], Any], rounds: int) -> str:
     return f"{statistics.median(seconds[2:]) * 1e3:.1f} ms"
 
 
-def replayed(file: Path, image: Any, device: str, rounds: int) -> str:
-    """The time of a static `.pt2` as a CUDA graph, which must follow a change of its input."""
-    import torch
-
-    module = torch.export.load(file).module().to(device)
-    wanted = torch.from_numpy(image).to(device)
-    given, graph = torch.zeros_like(wanted), torch.cuda.CUDAGraph()
-    with torch.no_grad(), torch.cuda.device(device):
-        expected = module(wanted)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            outputs = module(given)
-        given.copy_(wanted)
-        graph.replay()
-        torch.testing.assert_close(outputs, expected)
-        return milliseconds(lambda: (graph.replay(), torch.cuda.synchronize()), rounds)
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-
-
-def check(folder: Path, device: str, rounds: int, trust_code: bool) -> Callable[[], str] | None:
-    """For a static torch graph on CUDA, gives the trial of graph capture that is still to run."""
+def check(folder: Path, device: str, rounds: int, trust_code: bool) -> None:
     options: dict[str, Any] = {"device": device, "trust_code": trust_code}
     print(" ", describe(d2trace.verify_artifact(folder, recorded=True, **options)))
     predictor = d2trace.load(folder, **options)
-    manifest = predictor.manifest
-    height, width = manifest.static or (480, 640)
+    height, width = predictor.manifest.static or (480, 640)
     image = drawn_scene(height, width, 0, predictor.signature.channels)
     inputs = predictor.signature.side_examples(image)
     print(f"  {height}x{width} in {milliseconds(lambda: predictor(image, **inputs), rounds)}")
-    if not (manifest.static and device.startswith("cuda") and (folder / "model.pt2").exists()):
-        return None
-    batch = image[None].repeat(manifest.batch, 0) if manifest.batch else image
-    return lambda: replayed(folder / "model.pt2", batch, device, rounds)
 
 
 def main() -> int:
@@ -79,21 +51,14 @@ def main() -> int:
     files = [*args.folder.glob(MANIFEST_NAME), *sorted(args.folder.glob(f"*/{MANIFEST_NAME}"))]
     if not files or args.rounds < 1:
         parser.error(f"{args.folder} must hold an artifact, and --rounds be 1 or more")
-    failures, captures = 0, {}
+    failures = 0
     for file in files:
         print(file.parent)
         try:
-            captures[file.parent] = check(file.parent, args.device, args.rounds, args.trust_code)
+            check(file.parent, args.device, args.rounds, args.trust_code)
         except d2trace.D2TraceError as error:
             failures += 1
             print(f"  FAILED: {error}")
-    # Last, since a capture that fails can leave CUDA unusable in this process.
-    for folder, capture in captures.items():
-        try:
-            if capture:
-                print(f"{folder} as a CUDA graph: {capture()}")
-        except Exception as error:
-            print(f"{folder} cannot be a CUDA graph: {first_line(error)}")
     print(f"{len(files) - failures} of {len(files)} artifacts passed on {args.device}")
     return int(failures > 0)
 

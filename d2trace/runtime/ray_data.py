@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from d2trace.errors import D2TraceError, InputError
+from d2trace.formats.devices import Device
 from d2trace.runtime.bulk.files import as_text, find_images
 from d2trace.runtime.bulk.stream import decode_ahead, describe, predict_each
 from d2trace.runtime.class_choice import Classes, Threshold
@@ -38,6 +39,7 @@ def predict_on_ray(
         raise InputError('Ray Data is not installed\n  Run: pip install "ray[data]"') from error
     if workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
+    gpus = _gpus_for(device)
     options: dict[str, Any] = {"threads": threads, "score_threshold": score_threshold}
     options |= {"pixel_range": pixel_range, "trust_code": trust_code, "classes": classes}
     # Loaded here as well, so that a mistake is one clear error and not one from each worker.
@@ -56,8 +58,18 @@ def predict_on_ray(
         compute=ray.data.ActorPoolStrategy(size=workers),
         batch_size=_FILES_PER_TASK,
         num_cpus=threads,
-        num_gpus=0 if device == "cpu" else 1,
+        num_gpus=gpus,
     )
+
+
+def _gpus_for(device: str) -> int:
+    """Ray would wait for ever for a GPU on a node that has only an NPU, or Apple's chip."""
+    kind, which, _ = Device.of(str(device))
+    if kind not in ("cuda", "tensorrt"):
+        return 0
+    if which not in ("", "0"):
+        raise InputError(f"Ray gives each worker one GPU, and hides the others\n  Use {kind}.")
+    return 1
 
 
 class _Worker:

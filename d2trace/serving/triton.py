@@ -8,6 +8,7 @@ from pathlib import Path
 
 from d2trace.errors import InputError
 from d2trace.formats import get_format
+from d2trace.formats.onnx.providers import CUDA_OPTIONS
 from d2trace.manifest import RECORD_NAME, TensorSpec
 from d2trace.publish import whole_file
 from d2trace.runtime.artifact import intact_artifact
@@ -32,6 +33,7 @@ def write_triton_repository(
     lines = [f'name: "{name}"', f'backend: "{backend}"', "max_batch_size: 0"]
     lines += [_tensor("input", spec) for spec in manifest.inputs]
     lines += [_tensor("output", spec) for spec in manifest.outputs]
+    lines += _cuda_settings()
     with whole_file(target) as draft:
         (version := draft / "1").mkdir(parents=True)
         for file in set(manifest.checksums) - {RECORD_NAME}:
@@ -40,8 +42,21 @@ def write_triton_repository(
     return target
 
 
+def _cuda_settings() -> list[str]:
+    """As `d2trace.load` has them. Triton reads them only for an instance on a GPU."""
+    options = (f'  parameters {{ key: "{key}" value: "{v}" }}' for key, v in CUDA_OPTIONS.items())
+    return [
+        'optimization { execution_accelerators { gpu_execution_accelerator { name: "cuda"',
+        *options,
+        "} } }",
+        # Or any parameter that the user adds here would bring the exhaustive search back.
+        'parameters { key: "cudnn_conv_algo_search" value { string_value: "1" } }',
+    ]
+
+
 def _tensor(side: str, spec: TensorSpec) -> str:
     dims = [size if isinstance(size, int) else -1 for size in spec.shape]
-    shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+    # Without a batch axis Triton refuses an empty `reshape`; its backend takes [1] for a scalar.
+    shape = f"dims: {dims or [1]}"
     name = json.dumps(spec.name, ensure_ascii=False)
     return f"{side} {{ name: {name} data_type: TYPE_{datatype(spec.dtype)} {shape} }}"

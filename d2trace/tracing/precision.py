@@ -11,28 +11,42 @@ class _WithoutTf32:
     """The switches belong to the whole process, so they stay off while any thread is inside."""
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._before = threading.Lock(), 0, list[str | bool]()
+        self._lock, self._inside, self._undo = threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._inside:
-                self._before = [getattr(owner, name) for owner, name, _ in _switches()]
-                for owner, name, off in _switches():
-                    setattr(owner, name, off)
+                _switch_off(self._undo)
             self._inside += 1
 
     def __exit__(self, *_failure: object) -> None:
         with self._lock:
             self._inside -= 1
-            for (owner, name, _), value in zip(_switches(), [] if self._inside else self._before):
-                setattr(owner, name, value)
+            if not self._inside:
+                self._undo.close()
 
 
-def _switches() -> list[tuple[object, str, str | bool]]:
-    cudnn, products = torch.backends.cudnn, torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):  # since torch 2.9; reading the older switch may then raise
-        return [(owner, "fp32_precision", "ieee") for owner in (cudnn.conv, products)]
-    return [(owner, "allow_tf32", False) for owner in (cudnn, products)]
+def _switch_off(undo: ExitStack) -> None:
+    """Since 2.9 torch has a switch for each operator beside the two older ones. Setting an older
+    one sets the newer, and reading it raises while they disagree. So both kinds are moved."""
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    has_newer = hasattr(cudnn, "conv")
+    newer = (
+        [cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul] if has_newer else []
+    )
+    for owner in newer:
+        undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        owner.fp32_precision = "ieee"
+    try:
+        was_on = cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with those that are off
+        was_on = True
+    undo.callback(setattr, cudnn, "allow_tf32", was_on)
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    for owner in newer:  # the older switch has left them to a setting for all operators
+        owner.fp32_precision = "ieee"
 
 
 _without_tf32 = _WithoutTf32()

@@ -19,13 +19,14 @@ from d2trace.capture.graph.shape_rules import COMPILER_RULES
 from d2trace.cli.main import main
 from d2trace.formats.onnx.providers import CPU, check_in_use, providers_for
 from d2trace.formats.passes.accelerators import varying_nodes
+from d2trace.manifest import Manifest
 from d2trace.models.scenes import resized
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.publish import checksums
 from d2trace.runtime.images.reading import read_image
 from d2trace.settings import ExportSettings
-from d2trace.tracing.precision import _switches, _without_tf32
 from d2trace.verify.judges.overlaps import box_iou
+from d2trace.verify.recorded.file import read_record
 from tests.families import build
 from tests.parity import assert_same, discs
 from tests.paths import ROOT
@@ -73,6 +74,39 @@ def test_no_shape_depends_on_data_but_between_an_nms_and_its_padding(static):
     assert 0 < max(ks) < 3840
     floats_only = [node for node in graph.node if node.op_type in ("Clip", "CumSum")]
     assert {types[node.input[0]].elem_type for node in floats_only} == {onnx.TensorProto.FLOAT}
+
+
+def test_each_value_has_the_shape_that_the_tensorrt_provider_asks_for(static):
+    assert_shapes_are_stated(static / "model.onnx")
+
+
+def assert_shapes_are_stated(file):
+    graph = onnx.load(file).graph
+    types = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
+    for name in (name for node in graph.node for name in node.output):
+        assert types[name].HasField("shape"), name
+        assert all(axis.WhichOneof("value") for axis in types[name].shape.dim), name
+
+
+@pytest.mark.slow
+def test_a_gpu_file_of_free_size_has_its_shapes_too(demo, tmp_path):
+    d2trace.export(demo, tmp_path, format="onnx", target="gpu")
+    assert_shapes_are_stated(tmp_path / "model.onnx")
+
+
+def test_no_row_of_padding_passes_the_score_threshold_of_an_nms(static):
+    """ONNX Runtime's CUDA kernel takes memory for the square of those that do."""
+    model = onnx.load(static / "model.onnx")
+    stored = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer}
+    nodes = [node for node in model.graph.node if node.op_type == "NonMaxSuppression"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=node.input[1]) for node in nodes)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    images = np.stack([discs(*SIZE, 0), discs(*SIZE, 3)])
+    scores = session.run([node.input[1] for node in nodes], {"image": images})
+    passing = [one[one > stored[node.input[4]]] for node, one in zip(nodes, scores)]
+    assert all((one > -1e20).all() for one in passing)
+    empty, some = sorted(len(kept) for one, kept in zip(scores, passing) if one.size == 301)
+    assert empty == 0 and 3 <= some < 100
 
 
 def test_it_matches_eager_on_empty_ordinary_and_crowded_images(static, demo):
@@ -143,6 +177,8 @@ def test_pictures_are_stored_only_on_request_and_old_artifacts_say_so(tmp_path, 
         with np.load(tmp_path / "recorded.npz") as stored:
             assert any(np.array_equal(one, private) for one in stored.values()) == asked
         assert d2trace.verify_artifact(tmp_path, recorded=True, trust_code=True)["detections"] > 4
+        usual, *_ = read_record(tmp_path / "recorded.npz", Manifest.read(tmp_path))[0]
+        assert usual.image.shape == (480, 640, 3) and len(usual.results[None]) > 4
     assert main(["verify", str(V1 / "onnx"), "--recorded"]) == 2
     assert "by an earlier d2trace" in capsys.readouterr().err
 
@@ -177,18 +213,6 @@ def test_providers_are_named_and_the_cpu_never_stands_in_silently(caplog):
         check(cuda, CPU)
     check(cuda, cuda, CPU)
     assert "leaves 1 layers to the CPU" in caplog.text
-
-
-def test_tf32_is_off_while_any_call_runs_and_is_then_put_back():
-    def values():
-        return [getattr(owner, name) for owner, name, _ in _switches()]
-
-    before = values()
-    with _without_tf32:
-        with _without_tf32:
-            pass
-        assert values() == [off for _, _, off in _switches()] != before
-    assert values() == before
 
 
 def test_a_torch_device_autocast_and_openvinos_auto():

@@ -76,7 +76,7 @@ def test_each_family_verifies(family, format, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_an_old_file_for_cpus_runs_under_autocast_on_a_torch_device(format, caplog):
+def test_an_old_file_for_cpus_runs_under_autocast_on_a_torch_device(format):
     expected = d2trace.load(V1 / format, trust_code=True)(DEMO_IMAGE).boxes
     with torch.autocast("cuda"):
         found = d2trace.load(V1 / format, device=torch.device("cuda:0"), trust_code=True)(
@@ -84,7 +84,14 @@ def test_an_old_file_for_cpus_runs_under_autocast_on_a_torch_device(format, capl
         ).boxes
     assert len(found) > 2
     np.testing.assert_allclose(found, expected, atol=0.01)
-    assert ("--target gpu" in caplog.text) == (format == "onnx")
+
+
+@with_onnx
+def test_a_file_that_was_tuned_for_cpus_says_so(tmp_path, caplog):
+    model = build("faster_rcnn", "MODEL.FPN.OUT_CHANNELS", "128")
+    assert "row_pooling" in d2trace.export(model, tmp_path, format="onnx", verify=False).passes
+    d2trace.load(tmp_path, device="cuda")
+    assert "--target gpu" in caplog.text
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -3,11 +3,14 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 from PIL import Image
 
 from d2trace.cli.main import main
+from d2trace.errors import InputError
+from d2trace.runtime.ray_data import predict_on_ray
 from tests.paths import ROOT
 
 ARTIFACT = ROOT / "tests/data/v1/onnx"
@@ -64,3 +67,15 @@ def test_two_workers_give_the_serial_results(tmp_path):
     assert [row["json"] for row in rows] == serial.read_text().splitlines()
     assert [row["ok"] for row in rows] == [True] * 6 + [False]
     assert all(json.loads(row["json"])["detections"] for row in rows[:6])
+
+
+@pytest.mark.skipif(not find_spec("ray"), reason="needs ray[data]")
+def test_only_nvidias_devices_ask_ray_for_a_gpu():
+    def gpus(device):
+        with mock.patch("ray.data.from_items") as plan:
+            predict_on_ray(ARTIFACT, ROOT / "d2trace/demo/shapes.png", device=device)
+        return plan.return_value.map_batches.call_args.kwargs["num_gpus"]
+
+    assert [*map(gpus, ["cuda", "tensorrt:0,a=b", "openvino:cpu", "coreml"])] == [1, 1, 0, 0]
+    with pytest.raises(InputError, match="hides the others"):
+        gpus("cuda:1")

@@ -8,10 +8,13 @@ import numpy as np
 
 from d2trace.errors import InputError
 from d2trace.formats.base import Draft, Format, LoadOptions, Session, require_extra
+from d2trace.formats.devices import Device
 from d2trace.formats.onnx.arena import release_arena
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
-from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, providers_for
+from d2trace.formats.onnx.providers import CPU, PROVIDERS, check_in_use, started_providers
+from d2trace.formats.onnx.threshold import with_threshold
 from d2trace.formats.passes.runner import for_cpu, passes_in
+from d2trace.machine import core_limit
 from d2trace.settings import ExportSettings
 from d2trace.signature import THRESHOLD_NAME, Signature
 
@@ -32,6 +35,7 @@ TRANSLATE = (
     _pass("accelerator_types", "file", lambda settings: settings.for_accelerators),
 )
 LAST = _pass("loop_over_images", "file", optional=False)
+_FOLDER_OF_WEIGHTS = "session.model_external_initializers_file_folder_path"
 
 
 class Onnx(Format):
@@ -48,6 +52,7 @@ class Onnx(Format):
         _pass("winograd", "file", for_cpu),
         _pass("row_pooling", "file", for_cpu),
         _pass("nms_by_rank", "file", lambda settings: not settings.for_accelerators),
+        _pass("skip_padding", "file", lambda settings: bool(settings.static), optional=False),
         _pass("clip_integers", "file", lambda settings: settings.target == "cpu"),
         LAST,
     )
@@ -56,7 +61,7 @@ class Onnx(Format):
         return "onnx", "onnx_ir", "onnxscript", "onnxruntime"
 
     def engine(self, device: str) -> str:
-        return CPU if device == "cpu" else PROVIDERS[device.partition(":")[0]][0]
+        return CPU if device == "cpu" else PROVIDERS[Device.of(device).kind][0]
 
     def save(self, draft: Draft, folder: Path) -> None:
         import onnx
@@ -65,7 +70,7 @@ class Onnx(Format):
         from d2trace.formats.onnx.files import write_file
         from d2trace.formats.onnx.inner_reads import shield_inner_reads
 
-        model, file = to_onnx(draft), folder / self.files[0]
+        model, file = to_onnx(draft, draft.settings.for_accelerators), folder / self.files[0]
         if draft.calibration is None:
             shield_inner_reads(model)  # it may come from QAT
             write_file(model, file)
@@ -87,27 +92,33 @@ class Onnx(Format):
         import onnxruntime
 
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = threads or 0
+        settings.intra_op_num_threads = threads or core_limit() or 0
         settings.log_severity_level = 3
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # idle between calls
-        threshold = None
-        if score_threshold is not None:
+        file, threshold = folder / self.files[0], None
+        model: str | bytes = str(file)
+        providers = started_providers(options, signature.names())
+        if score_threshold is not None and device != "cpu":
+            model = with_threshold(file.read_bytes(), score_threshold)
+            settings.add_session_config_entry(_FOLDER_OF_WEIGHTS, str(folder))
+        elif score_threshold is not None:
             threshold = onnxruntime.OrtValue.ortvalue_from_numpy(
                 np.array(score_threshold, np.float32)
             )
             settings.add_initializer(THRESHOLD_NAME, threshold)
-        providers = providers_for(device, onnxruntime.get_available_providers())
         if device != "cpu":
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         settings.enable_mem_pattern = False  # it would keep a plan for every image size
         try:
             session = onnxruntime.InferenceSession(
-                str(folder / self.files[0]), settings, providers=providers, enable_fallback=0
+                model, settings, providers=providers, enable_fallback=0
             )
         except Exception as error:  # its own classes share no base
+            advice = "Check the device and its libraries, or upgrade onnxruntime."
+            if "has no shape specified" in str(error):
+                advice = "Export it again with --target gpu or --static, which keep the shapes."
             raise InputError(
-                f"ONNX Runtime cannot open {folder} on {device}: {str(error).strip()}\n"
-                "  Check the device and its libraries, or upgrade onnxruntime."
+                f"ONNX Runtime cannot open {folder} on {device}: {str(error).strip()}\n  {advice}"
             ) from error
         if device != "cpu":
             check_in_use(session, device, providers[0][0])

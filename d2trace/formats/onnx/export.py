@@ -13,6 +13,7 @@ from d2trace.errors import TraceError, first_line
 from d2trace.formats.base import Draft
 from d2trace.formats.onnx import keep_checks, lost_constants, quantize_linear
 from d2trace.formats.onnx.exporter import exporting_to_onnx
+from d2trace.formats.onnx.inner_shapes import inner_values, state_inner_shapes
 from d2trace.formats.onnx.operators import OPSET, translations
 from d2trace.signature import THRESHOLD_NAME
 
@@ -21,12 +22,17 @@ _SOURCE = "d2trace.source"
 _OWN_OPERATORS = keep_checks.TRANSLATIONS | quantize_linear.TRANSLATIONS
 
 
-def to_onnx(draft: Draft) -> ir.Model:
+def to_onnx(draft: Draft, with_shapes: bool = False) -> ir.Model:
     model = _translate(draft.graph)
     lost_constants.restore(model)
     draft.passes.run("file", model, tidy=common.RemoveUnusedNodesPass())
     _describe(model, draft)
     _strip(model)
+    if with_shapes:
+        state_inner_shapes(model)
+    else:
+        for value in inner_values(model):
+            value.type = value.shape = None
     return model
 
 
@@ -92,5 +98,6 @@ def _strip(model: ir.Model) -> None:
         results = (value for node in graph for value in node.outputs)
         for value in (*graph.inputs, *graph.initializers.values(), *results):
             value.metadata_props.clear()
+        for value in graph.initializers.values():
             if not value.is_graph_input() and not value.is_graph_output():
                 value.type = value.shape = None

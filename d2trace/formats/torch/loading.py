@@ -17,6 +17,7 @@ from torch import fx, nn
 from d2trace.errors import InputError, first_line, tell
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.passes.runner import Pass
+from d2trace.formats.torch.host_checks import check_on_host
 from d2trace.formats.torch.no_code import MayBeCode, checked_copy, root_of
 from d2trace.formats.torch.quick_reader import read_quickly
 
@@ -27,7 +28,8 @@ _in_use: weakref.WeakValueDictionary[Hashable, nn.Module] = weakref.WeakValueDic
 
 def load_stock(path: Path, options: LoadOptions) -> nn.Module:
     """Through torch's own reader alone."""
-    return _shared((options.identity, options.trust_code), lambda: _read(path, options.trust_code))
+    key = options.identity, options.trust_code
+    return _shared(key, lambda: _for_device(_read(path, options.trust_code), options))
 
 
 def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.Module:
@@ -38,7 +40,7 @@ def load_tuned(path: Path, options: LoadOptions, passes: Sequence[Pass]) -> nn.M
         from d2trace.formats.torch.cpu import at_load
 
         at_load.apply(graph := read_plain(path, options.trust_code), passes)
-        return graph
+        return _for_device(graph, options)
 
     try:
         names = tuple(one.name for one in passes)
@@ -88,6 +90,12 @@ def _read(path: Path, trust_code: bool) -> fx.GraphModule:
     with _one_at_a_time, warnings.catch_warnings(), file:
         warnings.simplefilter("ignore")  # about torch's own read-only buffers
         return torch.export.load(file).module()
+
+
+def _for_device(module: nn.Module, options: LoadOptions) -> nn.Module:
+    if options.device != "cpu":
+        check_on_host(module)
+    return module
 
 
 def _shared(key: Hashable, read: Callable[[], nn.Module]) -> nn.Module:

@@ -24,6 +24,8 @@ from d2trace.verify.scenes import photo
 
 MOST_BYTES = 1_900_000  # without the user's own pictures
 _SIDE = 144
+# A usual photo, which the network sees at its full size; or, if those results do not fit, a strip.
+_SIZES = (480, 640), (_SIDE + 43, _SIDE * 8 + 5)
 _ENOUGH = 5  # detections; with fewer, the scene is recorded at a lower threshold
 _RECORDED = (20, 5, 1)  # at that threshold; the first number that fits the file
 NOTHING_RECORDED = "no results were recorded for `verify --recorded`, as {}"
@@ -65,16 +67,16 @@ def record(
             return None
         return scene
 
-    def own_scenes() -> Iterator[list[Scene | None]]:
+    static = manifest.static and (manifest.static[0], manifest.static[1])
+
+    def own_scenes(size: tuple[int, int]) -> Iterator[list[Scene | None]]:
         """Ever smaller choices."""
-        static = manifest.static and (manifest.static[0], manifest.static[1])
-        strip, size = _strip(signature.channels), static or (_SIDE + 43, _SIDE * 8 + 5)
-        picture = strip[:, : _SIDE * max(1, size[1] // size[0])]
+        picture = _mosaic(signature.channels, size)
         usual = run("shapes", picture, size)
         if usual is None or "score" not in manifest.thresholds:
             yield [usual]
             return
-        nothing = run("no detections", picture[:, :24], static or (6, 700), 1.0)
+        nothing = run("no detections", picture[:_SIDE, :24], static or (6, 700), 1.0)
         weakest = (
             usual if len(usual.results[None]) >= _ENOUGH else run("shapes", picture, size, 0.0)
         )
@@ -87,8 +89,9 @@ def record(
 
     fitting = (
         scenes
-        for choice in own_scenes()
-        if len(to_bytes(scenes := [one for one in choice if one], None)) <= MOST_BYTES
+        for size in ([static] if static else _SIZES)
+        for choice in own_scenes(size)
+        if choice[0] and len(to_bytes(scenes := [one for one in choice if one], None)) <= MOST_BYTES
     )
     scenes = next(fitting, [])
     for name, image in samples.items():
@@ -163,11 +166,14 @@ def _passing_limit(scenes: Sequence[Scene], manifest: Manifest, route: Route) ->
     return limit
 
 
-def _strip(channels: int) -> np.ndarray:
+def _mosaic(channels: int, size: tuple[int, int]) -> np.ndarray:
+    """Up to six small pictures, side by side in about the proportions of `size`."""
     tiles = [drawn_scene(_SIDE, _SIDE, seed, channels) for seed in range(20, 26)]
     if channels == 3 and (portrait := photo()) is not None:
         tiles[1] = resized(portrait, (_SIDE, _SIDE))
-    return np.concatenate(tiles, 1)
+    rows = 1 if size[1] >= 2 * size[0] else 2
+    columns = int(np.clip(round(rows * size[1] / size[0]), 1, len(tiles) // rows))
+    return np.vstack([np.hstack(tiles[row * columns :][:columns]) for row in range(rows)])
 
 
 def _recalled(expected: Expected) -> Recalled:
