@@ -98,7 +98,7 @@ def create_app(
         return {
             "name": name,
             "versions": ["1"],
-            "platform": manifest.format,
+            "platform": protocol.PLATFORMS.get(manifest.format, manifest.format),
             "inputs": inputs,
             "outputs": outputs,
         }

@@ -13,6 +13,9 @@ from d2trace.serving import json_tensors
 from d2trace.signature import Signature
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+# By format, as <project>_<format>. The specification lists the first two.
+PLATFORMS = {"onnx": "onnx_onnxv1", "torchscript": "pytorch_torchscript", "openvino": "openvino_ir"}
+PLATFORMS |= {"graphmodule": "pytorch_pt2", "aoti": "pytorch_aoti"}
 
 
 def datatype(dtype: Any) -> str:
@@ -90,8 +93,10 @@ def _tensor(entry: dict[str, Any], raw: memoryview | None, signature: Signature)
     if spec is None:
         raise ValueError(f"the model has no input named {name}")
     if kind == "BYTES" and spec is signature.image:
+        if raw is None and (file := json_tensors.from_base64(entry.get("data"))) is not None:
+            return file
         if raw is None or int.from_bytes(raw[:4], "little") != len(raw) - 4:
-            raise ValueError("BYTES must be one image file, sent as binary data")
+            raise ValueError("BYTES must be one image file, in base64 or as binary data")
         return raw[4:]
     if kind != datatype(spec.dtype):
         raise ValueError(f"{name} is {datatype(spec.dtype)}, not {kind}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -52,8 +53,10 @@ class Uploads:
 
     @asynccontextmanager
     async def received(self, request: Request) -> AsyncIterator[Upload]:
-        if request.headers.get("content-encoding", "identity") != "identity":
-            raise HTTPException(415, "send the body without Content-Encoding")
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise HTTPException(415, "send the body as it is, or in gzip or deflate")
+        body = request.stream() if encoding == "identity" else _unpacked(request.stream())
         stated = request.headers.get("content-length", "")
         self._check_length(int(stated) if stated.isdecimal() else 0)
         is_form = request.headers.get("content-type", "").lower().startswith("multipart/")
@@ -63,7 +66,7 @@ class Uploads:
             try:
                 receive = _receive_form if is_form else _receive_body
                 try:
-                    chunks = self._counted(request, upload)
+                    chunks = self._counted(body, upload)
                     await asyncio.wait_for(receive(request, chunks, upload), seconds)
                 except (asyncio.TimeoutError, ClientDisconnect) as error:
                     raise HTTPException(
@@ -74,8 +77,10 @@ class Uploads:
             finally:
                 self._room += upload.size
 
-    async def _counted(self, request: Request, upload: Upload) -> AsyncGenerator[bytes, None]:
-        async for chunk in request.stream():
+    async def _counted(
+        self, body: AsyncIterator[bytes], upload: Upload
+    ) -> AsyncGenerator[bytes, None]:
+        async for chunk in body:
             upload.size += len(chunk)
             self._room -= len(chunk)
             self._check_length(upload.size)
@@ -86,6 +91,25 @@ class Uploads:
     def _check_length(self, length: int) -> None:
         if length > (most := self._limits.megabytes) * 1e6:
             raise HTTPException(413, f"the body is over the limit of {most:g} MB (--max-megabytes)")
+
+
+async def _unpacked(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """In small pieces, so that the limits stop a body that unpacks to gigabytes."""
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
+    try:
+        async for chunk in body:
+            while piece := unpacker.decompress(chunk, IN_MEMORY):
+                yield piece
+                chunk = unpacker.unconsumed_tail
+                await asyncio.sleep(0)  # other requests get their turn
+            if unpacker.unused_data:
+                raise zlib.error("there is more after its end")
+        if not unpacker.eof:
+            raise zlib.error("it is cut off")
+    except zlib.error as error:
+        raise InputError(
+            f"cannot unpack the body: {error}\n  Check its Content-Encoding."
+        ) from error
 
 
 async def _receive_body(

@@ -1,5 +1,7 @@
 """The real command on a loopback port, with NVIDIA's client."""
 
+import base64
+import gzip
 import http.client
 import io
 import json
@@ -18,8 +20,10 @@ from PIL import Image
 
 import d2trace
 from d2trace.cli.main import main
+from d2trace.manifest import TensorSpec
 from d2trace.models.zoo import DEMO_IMAGE
 from d2trace.runtime.images.reading import read_image
+from d2trace.serving.triton import _tensor
 from tests.paths import ROOT
 
 V1 = ROOT / "tests" / "data" / "v1"
@@ -110,17 +114,21 @@ def test_an_image_over_a_workers_share_is_answered(address, found):
     assert (status, record["width"], len(record["detections"])) == (200, 960, len(found))
 
 
-@pytest.mark.parametrize("how", ["binary", "json", "file"])
+@pytest.mark.parametrize("how", ["binary", "json", "file", "base64", "gzip", "deflate"])
 def test_tritonclient_gets_what_python_gets(address, found, how):
-    image = np.array([PICTURE], object) if how == "file" else read_image(DEMO_IMAGE)
-    given = triton.InferInput("image", image.shape, "BYTES" if how == "file" else "UINT8")
-    given.set_data_from_numpy(image, binary_data=how != "json")
+    # The second is longer than any other text in a request may be.
+    file = {"file": PICTURE, "base64": base64.b64encode(PICTURE + bytes(10**6))}.get(how)
+    image = np.array([file], object) if file else read_image(DEMO_IMAGE)
+    given = triton.InferInput("image", image.shape, "BYTES" if file else "UINT8")
+    given.set_data_from_numpy(image, binary_data=how not in ("json", "base64"))
+    packed = {"request_compression_algorithm": how} if how in ("gzip", "deflate") else {}
     wanted = [triton.InferRequestedOutput(name, False) for name in found.outputs] * (how == "json")
     with triton.InferenceServerClient(address) as client:
         assert client.is_server_ready() and client.is_model_ready("model")
         assert not client.is_model_ready("other")
         described = client.get_model_metadata("model")
-        result = client.infer("model", [given], outputs=wanted or None, request_id="7")
+        result = client.infer("model", [given], outputs=wanted or None, request_id="7", **packed)
+    assert described["platform"] == "onnx_onnxv1"
     assert described["inputs"] == [{"name": "image", "datatype": "UINT8", "shape": [-1, -1, 3]}]
     assert [one["name"] for one in described["outputs"]] == list(found.outputs)
     assert result.get_response()["id"] == "7"
@@ -140,6 +148,7 @@ def large():
 
 
 INFER = "/v2/models/model/infer"
+GZIP = {"Content-Encoding": "gzip"}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +168,13 @@ INFER = "/v2/models/model/infer"
         ("/predict?score_threshold=high", PICTURE, {}, 400, "score_threshold"),
         ("/predict?score_threshold=nan", PICTURE, {}, 400, "from 0.5 to 1"),
         ("/v2/models/other/infer", tensor(), {}, 404, "'model'"),
+        ("/predict", gzip.compress(bytes(4 * 10**6)), GZIP, 413, "3 MB"),
+        ("/predict", gzip.compress(tensor())[:-9], GZIP, 400, "cut off"),
+        ("/predict", gzip.compress(tensor()) * 2, GZIP, 400, "after its end"),
+        ("/predict", tensor(), GZIP, 400, "cannot unpack"),
+        ("/predict", tensor(), {"Content-Encoding": "br"}, 415, "gzip"),
+        (INFER, tensor(data=["3"], shape=[1]), {}, 400, "not UINT8"),
+        (INFER, tensor(datatype="BYTES", data=["abcde"]), {}, 400, "base64"),
         (INFER, b"[1]", {}, 400, "not an inference request"),
         (INFER, tensor(), {"Inference-Header-Content-Length": "9999"}, 400, "9999"),
         (INFER, tensor(data=[1, 2, 300]), {}, 400, "not UINT8"),
@@ -231,6 +247,14 @@ def test_the_triton_repository_follows_tritons_schema(tmp_path, capsys):
     assert (config.name, config.backend, config.max_batch_size) == ("shapes", "onnxruntime", 0)
     assert (config.input[0].data_type, config.input[0].dims) == (schema.TYPE_UINT8, [-1, -1, 3])
     assert [(one.name, one.dims) for one in config.output][-1] == ("mask_probs", [-1, 28, 28])
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert cuda.name == "cuda"
+    assert dict(cuda.parameters) == {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    assert config.parameters["cudnn_conv_algo_search"].string_value == "1"
+    scalar = text_format.Parse(
+        _tensor("output", TensorSpec("count", "int64", [])), schema.ModelConfig()
+    )
+    assert scalar.output[0].dims == [1] and not scalar.output[0].HasField("reshape")
     assert (tmp_path / "shapes/1/model.onnx").read_bytes() == (V1 / "onnx/model.onnx").read_bytes()
     assert main(["triton", str(V1 / "onnx"), str(tmp_path), "--name", "shapes"]) == 2
     assert main(["triton", str(V1 / "torchscript"), str(tmp_path)]) == 2
