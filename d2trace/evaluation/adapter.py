@@ -38,4 +38,7 @@ class ArtifactModel(nn.Module):
             proposals = boxes.tensor.cpu().numpy()
         found = self.predictor(entry["file_name"], proposals)
         check_size(entry, found.image_size, entry["file_name"])
-        return to_outputs(found)
+        outputs = to_outputs(found)
+        if "proposals" in outputs and not self.predictor.manifest.thresholds:
+            del outputs["instances"]  # an RPN has no classes, and evaluators would score the first
+        return outputs

@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -405,6 +406,13 @@ def test_an_rpn_gives_what_its_evaluator_reads():
     found = to_outputs(Detections((9, 9), {"boxes": boxes, "objectness_logits": logits}))
     assert found["proposals"].proposal_boxes.tensor.tolist() == boxes.tolist()
     assert found["proposals"].objectness_logits.tolist() == [2]
+
+    def rpn(*_, **__):
+        return Detections((9, 9), {"boxes": boxes, "objectness_logits": logits})
+
+    rpn.manifest, rpn.signature = SimpleNamespace(thresholds={}), SimpleNamespace(further=())
+    (outputs,) = ArtifactModel(rpn)([{"file_name": "a.png", "height": 9, "width": 9}])
+    assert list(outputs) == ["proposals"]
 
 
 def test_the_numbers_of_rle_may_be_in_quotes(tmp_path):

@@ -122,3 +122,15 @@ def test_openvino_on_one_thread_reports_each_error_and_recovers(tmp_path):
         for _ in range(2):
             with pytest.raises(RuntimeError, match="reshape"):
                 run(torch.ones(6))
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_off_the_cpu_a_check_is_copied_to_the_host_first(stock, tmp_path, monkeypatch):
+    """On a GPU a failed one would end the CUDA context. "cpu:0" takes the path of such a device."""
+    run = saved(Checked(), GOOD, [0], "graphmodule", tmp_path)[0](device="cpu:0", stock=stock)
+    copied = []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copied.append(tensor) or tensor)
+    with pytest.raises(RuntimeError, match="bright"):
+        run(GOOD * 10)
+    assert [one.item() for one in copied] == [False]
+    torch.testing.assert_close(run(GOOD), Checked()(GOOD))
