@@ -19,6 +19,7 @@ test: $(ENV)
 test-all: test
 	$(if $(ENV),$(PYTHON) -m pip install --quiet --editable ".[test-all]")
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
+	$(PYTHON) tools/test_machines.py
 
 test-versions: $(ENV)
 	$(PYTHON) tools/test_versions.py

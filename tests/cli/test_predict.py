@@ -30,7 +30,8 @@ from tests.paths import ROOT
 
 ARTIFACT = ROOT / "tests/data/v1/onnx"
 SHAPES = ROOT / "d2trace/demo/shapes.png"
-NAMES = ["in/001.png", "in/a é.PNG", "in/no extension", "in/sub/001.png"]
+NAMES = [*map(os.path.normpath, ["in/001.png", "in/a é.PNG", "in/no extension", "in/sub/001.png"])]
+WINDOWS = sys.platform == "win32"
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,8 @@ def folder(tmp_path, monkeypatch):
         shapes.crop((4 * step, 0, *shapes.size)).save(name, "PNG")
     Path("in/notes.txt").write_text("not an image")
     Path("in/._001.png").write_text("left by macOS")
-    Path("in/sub/loop").symlink_to("..")
+    if not WINDOWS:
+        Path("in/sub/loop").symlink_to("..")
 
 
 def predict(*words):
@@ -70,7 +72,7 @@ def test_a_bad_image_is_reported_and_the_rest_are_done(capsys):
     lines = records(Path("new/out.jsonl").read_text())
     assert [line["file"] for line in lines if line.get("detections")] == NAMES
     assert "not an image" in lines[2]["error"]
-    assert "error: in/b.jpg" in capsys.readouterr().err
+    assert f"error: in{os.sep}b.jpg" in capsys.readouterr().err
     assert sorted(os.listdir("new")) == [".out.jsonl.d2trace", "out.jsonl"]
     assert predict("in/b.jpg", "--json", "new/out.jsonl") == 2
     assert records(Path("new/out.jsonl").read_text()) == lines
@@ -220,7 +222,7 @@ def interrupted_at(file):
     original = run._Run._work_out
 
     def interrupt(self, item):
-        if item.file == file:
+        if Path(item.file) == Path(file):
             raise KeyboardInterrupt
         return original(self, item)
 
@@ -231,7 +233,7 @@ def interrupted_at(file):
 def test_a_data_set_resumes_with_more_inputs_and_redraws_what_is_gone():
     for name in ("in/sub/002.png", "in/sub/003.png"):
         shutil.copy(SHAPES, name)
-    Path("in/sub/loop").unlink()
+    Path("in/sub/loop").unlink(missing_ok=True)
     with interrupted_at("in/sub/003.png"):
         assert predict("in/sub", "--dataset", "set.json") == 130
         assert predict("in/sub", "--csv", "a.csv", "--draw", "drawn") == 130
@@ -259,7 +261,8 @@ def test_a_second_run_is_told_to_wait_and_cannot_spoil_the_first(capsys):
         first.write("{}", "a.png")
         assert predict("in", "--json", "a.jsonl") == 2
         assert "Wait" in (message := capsys.readouterr().err) and "elete" not in message
-        Path("a.jsonl.progress").unlink()
+        if not WINDOWS:  # which deletes no open file
+            Path("a.jsonl.progress").unlink()
         assert predict("in", "--json", "a.jsonl") == 2
     assert Path("a.jsonl").read_text() == "{}\n"
 
@@ -295,6 +298,7 @@ def test_the_users_images_under_the_pictures_folder_are_not_passed_over(capsys):
     assert "mine.png" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(WINDOWS, reason="links need an administrator")
 def test_each_image_is_found_once_and_has_its_own_picture():
     Path("in/alias").symlink_to("sub")
     Path("in/link.png").symlink_to("001.png")
@@ -374,6 +378,6 @@ def test_the_python_function(capsys):
     Path("in/b.jpg").write_text("not an image")
     outcome = run.predict(ARTIFACT, Path("in"), threads=1)
     assert (outcome.done, outcome.total, outcome.exit_status) == (4, 5, 2)
-    assert "in/b.jpg" in outcome.errors[0] and not capsys.readouterr().out
+    assert f"in{os.sep}b.jpg" in outcome.errors[0] and not capsys.readouterr().out
     assert predict("in") == 2
     assert outcome.records == records(capsys.readouterr().out)
