@@ -14,10 +14,12 @@ from openvino import opset13
 
 from d2trace.errors import InputError
 from d2trace.formats.base import Arrays, LoadOptions
+from d2trace.formats.devices import check_npu
 from d2trace.formats.onnx.failed_checks import naming_failed_checks
 from d2trace.formats.openvino.compiled import kept_in
 from d2trace.formats.openvino.pin_precision import is_pinned, unpin
 from d2trace.free_memory import release_free_memory
+from d2trace.machine import core_limit
 from d2trace.signature import THRESHOLD_NAME
 
 _KERNELS_KEPT = 256
@@ -29,7 +31,9 @@ class OpenVinoSession:
     def __init__(self, file: Path, names: list[str], options: LoadOptions) -> None:
         self._file, self._names, self._options = file, names, options
         self._settings = {"PERFORMANCE_HINT": "LATENCY"}
-        if not (options.stock and is_pinned(openvino.Core().read_model(file))):
+        if options.device.upper().startswith("NPU"):  # it refuses the hint f32
+            check_npu(names)
+        elif not (options.stock and is_pinned(openvino.Core().read_model(file))):
             self._settings["INFERENCE_PRECISION_HINT"] = "f32"
         self._in_use = threading.Lock()
         self._mapped: list[np.ndarray] = []
@@ -87,7 +91,8 @@ class OpenVinoSession:
             )
         # It keeps kernels for the sizes that it has seen, by default thousands of each kind.
         on_cpu: dict[str, Any] = {"CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
-        if threads := self._options.threads:  # pinned, two could share a core while others idle
+        # Pinned, two threads could share a core while others idle.
+        if threads := self._options.threads or core_limit():
             on_cpu |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
         core.set_property("CPU", on_cpu)
 

@@ -14,6 +14,7 @@ from d2trace.capture.quantized.simulate import is_quantized
 from d2trace.capture.working_copy import working_copy
 from d2trace.errors import InputError, tell
 from d2trace.formats import format_for, get_format
+from d2trace.machine import usable_cores
 from d2trace.manifest import Manifest
 from d2trace.models.handed_over import resolve
 from d2trace.models.info import ModelInfo
@@ -66,7 +67,7 @@ def tune(
     Label maps have the budget in points of mIoU and PQ. `report` names an HTML file.
     """
     started, say = time.monotonic(), progress or (lambda _message: None)
-    threads = (os.cpu_count() or 1) if threads is None else threads
+    threads = usable_cores() if threads is None else threads
     if not 0 <= max_ap_loss <= 100 or threads < 1 or not (time_limit is None or time_limit > 0):
         raise InputError("--max-ap-loss is from 0 to 100; --threads and --time-limit are over 0")
 

@@ -75,3 +75,14 @@ def test_an_npu_runs_a_part_in_fp16_and_no_boxes(asked):
     assert asked.options == {"device_type": "NPU", "precision": "FP16"}
     with pytest.raises(d2trace.InputError, match="too coarse for boxes"):
         d2trace.load(ARTIFACT, device="openvino:npu")
+
+
+def test_openvino_gives_an_npu_no_precision_hint_and_no_boxes(monkeypatch):
+    from d2trace.formats.base import LoadOptions
+    from d2trace.formats.openvino.session import OpenVinoSession
+
+    monkeypatch.setattr(OpenVinoSession, "_compiled", lambda self: dict(self._settings))
+    session = OpenVinoSession(PART / "model.onnx", ["p2"], LoadOptions("npu"))
+    assert session._request == {"PERFORMANCE_HINT": "LATENCY"}
+    with pytest.raises(d2trace.InputError, match="too coarse for boxes"):
+        d2trace.load(DATA / "v1" / "openvino", device="npu")
