@@ -41,4 +41,7 @@ class ArtifactModel(nn.Module):
         inputs = {name: entry[name] for name in names if name in entry}
         found = self.predictor(entry["file_name"], proposals, **as_keywords(inputs))
         check_size(entry, found.image_size, entry["file_name"])
-        return to_outputs(found)
+        outputs = to_outputs(found)
+        if "proposals" in outputs and not self.predictor.manifest.thresholds:
+            del outputs["instances"]  # an RPN has no classes, and evaluators would score the first
+        return outputs

@@ -1,6 +1,5 @@
 """Times an artifact beside the eager model that it was made from."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from d2trace.errors import InputError
 from d2trace.examples import Arrays, is_tensor
+from d2trace.machine import usable_cores
 from d2trace.manifest import Manifest
 from d2trace.models.scenes import drawn_scene
 from d2trace.models.zoo import require_detectron2
@@ -40,7 +40,7 @@ def benchmark(
 
     `artifact` is a folder, or several. `config` and `model_options` are as for `verify_artifact`.
     """
-    threads = (os.cpu_count() or 1) if threads is None else threads
+    threads = usable_cores() if threads is None else threads
     if threads < 1 or rounds < 1:
         raise InputError("--threads and --rounds must be 1 or more")
     folders, options = listed_folders(artifact), ModelOptions(**model_options)
