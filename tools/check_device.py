@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import d2trace
 from d2trace.manifest import MANIFEST_NAME
 from d2trace.models.scenes import drawn_scene
+from d2trace.signature import as_keywords
 from d2trace.verify.report import describe
 
 
@@ -37,7 +38,7 @@ def check(folder: Path, device: str, rounds: int, trust_code: bool) -> None:
     predictor = d2trace.load(folder, **options)
     height, width = predictor.manifest.static or (480, 640)
     image = drawn_scene(height, width, 0, predictor.signature.channels)
-    inputs = predictor.signature.side_examples(image)
+    inputs = as_keywords(predictor.signature.side_examples(image))
     print(f"  {height}x{width} in {milliseconds(lambda: predictor(image, **inputs), rounds)}")
 
 

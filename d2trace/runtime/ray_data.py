@@ -44,7 +44,12 @@ def predict_on_ray(
     options |= {"pixel_range": pixel_range, "trust_code": trust_code, "classes": classes}
     # Loaded here as well, so that a mistake is one clear error and not one from each worker.
     predictor = Predictor(artifact, **options)
-    if predictor.signature.side_inputs:
+    for spec in predictor.signature.further:
+        raise InputError(
+            f"{artifact} needs the input {spec.name!r}\n"
+            f"  Use `d2trace predict --input {spec.name}=FILE.npy`."
+        )
+    if predictor.signature.takes_proposals:
         raise InputError(f"{artifact} needs proposals\n  Use `d2trace predict --proposals FILE`.")
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     files = list(find_images([os.path.abspath(path) for path in paths]))

@@ -43,7 +43,8 @@ def _detect(
     candidates.clip(image_shape)
     scores = scores.flatten()[proposals * (class_count + 1) + classes]
 
-    if limit and class_count > _MANY_CLASSES and width == 4:
+    # A vocabulary that is an input of the graph may have any length.
+    if limit and (not isinstance(class_count, int) or class_count > _MANY_CLASSES) and width == 4:
         rows = indices_of(scores >= _cut_off(candidates.tensor, scores, classes, nms_thresh, limit))
         candidates, scores = candidates[rows], scores[rows]
         classes, proposals = classes[rows], proposals[rows]
