@@ -1,5 +1,5 @@
 """Runs convolutions and linear layers in 16 bits. Box arithmetic, pooling and NMS stay fp32, and so
-does a layer whose values are out of fp16's range, or one that gives scores or boxes in bf16."""
+does a layer whose values are out of fp16's range, and in bf16 the first layer and the last ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from d2trace.capture.graph.editing import (
     CONVOLUTIONS,
     add_constant,
     aten,
+    calls,
     can_copy_at_exits,
     constant,
     emit,
@@ -24,6 +25,7 @@ from d2trace.formats.passes.fp16_range import out_of_range
 from d2trace.settings import ExportSettings
 
 _NAMED = 5
+_MOST_PIXEL_CHANNELS = 3
 
 
 def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
@@ -34,7 +36,8 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
         return is_call(node, *CONVOLUTIONS, aten.linear.default)
 
     if name == "bf16":  # It has the range of fp32, but only 8 bits to tell scores apart.
-        region = grow_region(module, is_layer, without=_last_layers(module, is_layer))
+        exact = _stems(module) | _last_layers(module, is_layer)
+        region = grow_region(module, is_layer, without=exact)
     else:
         region = grow_region(module, is_layer)
         unfit = out_of_range(module, region, settings.examples())
@@ -66,6 +69,12 @@ def apply(module: fx.GraphModule, settings: ExportSettings) -> bool:
             node.meta["val"] = node.meta["val"].new_empty(node.meta["val"].shape, dtype=half)
     leave_region(module, region, lambda node: emit(module, aten.to.dtype, node, torch.float32))
     return bool(region)
+
+
+def _stems(module: fx.GraphModule) -> set[fx.Node]:
+    """Rounding the pixels, and the layer on them, would add as much error as all other layers."""
+    layers = calls(module, aten.conv2d.default)
+    return {one for one in layers if one.args[0].meta["val"].shape[-3] <= _MOST_PIXEL_CHANNELS}
 
 
 def _last_layers(module: fx.GraphModule, is_layer: Callable[[fx.Node], bool]) -> set[fx.Node]:

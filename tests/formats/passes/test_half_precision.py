@@ -7,11 +7,14 @@ import torch
 from torch import nn
 
 import d2trace
+from d2trace.capture.graph.editing import aten, calls
+from d2trace.capture.graph.exporting import exporting
 from d2trace.formats import get_format
 from d2trace.formats.base import LoadOptions
 from d2trace.formats.passes import half_precision
 from d2trace.formats.rounding import to_bf16
 from d2trace.manifest import TensorSpec
+from d2trace.settings import ExportSettings
 from d2trace.signature import Signature
 from tests.formats.passes.graphs import graph_of, run_passes, saved
 from tests.toy import Toy, toy
@@ -131,6 +134,19 @@ def test_in_bf16_the_layers_that_give_scores_and_boxes_stay_in_fp32(tmp_path):
         **dict.fromkeys(["a_weight_bf16", "b_weight_bf16", "masks_weight_bf16"], "bf16"),
         **dict.fromkeys(["boxes_weight", "c_weight"], "f32"),
     }
+
+
+def test_in_bf16_the_layer_on_the_pixels_stays_in_fp32():
+    class Stem(nn.Sequential):
+        def forward(self, image):
+            return {"y": super().forward(image)}
+
+    layers = Stem(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    graph = graph_of(layers, torch.ones(1, 3, 5, 5), [2])
+    with exporting():
+        half_precision.apply(graph, ExportSettings(precision="bf16"))
+    types = [layer.meta["val"].dtype for layer in calls(graph, aten.conv2d.default)]
+    assert types == [torch.float32, torch.bfloat16]
 
 
 @pytest.mark.slow
