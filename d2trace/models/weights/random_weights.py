@@ -5,6 +5,8 @@ and the heads give every anchor nearly the same score.
 """
 
 import math
+import re
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +29,11 @@ _BOX_DELTAS = 0.2
 _CENTRED = ("cls_score", "objectness_logits", "predictor", "anchor_deltas")
 _SIDE = 192
 _TRIES_FOR_QUERIES = 4
+_OF_CLASSES = re.compile(
+    r"(cls|class|cate)(es|_(embed|head|score|logit|pred|out)\w*)?$|classifier$"
+)
+_SPREADS = (1, 1.5, 2, 2.5, 3, 4, 5, 7, 10)  # of class logits
+_LEAST_SPREAD = 0.02  # to enlarge a smaller one would bring out rounding errors
 
 
 class ZerosForEmpty(TorchFunctionMode):
@@ -83,19 +90,84 @@ def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
         finally:
             for hook in hooks:
                 hook.remove()
-        # Queries that are all alike give a map of one class, which verification refuses.
-        for _ in range(_TRIES_FOR_QUERIES):
-            if not embeddings or not _has_one_class(results):
+        # Queries that are all alike give a map of one class, which verification refuses. Larger
+        # ones differ more, unless the levels' embeddings grow with them and drown the image.
+        drawn = [(one.weight, one.weight.clone()) for one in embeddings]
+        first, queries = results, [one for one in embeddings if "level" not in names[one]]
+        for chosen in filter(None, (embeddings, queries)):
+            for weight, values in drawn:
+                weight.copy_(values)
+            if not _has_one_class(results := _enlarge(model, chosen, sample, first)):
                 break
-            for embedding in embeddings:
-                embedding.weight.mul_(4)
-            results = model([sample])
+        # Verification can lower a `test_score_thresh`, and no other.
+        if _is_blank(results) and not any(hasattr(m, "test_score_thresh") for m in names):
+            _spread_classes(model, _class_layers(model, info), sample)
+
+
+def _enlarge(model: nn.Module, embeddings: list[nn.Embedding], sample: Any, results: Any) -> Any:
+    for _ in range(_TRIES_FOR_QUERIES):
+        if not _has_one_class(results):
+            break
+        for embedding in embeddings:
+            embedding.weight.mul_(4)
+        results = model([sample])
+    return results
+
+
+def _first(results: Any) -> dict[str, Any]:
+    first = results[0] if isinstance(results, list) and results else results
+    return first if isinstance(first, dict) else {}
 
 
 def _has_one_class(results: Any) -> bool:
-    first = results[0] if isinstance(results, list) and results else results
-    logits = first.get("sem_seg") if isinstance(first, dict) else None
+    logits = _first(results).get("sem_seg")
     return logits is not None and len(logits.argmax(0).unique()) == 1
+
+
+def _is_blank(results: Any) -> bool:
+    """Whether it has no detections or no segments, where the model gives those."""
+    found, panoptic = map(_first(results).get, ("instances", "panoptic_seg"))
+    lists = getattr(found, "scores", None), panoptic and panoptic[1]
+    return any(one is not None and not len(one) for one in lists)
+
+
+def _class_layers(model: nn.Module, info: ModelInfo) -> list[Any]:
+    counts = {len(names) for names in (info.labels.class_names, info.labels.semantic_names)} - {0}
+    return [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
+        and (_OF_CLASSES.search(name) or {len(layer.weight), len(layer.weight) - 1} & counts)
+        and layer.bias is not None
+    ]
+
+
+def _spread_classes(model: nn.Module, layers: list[Any], sample: dict[str, Any]) -> None:
+    """Lets rows differ in their classes, until a score passes the model's own threshold.
+
+    No more than that: a segment needs a mask that few others compete with.
+    """
+    logits: dict[Any, torch.Tensor] = {}
+
+    def note(layer: nn.Module, _args: Any, output: torch.Tensor) -> None:
+        last = output if isinstance(layer, nn.Linear) else output.movedim(1, -1)
+        if last.numel() > last.shape[-1]:
+            logits[layer] = last.flatten(0, -2).clone()
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(note))
+        model([sample])
+    drawn = {layer: (layer.weight.clone(), layer.bias.clone()) for layer in logits}
+    for spread in _SPREADS if drawn else ():
+        for layer, (weight, bias) in drawn.items():
+            gain = spread / max(float(logits[layer].std(0).mean()), _LEAST_SPREAD)
+            layer.weight.copy_(weight * gain)
+            layer.bias.copy_((bias - logits[layer].mean(0)) * gain)
+        if not _is_blank(results := model([sample])) and not _has_one_class(results):
+            return
+    for layer, (weight, bias) in drawn.items():
+        layer.load_state_dict({"weight": weight, "bias": bias}, strict=False)
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
