@@ -31,7 +31,7 @@ setup(
     package_dir={"d2trace.configs": "configs"},
     package_data={
         "d2trace": ["py.typed"],
-        "d2trace.capture.own_code": ["upstream.txt"],
+        "d2trace.models.config": ["upstream.txt"],
         "d2trace.configs": ["*.yaml", "*.json"],
         "d2trace.workflows.report": ["*.html"],
         "d2trace.demo": ["*.safetensors", "*.png"],

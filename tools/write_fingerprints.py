@@ -8,7 +8,7 @@ import textwrap
 import warnings
 from contextlib import suppress
 
-from d2trace.capture.own_code.forks import PACKAGES, UPSTREAM, fingerprints
+from d2trace.models.config.upstream import PACKAGES, UPSTREAM, fingerprints
 
 
 def main() -> None:

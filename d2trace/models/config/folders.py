@@ -38,6 +38,11 @@ def has_fork(folder: Path) -> bool:
     return (folder / "detectron2" / "__init__.py").is_file()
 
 
+def has_old_fork(folder: Path) -> bool:
+    """One from before 0.5, which d2trace cannot work with."""
+    return has_fork(folder) and not (folder / "detectron2" / "config" / "lazy.py").is_file()
+
+
 def is_in_a_fork(file: Path) -> bool:
     """Of a project whose folder `--import` has named."""
     return any(file.is_relative_to(folder / "detectron2") for folder in _read_only)

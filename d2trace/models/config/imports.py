@@ -17,12 +17,14 @@ from d2trace.models.config.folders import (
     MARKS_OF_A_PROJECT,
     Folder,
     has_fork,
+    has_old_fork,
     is_project,
     keep_bytecode_out,
 )
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import advice_for, do_without, missing_module
 from d2trace.models.config.sources import Missing, files_reached, is_users, missing_in
+from d2trace.models.config.upstream import changed_files
 
 _IMPORT_MACHINERY = r"importlib|^<|detectron2.config.lazy\.py"
 _OF_DETECTRON2 = ("config", "layers", "modeling", "data", "engine")  # what d2trace imports
@@ -91,13 +93,33 @@ def make_findable(name: str) -> None:
 
 def prepare_imports(imports: Any, without: Any) -> None:
     """Do this before detectron2 is imported: a project's folder may hold a fork of it."""
-    for missing in listed(without):
-        do_without(missing)
+    for folder in filter(
+        has_old_fork, folders := [*filter(None, map(_project_in, listed(imports)))]
+    ):
+        _pass_over_fork(folder)
     for name in listed(imports):
         make_findable(name)
-    for folder in filter(None, map(_project_in, listed(imports))):
-        if has_fork(folder):
+    for missing in listed(without):
+        do_without(missing)
+    for folder in folders:
+        if has_fork(folder) and not has_old_fork(folder):
             _import_fork(folder)
+
+
+def _pass_over_fork(folder: Path) -> None:
+    """The installed detectron2 serves for an old copy that the project has left as it was."""
+    problem = f"the detectron2 in {folder} is older than 0.5, which d2trace cannot use"
+    if changed := changed_files(folder / "detectron2"):
+        raise InputError(
+            f"{problem}, and the project has changed it:\n"
+            + "".join(f"    {file.relative_to(folder)}\n" for file in changed)
+            + "  Carry the changes over to a newer one. If your model needs none of them, pass "
+            "--import the folder of its own code, such as one under projects/."
+        )
+    used = find_spec("detectron2")
+    if used is None or Path(str(used.origin)).resolve().is_relative_to(folder / "detectron2"):
+        raise InputError(f"{problem}\n  Install a newer one, and run d2trace from another folder.")
+    importlib.import_module("detectron2")  # before the folder is on the path
 
 
 def _import_fork(folder: Path) -> None:
@@ -106,12 +128,6 @@ def _import_fork(folder: Path) -> None:
         raise InputError(
             f"--import {folder} has its own detectron2, and {used and used.origin} came first\n"
             f"  Start Python with PYTHONPATH={shlex.quote(str(folder))}"
-        )
-    if not (fork / "config" / "lazy.py").is_file():
-        raise InputError(
-            f"the detectron2 in {folder} is older than 0.5, which d2trace cannot use\n"
-            "  If the project has not changed it, use the installed one: pass --import the folder "
-            "of its own code, such as one under projects/."
         )
     if not any((fork / f"_C{end}").exists() for end in (*EXTENSION_SUFFIXES, ".py")):
         do_without("detectron2._C")  # few models call it, and those get an error
@@ -174,13 +190,12 @@ def next_step(
     miss. Of `scripts`, only what they import from their own project counts.
     """
     if (first := missing_module(error)) is None:
-        if isinstance(error, ImportError) and str(error.name).startswith("detectron2"):
-            return "It is written for another detectron2: install the one that its guide names."
         return otherwise
     frames = traceback.extract_tb(error.__traceback__)
     running = [Path(frame.filename) for frame in frames if frame.name == "<module>"]
     reached = files_reached([*filter(is_users, running), *files, *(scripts := [*scripts])])
-    missing = missing_in(file for file in reached if file not in scripts)
+    with old_names_back():
+        missing = missing_in(file for file in reached if file not in scripts)
     if not any(f"{first}.".startswith(f"{name}.") for name in missing):
         missing = {first: Missing("", False), **missing}
     return advice_for(missing)

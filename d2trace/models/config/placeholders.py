@@ -1,18 +1,20 @@
 """`--without`: lets a project be imported although one of its modules is missing.
 
-Projects import their CUDA extension even where they have a pure-torch path for the CPU.
+Projects import their CUDA extension even where they have a pure-torch path for the CPU, and for
+their training they import names that only another version of a library has.
 """
 
 import re
 import shlex
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from d2trace.errors import InputError
-from d2trace.models.config.sources import Missing
+from d2trace.models.config.sources import Missing, is_users
 
 
 class _Unusable(type):
@@ -22,13 +24,30 @@ class _Unusable(type):
         return unusable(cls.__name__, name)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(f"{cls.__name__} is needed after all, and --without left it out")
+        _refuse_call(cls.__name__)
+
+
+def _refuse_call(name: str) -> NoReturn:
+    raise RuntimeError(f"{name} is needed after all, and --without left it out")
 
 
 def unusable(owner: str, name: str) -> _Unusable:
     if name.startswith("__"):
         raise AttributeError(name)
     return _Unusable(f"{owner}.{name}", (), {})
+
+
+class _Placeholder(ModuleType):
+    """For a module, or for a function or class of one: an import does not tell which."""
+
+    def __getattr__(self, name: str) -> _Unusable:
+        return unusable(self.__name__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse_call(self.__name__)
+
+    def __mro_entries__(self, _bases: Any) -> tuple[type]:
+        return (_Unusable(self.__name__, (), {}),)
 
 
 class _Finder:
@@ -40,11 +59,11 @@ class _Finder:
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Placeholder(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: unusable(module.__name__, name)
+        """It has no code."""
 
 
 _finder = _Finder()
@@ -59,6 +78,18 @@ def do_without(name: str) -> None:
     _finder.names.add(name)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    if _is_in_a_file(name):  # Python then asks no finder, and looks only here
+        sys.modules.setdefault(name, _Placeholder(name))
+
+
+def _is_in_a_file(name: str) -> bool:
+    """Whether `name` is a member of a module that is no package. Imports nothing."""
+    top, *parts = name.split(".")
+    spec = find_spec(top) if top not in _finder.names else None
+    for part in parts[:-1]:
+        places = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, places) if places else None
+    return bool(parts and spec and spec.submodule_search_locations is None)
 
 
 def missing_module(error: BaseException | None) -> str | None:
@@ -67,7 +98,8 @@ def missing_module(error: BaseException | None) -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name:
             return error.name
         if isinstance(error, ImportError):
-            if found := re.match(r"cannot import name '(_\w+)'", str(error)):
+            found = re.match(r"cannot import name '(\w+)'", str(error))
+            if found and (found[1][0] == "_" or not is_users(Path(error.path or ""))):
                 return f"{error.name}.{found[1]}"
             if found := re.search(r"\b\w+(\.\w+)*\._(C|ext)\b", str(error)):
                 return found[0]
@@ -77,18 +109,25 @@ def missing_module(error: BaseException | None) -> str | None:
 
 def advice_for(missing: dict[str, Missing]) -> str:
     """What to do about all of them."""
-    names = {name: "opencv-python-headless" if name == "cv2" else name for name in missing}
+    names = {name: _to_install(name) for name in missing}
     lines = [f"{len(missing)} modules are missing:"] if len(missing) > 1 else []
     lines += [f"  {name}  {one.place}".rstrip() for name, one in missing.items() if lines]
-    if called := [names[name] for name, one in missing.items() if one.is_called]:
+    if called := {names[name]: None for name, one in missing.items() if one.is_called}:
         lines.append(f"Install {', '.join(called)}, which it calls while it is imported.")
     if others := [name for name, one in missing.items() if not one.is_called]:
         lines += [
-            f"Install {', '.join(map(names.__getitem__, others))}, which it needs.",
+            f"Install {', '.join(dict.fromkeys(map(names.__getitem__, others)))}, which it needs.",
             "If the model runs on a CPU without that, as with a CUDA extension that has a "
             f"pure-torch path, or what only training uses, {_going_on(others)}",
         ]
     return "\n  ".join(lines)
+
+
+def _to_install(name: str) -> str:
+    top, _, member = name.partition(".")
+    if member and not is_users(Path(getattr(sys.modules.get(top), "__file__", None) or "")):
+        return f"the {top} that its guide names"
+    return "opencv-python-headless" if name == "cv2" else name
 
 
 def _going_on(names: list[str]) -> str:

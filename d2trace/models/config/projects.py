@@ -23,6 +23,7 @@ from d2trace.errors import InputError
 from d2trace.models.config.definitions import MAKER, definitions_of
 from d2trace.models.config.folders import CONFIG_FUNCTION, Folder
 from d2trace.models.config.imports import import_user_code
+from d2trace.models.config.old_defaults import defaults_of_old_forks
 from d2trace.models.config.side_effects import without_side_effects
 
 _NOT_REGISTERED = re.compile(r"No object named '(\w+)' found in")
@@ -49,7 +50,8 @@ class Project:
             left, setup = set(keys), one.setup_for(keys, config)
             if setup is not None:
                 modules.append(definitions_of(one, setup))
-                defaults = vars(modules[-1])[MAKER]()
+                with defaults_of_old_forks([one]):
+                    defaults = vars(modules[-1])[MAKER]()
                 left = {key for key in keys if not _has(defaults, key)}
             modules += [_imported(one, file) for file in one.config_files(left)]
             folders.append((one, setup.file if setup else config))
@@ -60,7 +62,8 @@ class Project:
         makers = [maker for module in self.modules for maker in _config_functions(module)]
         makers = list(dict.fromkeys(makers))
         own = [maker for maker in makers if not _required(maker)]
-        cfg = own[-1]() if own else get_cfg()
+        with defaults_of_old_forks(folder for folder, _ in self.folders):
+            cfg = own[-1]() if own else get_cfg()
         # Projects build on detectron2's own, whatever order they were named in.
         for add in sorted(makers, key=lambda maker: not _is_stock(maker)):
             if add not in own:

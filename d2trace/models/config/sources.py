@@ -6,6 +6,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
@@ -69,7 +70,7 @@ def missing_in(files: Iterable[Path]) -> dict[str, Missing]:
         body = tree_of(file).body
         for statement in _imports_in(body):
             for (root, parts), alias in zip(_targets(statement, file), statement.names):
-                if (name := _absent(root, parts, statement)) is not None:
+                if (name := _absent(root, parts)) is not None:
                     bound = alias.asname or alias.name.partition(".")[0]
                     old = found.get(name, Missing(f"{file}:{statement.lineno}", False))
                     found[name] = old._replace(is_called=old.is_called or bound in _called(body))
@@ -101,15 +102,32 @@ def _home_of(name: str) -> str:
     return str(place.parent)
 
 
-def _absent(root: str, parts: list[str], statement: ast.stmt) -> str | None:
+def _absent(root: str, parts: list[str]) -> str | None:
     if root and parts[-1] in _EXTENSIONS and (package := Path(root, *parts[:-1])).is_dir():
         stems = (package / f"{parts[-1]}{end}" for end in (*EXTENSION_SUFFIXES, ".py", ""))
         names = (n for n in ast.walk(tree_of(package / "__init__.py")) if isinstance(n, ast.Name))
         is_there = any(map(Path.exists, stems)) or any(one.id == parts[-1] for one in names)
         return None if is_there or ".".join(parts) in sys.modules else ".".join(parts)
-    if root or parts[0] in sys.modules:
+    if root:
         return None
-    return None if find_spec(parts[0]) else parts[0]
+    if parts[0] not in sys.modules and not find_spec(parts[0]):
+        return parts[0]
+    return _absent_from_library([part for part in parts if part != "*"])
+
+
+def _absent_from_library(parts: list[str]) -> str | None:
+    """A module or a name that the installed version lacks, or a module that this needs."""
+    for end in range(2, len(parts) + 1):
+        name = ".".join(parts[:end])
+        try:
+            if name not in sys.modules:
+                owner = import_module(name.rpartition(".")[0])
+                _ = hasattr(owner, parts[end - 1]) or import_module(name)
+        except ModuleNotFoundError as error:
+            return error.name
+        except Exception:  # the project's own import will show it
+            return None
+    return None
 
 
 def _imports_in(body: list[ast.stmt]) -> Iterator[ast.Import | ast.ImportFrom]:

@@ -169,6 +169,30 @@ def test_all_missing_modules_are_named_at_once(project):
     assert model_of(folder, without=left_out).own == (3, 10, 7)
 
 
+def test_what_only_another_version_of_a_library_has_is_missing_too(project):
+    old = """
+        from detectron2.modeling.roi_heads.fast_rcnn import Outputs_N, FastRCNNOutputLayers
+        from detectron2.layers import helper_N
+        from detectron2.utils.gone_N import anything
+        from . import model
+
+        class Loss(Outputs_N): pass
+    """
+    folder = project({"net_N/__init__.py": old})
+    with pytest.raises(InputError, match="Install the detectron2 that its guide names,") as raised:
+        model_of(folder)
+    left_out = str(raised.value).rpartition("add: ")[2].split()[1::2]
+    assert [name.split(".")[-1].split("_")[0] for name in left_out[:3]] == [
+        "Outputs",
+        "helper",
+        "gone",
+    ]
+    package = sys.modules[type(model_of(folder, without=left_out)).__module__.partition(".")[0]]
+    for unusable in (package.Loss, package.anything):
+        with pytest.raises(RuntimeError, match="is needed after all"):
+            unusable()
+
+
 @pytest.mark.slow
 def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path):
     folder = project(LACKING)
@@ -187,7 +211,23 @@ def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path)
 
 def test_a_fork_is_not_passed_over_for_the_detectron2_that_is_in_use(project):
     with pytest.raises(InputError, match="has its own detectron2.*\n.*PYTHONPATH="):
-        model_of(project({"detectron2/__init__.py": ""}))
+        model_of(project({"detectron2/__init__.py": "", "detectron2/config/lazy.py": ""}))
+
+
+def test_an_old_fork_is_passed_over_unless_the_project_has_changed_its_models(project):
+    old = {
+        "detectron2/__init__.py": "raise SystemExit",
+        "detectron2/structures/boxes.py": Path(detectron2.structures.boxes.__file__).read_text(),
+        "detectron2/config/defaults.py": """
+            from .config import CfgNode as CN
+            _C = CN({"MODEL": {"ROI_HEADS": {"NMS_THRESH_TEST": 0.25, "OWN_KEY": 1}}})
+        """,
+    }
+    model = model_of(project(old), overrides=["MODEL.ROI_HEADS.OWN_KEY", "2"])
+    assert model.roi_heads.box_predictor.test_nms_thresh == 0.25
+    assert "OWN_KEY" not in detectron2.config.get_cfg().MODEL.ROI_HEADS
+    with pytest.raises(InputError, match="has changed it:\n +detectron2/layers/nms.py\n +Carry"):
+        model_of(project({**old, "detectron2/layers/nms.py": "def batched_nms(boxes): pass"}))
 
 
 def test_names_that_libraries_have_dropped_are_back_while_it_is_imported(project):

@@ -1,0 +1,34 @@
+"""A project was trained with the defaults of its own detectron2, even where that is passed over."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from detectron2.config import defaults
+from yacs.config import CfgNode
+
+from d2trace.models.config.definitions import reading
+from d2trace.models.config.folders import Folder, has_old_fork
+
+
+@contextmanager
+def defaults_of_old_forks(folders: Iterable[Folder]) -> Iterator[None]:
+    """Inside this, `get_cfg` has their keys and values."""
+    stock = defaults._C
+    try:
+        for folder in (one for one in folders if has_old_fork(one.path)):
+            file = folder.path / "detectron2" / "config" / "defaults.py"
+            with reading(folder, f"{file} holds"):
+                space: dict[str, Any] = {"__package__": defaults.__package__}
+                exec(compile(file.read_bytes(), file, "exec"), space)
+                defaults._C = _laid_over(defaults._C.clone(), space["_C"])
+        yield
+    finally:
+        defaults._C = stock
+
+
+def _laid_over(cfg: CfgNode, other: CfgNode) -> CfgNode:
+    for key, value in other.items():
+        is_section = isinstance(value, CfgNode) and isinstance(cfg.get(key), CfgNode)
+        cfg[key] = _laid_over(cfg[key], value) if is_section else value
+    return cfg
