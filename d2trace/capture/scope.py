@@ -100,6 +100,8 @@ class _Tracer:
             if helped and not unconverted and self.plan.size() == known:
                 self.plan.give_up(self.plan.may_go)
                 if self.plan.size() == known:
+                    self.plan.kept = dict.fromkeys(self.plan.kept, False)
+                if self.plan.size() == known:
                     raise refusal(self.model, findings.obstacles, failure) from failure
             helped = True
             self.modules |= unconverted

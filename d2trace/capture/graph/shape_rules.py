@@ -158,6 +158,12 @@ def _beyond_zero_and_one(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return decide
 
 
+def _scale(stock: Any, old: Any, new: Any, align_corners: bool, *rest: Any) -> Any:
+    if not (align_corners and isinstance(new, torch.SymInt)):
+        return stock(old, new, align_corners, *rest)
+    return (old - 1.0) / torch.sym_max(new - 1, 1)  # a single pixel is at 0 with any scale
+
+
 @contextmanager
 def direct_shape_rules(rules: dict[str, Callable[..., Any]] = _RULES) -> Iterator[None]:
     def dispatch(
@@ -172,6 +178,7 @@ def direct_shape_rules(rules: dict[str, Callable[..., Any]] = _RULES) -> Iterato
 
     with Patcher() as patcher:
         patches.SHAPE_RULES.apply(patcher, lambda stock, _: partial(dispatch, stock))
+        patches.CORNER_SCALE.apply(patcher, lambda stock, _: partial(_scale, stock))
         if torch.__version__ < (2, 10):
             patches.ZERO_OR_ONE.apply(  # torch's kernels have imported it by name
                 patcher, lambda one, _: patcher.patch_everywhere({one: _beyond_zero_and_one(one)})

@@ -13,6 +13,8 @@ from d2trace.capture.own_code.noise import Noise
 from d2trace.tracing.source import Place, model_places, own_place
 
 _CONVERTIBLE = ("truth", "number", "count", "container")
+_FINE_IN_LOOPS = ("branch", "symbol", "container", "truth")
+_MANY_ROUNDS = 6
 
 
 class TraceAgain(BaseException):
@@ -52,6 +54,7 @@ class Findings:
     texts: list[list[Place]] = field(default_factory=list)  # where symbols became text: the stack
     roundings: list[tuple[Any, str]] = field(default_factory=list)  # of fractions: result, place
     loops: list[Any] = field(default_factory=list)  # whose bodies are being traced
+    written_out: dict[Any, int] = field(default_factory=dict)  # loops, with their fixed lengths
     rounds: Any = None  # of the `for` whose loop is about to be traced
     spent: list[Any] = field(default_factory=list)  # the iterators that loops have used up
     born: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # a list or dict, and its place
@@ -60,13 +63,25 @@ class Findings:
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:
         """Note an obstacle at the model's current line. The caller goes on with a guess."""
+        if kind in _FINE_IN_LOOPS and self._keep_a_loop(2, only_comprehensions=kind == "truth"):
+            raise TraceAgain
         stack, place = model_places(), place or own_place()
         owners = tuple(at.frame.f_locals.get("self") for at in stack)
         module_name = stack[-1].frame.f_globals["__name__"] if stack else ""
         self.obstacles.append(Obstacle(kind, place, detail, owners, module_name))
 
+    def _keep_a_loop(self, rounds: int, only_comprehensions: bool = False) -> bool:
+        """Has the next trace keep the innermost loop that is being written out here."""
+        for place in () if self.obstacles else model_places()[::-1]:
+            for site, count in sorted(self.written_out.items(), key=lambda one: -one[0].line):
+                fits = count >= rounds and not (only_comprehensions and site.round)
+                if fits and site.key not in self.plan.kept and site.spans_line_of(place):
+                    self.plan.kept[site.key] = True
+                    return True
+        return False
+
     def cannot_join(self, visit: Visit, reason: str) -> None:
-        if self.plan.widen(visit):
+        if (visit.empty_side is None and self._keep_a_loop(_MANY_ROUNDS)) or self.plan.widen(visit):
             return
         if visit.empty_side is None or visit.site.key in self.plan.dropped:
             self.add(visit.site.obstacle, reason, visit.place)

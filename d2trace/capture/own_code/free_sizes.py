@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from d2trace.capture.graph.shapes import fresh_size, size_tensor
 from d2trace.capture.own_code.symbols import SYMBOLS
-from d2trace.tracing.torch_private import pair, pytree
+from d2trace.tracing.torch_private import pair, pytree, statically_known_true
 
 _BOUNDS = ("start", "end", "step")
 
@@ -154,6 +154,18 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_options: Any) -> Any:
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """torch works out the number of parts from the length."""
+    length = input.shape[dim]
+    if (
+        not _any_free(length)
+        or _any_free(chunks)
+        or not statically_known_true(length % chunks == 0)
+    ):
+        return NotImplemented
+    return tuple(input.narrow(dim, n * (length // chunks), length // chunks) for n in range(chunks))
+
+
 def _deepcopy(tensor: Tensor, _memo: Any) -> Tensor:
     return tensor.clone()
 
@@ -167,6 +179,8 @@ FORMS: dict[Any, Callable[..., Any]] = {
     F.interpolate: _interpolate,
     torch.kthvalue: _kthvalue,
     Tensor.kthvalue: _kthvalue,
+    torch.chunk: _chunk,
+    Tensor.chunk: _chunk,
     torch.conv2d: _conv2d,
     F.adaptive_avg_pool2d: _adaptive_avg_pool,
     F.adaptive_max_pool2d: _adaptive_max_pool,

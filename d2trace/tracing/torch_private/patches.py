@@ -54,6 +54,8 @@ ZERO_OR_ONE = Patch("torch.fx.experimental.symbolic_shapes", "guard_size_oblivio
     "takes the general path for a computed size that may be 0 or 1", "ended by torch 2.10")
 STRIDES = Patch("torch._prims_common", "are_strides_like_channels_last",
     "compares no strides by value; a captured graph starts contiguous", "ended by torch 2.10")
+CORNER_SCALE = Patch("torch._decomp.decompositions", "_compute_scale",
+    "resizes with aligned corners to a size that may be 1", _NONE_FILED)
 OPERATORS = Patch(_SYMBOLS, "",
     "gives each operator on a traced number Python's meaning, or refuses it", "#138852, for round")
 CONVERSIONS = Patch(_SYMBOLS, "",

@@ -111,6 +111,20 @@ def test_one_chunk_and_floor_division_in_place(tmp_path):
     assert counts_found(model, tmp_path, (0, 5)) == [0, 5]
 
 
+class Halves(Spots):
+    def finish(self, found, one):
+        image = one["image"].float()
+        left, right = torch.cat([image, image.flip(1) / 2], 2).chunk(2, dim=-1)
+        size = one["height"] // 48, one["width"]
+        corners = F.interpolate((left * right)[None], size, mode="bilinear", align_corners=True)
+        found.extra = found.scores * corners.mean() / 100
+        return found
+
+
+def test_equal_chunks_and_aligned_corners_at_free_sizes():
+    assert min(counts_traced(built(Halves), [20], sizes=((48, 64), (96, 32)))) > 1
+
+
 class FlagOfASize(Spots):
     def finish(self, found, one):
         image, is_wide = one["image"].float()[None], one["width"] > one["height"]

@@ -1,7 +1,8 @@
 """What earlier traces have shown about the branches whose sides cannot be joined at once.
 
 First both sides take in the rest of their function or loop. Then they take in that of its callers,
-one by one. If that fails too, a side that is only for no rows is left out.
+one by one. If that fails too, a side that is only for no rows is left out. A loop of many rounds
+around such a branch is first tried as a loop, as written out it would have too many paths.
 """
 
 from collections import defaultdict
@@ -42,13 +43,12 @@ class Plan:
     joined: set[Any] = field(default_factory=set)  # so, as taking in more did not help
     dropped: set[Any] = field(default_factory=set)
     fields_asked_for: set[str] = field(default_factory=set)  # with `has`: none may be made up
-    growing: set[Any] = field(
-        default_factory=set
-    )  # where the lists and dicts that loops fill start
+    growing: set[Any] = field(default_factory=set)  # where the containers that loops fill start
+    kept: dict[Any, bool] = field(default_factory=dict)  # loops of a fixed length; False if in vain
 
     def size(self) -> int:
         parts = self.to_end, *self.splits.values(), self.joined, self.dropped, self.fields_asked_for
-        return sum(map(len, parts))
+        return sum(map(len, parts)) + sum(2 - is_kept for is_kept in self.kept.values())
 
     def statements(self) -> frozenset[Statement]:
         return frozenset().union(*(v for key, v in self.splits.items() if self.is_wide(key)))

@@ -13,8 +13,10 @@ from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.known_values import known_number
 from d2trace.capture.own_code.loops.containers import OpenList, View, rows_in
 from d2trace.capture.own_code.loops.outlines import Unfit
-from d2trace.capture.own_code.loops.rows import Rows, row_of
+from d2trace.capture.own_code.loops.rows import Rows, keep_as_they_are, row_of
 from d2trace.tracing.torch_private import FakeTensor
+
+_ITERATORS = (enumerate, zip, *(type(iter(one)) for one in ([], (), range(0))))
 
 
 @dataclass(eq=False)
@@ -63,6 +65,30 @@ def _tensor_of(items: Any) -> Any:
     method: Any = getattr(type(items), "__iter__", None)
     is_boxes = str(getattr(method, "__module__", "")).startswith("detectron2.structures")
     return items.tensor if is_boxes and method.__qualname__.endswith("Boxes.__iter__") else items
+
+
+def _sequences_in(items: Any) -> list[Any]:
+    """What a loop of a fixed length goes through. An empty one stands for what cannot be seen."""
+    if type(items) in _ITERATORS:
+        parts = (part for part in items.__reduce__()[1] if not isinstance(part, int))
+        return [sequence for part in parts for sequence in _sequences_in(part)]
+    is_plain = type(items) in (range, list, tuple) or isinstance(items, Tensor) and items.ndim
+    return [items if is_plain else ()]
+
+
+def fixed_length(items: Any) -> int:
+    """0 unless `of_fixed` can take it."""
+    lengths = (
+        one.shape[0] if isinstance(one, Tensor) else len(one) for one in _sequences_in(items)
+    )
+    return min((length if type(length) is int else 0 for length in lengths), default=0)
+
+
+def of_fixed(items: Any) -> Rounds:
+    if isinstance(items, range):
+        return Rounds(len(items), lambda index: items.start + index * items.step)
+    keep_as_they_are([one for one in _sequences_in(items) if type(one) is list])
+    return rounds_of(items if isinstance(items, Tensor) else list(items))
 
 
 def rounds_of(items: Any) -> Rounds:

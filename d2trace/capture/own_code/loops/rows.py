@@ -1,6 +1,6 @@
 """The items of a list whose length has no value yet, in one tensor for each of their leaves."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -14,6 +14,7 @@ from d2trace.capture.own_code.branches.views import note_views
 from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.loops.outlines import (
     NUMBERS,
+    Outline,
     Unfit,
     dtype_of_number,
     holding,
@@ -26,6 +27,10 @@ from d2trace.tracing.source import own_place
 from d2trace.tracing.torch_private.shape_env import expression
 
 _UNLIKE = "items that are not all of one kind"
+SEGMENT_KEYS = ("id", "isthing", "category_id")
+# Things and stuff have other keys. In one list, each keeps only those that the graph returns.
+_SEGMENT = Outline(Mapping, (*SEGMENT_KEYS, "instance_id"), (None,) * 4)
+_NO_INSTANCE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +112,23 @@ class Layout:
 
     def with_(self, other: "Layout") -> "Layout":
         if self.outline != other.outline:
-            raise Unfit(_UNLIKE)
+            self, other = self._of_segments(), other._of_segments()
         return Layout(self.outline, tuple(map(Column.with_, self.columns, other.columns)))
+
+    def _of_segments(self) -> "Layout":
+        named = self.by_key(self.columns)
+        if not named.keys() >= {*SEGMENT_KEYS}:
+            raise Unfit(_UNLIKE)
+        return Layout(_SEGMENT, tuple(named.get(k, Column.of(_NO_INSTANCE)) for k in _SEGMENT.keys))
+
+    def by_key(self, values: Sequence[Any]) -> dict[Any, Any]:
+        """`values`, one for each column. Empty unless the items are dicts of single numbers."""
+        is_dict = getattr(self.outline, "kind", None) in (dict, Mapping)
+        if not is_dict or any(column.sizes for column in self.columns):
+            return {}
+        parts = zip(self.outline.keys, self.outline.parts)
+        leaves = [key if one is part else None for key, part in parts for one in _leaves_of(part)]
+        return {key: value for key, value in zip(leaves, values) if key is not None}
 
     def within(self, known: Collection[Any]) -> "Layout":
         for part in inner_outlines(self.outline):
@@ -138,6 +158,8 @@ class Rows:
     @classmethod
     def of(cls, items: "Items", layout: Layout | None = None) -> "Rows":
         layout, tensors = layout or Layout.of(items), []
+        if layout.outline is _SEGMENT:
+            items = _as_segments(items)
         if isinstance(items, Rows):
             for column, (old, data, lengths) in zip(layout.columns, items.columns()):
                 if column.is_ragged and not old.is_ragged:
@@ -168,6 +190,8 @@ class Rows:
 
     def item(self, index: Any) -> Any:
         """`index` is known to be in range."""
+        if self.layout.outline is _SEGMENT:
+            raise Unfit("reading back segments whose keys differ")
         leaves = []
         for column, data, lengths in self.columns():
             if lengths is None:
@@ -191,7 +215,7 @@ class Rows:
     def part(self, place: int) -> "Rows":
         """Of items that are pairs: their first or second members."""
         outlines = self.layout.outline.parts
-        middle = sum(one is None for one in inner_outlines(outlines[0]))
+        middle = len(_leaves_of(outlines[0]))
         first = Layout(outlines[0], self.layout.columns[:middle])
         if not place:
             return Rows(first, self.tensors[: first.size])
@@ -205,6 +229,18 @@ class Rows:
 
 
 Items = Rows | Sequence[Any]
+
+
+def _leaves_of(outline: Any) -> list[None]:
+    return [one for one in inner_outlines(outline) if one is None]
+
+
+def _as_segments(items: Items) -> Items:
+    if not isinstance(items, Rows):
+        keep_as_they_are(items)
+        return [{key: item.get(key, _NO_INSTANCE) for key in _SEGMENT.keys} for item in items]
+    named, none = items.layout.by_key(items.tensors), torch.full((items.count,), _NO_INSTANCE)
+    return Rows(items.layout._of_segments(), [named.get(key, none) for key in _SEGMENT.keys])
 
 
 def items_in(contents: Any) -> Items:

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from d2trace.capture.graph.shapes import fresh_size
 from d2trace.capture.own_code.loops.containers import items_of
-from d2trace.capture.own_code.loops.outlines import Unfit, put_together
-from d2trace.capture.own_code.loops.rows import Rows
+from d2trace.capture.own_code.loops.outlines import Unfit
+from d2trace.capture.own_code.loops.rows import SEGMENT_KEYS, Rows
 from d2trace.errors import TraceError
-
-_KEYS = ("id", "isthing", "category_id")
 
 
 def segment_rows(panoptic: Tensor, segments: Any) -> Tensor:
@@ -22,14 +20,12 @@ def segment_rows(panoptic: Tensor, segments: Any) -> Tensor:
         return torch.zeros(0, 5, dtype=torch.int64)
     try:
         rows = Rows.of(items)
-        if any(column.sizes for column in rows.layout.columns):
-            raise Unfit("tensors with axes")
-        table = put_together(rows.layout.outline, iter(rows.tensors))
-        columns = [table[key].long() for key in _KEYS]
-    except (Unfit, LookupError, TypeError, AttributeError) as error:
+        table = rows.layout.by_key(rows.tensors)
+        columns = [table[key].long() for key in SEGMENT_KEYS]
+    except (Unfit, KeyError) as error:
         raise TraceError(
             "this model lists its panoptic segments in a form that a graph cannot return\n"
-            f"  Make each a dict of numbers with the same keys, among them {', '.join(_KEYS)}."
+            f"  Make each a dict of numbers, among them {', '.join(SEGMENT_KEYS)}."
         ) from error
     ids, pixels = columns[0], panoptic.flatten().long()
     detections = table["instance_id"].long() if "instance_id" in table else ids * 0 - 1

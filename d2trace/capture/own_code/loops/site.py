@@ -16,11 +16,17 @@ from d2trace.capture.own_code.branches.blocks import ROUND, Round, own_nodes, ru
 from d2trace.capture.own_code.branches.heap import Heap
 from d2trace.capture.own_code.branches.plan import Visit
 from d2trace.capture.own_code.branches.reach import cells_of, roots_of
-from d2trace.capture.own_code.findings import Findings, findings_now
+from d2trace.capture.own_code.findings import Findings, TraceAgain, findings_now
 from d2trace.capture.own_code.loops.containers import OpenList
 from d2trace.capture.own_code.loops.loop import Body, Loop
 from d2trace.capture.own_code.loops.outlines import Unfit
-from d2trace.capture.own_code.loops.rounds import Rounds, has_open_length, rounds_of
+from d2trace.capture.own_code.loops.rounds import (
+    Rounds,
+    fixed_length,
+    has_open_length,
+    of_fixed,
+    rounds_of,
+)
 from d2trace.capture.own_code.recompiling import Compiler
 from d2trace.capture.own_code.watch import short_path, span_of
 from d2trace.tracing.source import Place
@@ -39,7 +45,8 @@ class LoopSite:
         self, compiler: Compiler, module_name: str, node: Any, one: Round | None = None
     ) -> None:
         self.compiler, self.round, self.line = compiler, one, node.iter.lineno
-        self.file, self.last_line = short_path(compiler.file, module_name), self.line
+        self.file = short_path(compiler.file, module_name)
+        self.last_line = [node.iter, *getattr(node, "ifs", ())][-1].end_lineno
         self.spans = {"test": span_of(node.iter), "body": span_of(node.target)}
         self.key = compiler.file, *self.spans["test"], "loop"
         self.names: set[str] = set()  # that the body reads
@@ -49,14 +56,22 @@ class LoopSite:
 
     def holds(self, place: Place) -> bool:
         """Whether a line is in the loop's own body."""
-        is_for = self.round is not None and place.file == self.compiler.file
-        return is_for and self.line <= place.line <= self.last_line
+        return self.round is not None and self.spans_line_of(place)
+
+    def spans_line_of(self, place: Place) -> bool:
+        return place.file == self.compiler.file and self.line <= place.line <= self.last_line
+
+    def _is_written_out(self, findings: Findings, items: Any) -> bool:
+        if has_open_length(items):
+            return False
+        findings.written_out[self] = length = fixed_length(items)
+        return not (length and findings.plan.kept.get(self.key))
 
     def items(self, items: Any) -> Any:
         """For Python to go through. None of them, if `run` is to follow."""
         if (findings := findings_now()) is None:
             return items
-        if not has_open_length(items):
+        if self._is_written_out(findings, items):
             return self._as_forced(findings, items)
         findings.rounds = [items]
         return ()
@@ -101,7 +116,7 @@ class LoopSite:
         """A comprehension. `plain(items)` is as written, and `adding(items, list)` appends."""
         if (findings := findings_now()) is None:
             return plain(items)
-        if not has_open_length(items):
+        if self._is_written_out(findings, items):
             return plain(self._as_forced(findings, items))
         frame, results = sys._getframe(1), OpenList()
         roots = [*roots_of(frame), adding, results]
@@ -122,14 +137,18 @@ class LoopSite:
         body: Body,
     ) -> Loop | None:
         visit = Visit(self, Place(frame, self.line), None, frozenset(), None, ())
+        is_fixed = not has_open_length(items)
         try:
-            count = (rounds := rounds_of(items)).count
+            count = (rounds := of_fixed(items) if is_fixed else rounds_of(items)).count
             loop = Loop(self._forced(findings, rounds), variables, roots, findings, visit)
             loop.count_with(self.round.counters if self.round else ())
             loop.trace(
                 body, sympy.Ge(expression(count), 1) if expression(count).free_symbols else None
             )
         except Unfit as reason:
+            if is_fixed:
+                findings.plan.kept[self.key] = False
+                raise TraceAgain from None
             findings.add("loop", str(reason), visit.place)
             return None
         except Exception as error:
