@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from detectron2.layers import ASPP, DeformConv, ModulatedDeformConv, get_norm
+from detectron2.modeling import ResNet
 from detectron2.modeling.meta_arch import retinanet
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
-from d2trace.tracing.patcher import Patcher
+from d2trace.models.config.old_names import old_names_back
+from d2trace.tracing.patcher import Patcher, unpatched
 
 _NORM_NOTE = (
     "RetinaNetHead's trial call get_norm(norm, 1) was skipped, since this torch rejects GroupNorm "
@@ -43,8 +45,17 @@ def repaired_constructors() -> Iterator[list[str]]:
             notes[:] = [_NORM_NOTE]
             return None
 
-    with Patcher() as patcher:
+    def make_stage(
+        block_class: Any, num_blocks: int, first_stride: Any = None, **options: Any
+    ) -> Any:
+        """Until 0.5 it took the first block's stride, and older projects pass that."""
+        if first_stride is not None:
+            options["stride_per_block"] = [first_stride] + [1] * (num_blocks - 1)
+        return unpatched(ResNet.make_stage)(block_class, num_blocks, **options)
+
+    with Patcher() as patcher, old_names_back():
         patcher.patch(retinanet, "get_norm", tolerant_get_norm)
+        patcher.patch(ResNet, "make_stage", make_stage)
         yield notes
 
 

@@ -59,8 +59,8 @@ def detection_outputs(found: Instances, boxes_follow_masks: bool) -> dict[str, T
         elif boxes_follow_masks and boxes.shape[1] == 4:
             blank = (boxes.abs() @ boxes.new_ones(4, 1)) == 0
             outputs["boxes"] = torch.where(blank, outlines(outputs["masks"]), boxes)
-    elif "boxes" not in outputs:
-        raise TraceError("the detections have neither `pred_boxes` nor `pred_masks`")
+    elif "boxes" not in outputs:  # as of a text spotter, whose curves are a field of its own
+        outputs["boxes"] = torch.zeros(outputs["scores"].shape[0], 4)
     return in_order(outputs)
 
 

@@ -7,6 +7,8 @@ their training they import names that only another version of a library has.
 import re
 import shlex
 import sys
+import traceback
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +17,12 @@ from typing import Any, NoReturn
 
 from d2trace.errors import InputError
 from d2trace.models.config.sources import Missing, is_users
+
+_PURE_ATTENTION = re.compile(r"\w+_deform\w*_attn_(core_)?pytorch")
+
+
+class LeftOut(InputError, RuntimeError):
+    """A RuntimeError too, as a project may catch that to take its pure-torch path."""
 
 
 class _Unusable(type):
@@ -28,7 +36,10 @@ class _Unusable(type):
 
 
 def _refuse_call(name: str) -> NoReturn:
-    raise RuntimeError(f"{name} is needed after all, and --without left it out")
+    raise LeftOut(
+        f"{name} is needed after all, and --without left it out\n"
+        "  Install it in a form that runs on a CPU, and drop that option."
+    )
 
 
 def unusable(owner: str, name: str) -> _Unusable:
@@ -37,10 +48,21 @@ def unusable(owner: str, name: str) -> _Unusable:
     return _Unusable(f"{owner}.{name}", (), {})
 
 
+def _deformable_attention(name: str, value: Any, shapes: Any, _starts: Any, *rest: Any) -> Any:
+    """Deformable DETR's kernel. Its copies keep a pure-torch form beside the call, "for debug"."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for key, own in frame.f_globals.items():
+            if callable(own) and _PURE_ATTENTION.fullmatch(key):
+                return own(value, shapes, *rest[:2])
+    _refuse_call(name)
+
+
 class _Placeholder(ModuleType):
     """For a module, or for a function or class of one: an import does not tell which."""
 
-    def __getattr__(self, name: str) -> _Unusable:
+    def __getattr__(self, name: str) -> Any:
+        if name == "ms_deform_attn_forward":
+            return partial(_deformable_attention, f"{self.__name__}.{name}")
         return unusable(self.__name__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:

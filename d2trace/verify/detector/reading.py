@@ -89,11 +89,12 @@ def _detections(fields: dict[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
     if not count:  # a model that finds nothing may leave out any field
         return outputs, False
     outputs.setdefault("classes", np.zeros(count, np.int64))
+    outputs.setdefault("boxes", np.zeros((count, 4), np.float32))
     if "masks" not in outputs:
         return outputs, False
     masks = outputs["masks"]
     masks = outputs["masks"] = masks if masks.dtype == bool else masks > 0.5
-    boxes = outputs["boxes"] = outputs.get("boxes", np.zeros((count, 4), np.float32)).copy()
+    boxes = outputs["boxes"] = outputs["boxes"].copy()
     blank = np.flatnonzero(~boxes.any(1))
     for row in blank:
         boxes[row] = outline(masks[row])

@@ -1,5 +1,7 @@
 """Ordinary code of public projects that torch's tracer or exporters do not take as it is."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.nn import functional as F
 import d2trace
 from tests.capture.own_code.following import counts_found, counts_traced, exported
 from tests.capture.own_code.models import Spots, built, spots
-from tests.parity import assert_same
+from tests.parity import as_predictor, assert_same
 
 
 class Weighted(Spots):
@@ -123,6 +125,37 @@ class Halves(Spots):
 
 def test_equal_chunks_and_aligned_corners_at_free_sizes():
     assert min(counts_traced(built(Halves), [20], sizes=((48, 64), (96, 32)))) > 1
+
+
+class StopsInADebugger(Spots):
+    def finish(self, found, one):
+        if found.scores.sum() > 40:
+            print("so many?")
+            breakpoint()
+        if found.scores.sum() < 0:
+            sys.exit(1)
+        return found
+
+
+def test_a_side_that_stops_the_program_is_a_check():
+    predictor = as_predictor(d2trace.trace(built(StopsInADebugger)))
+    assert len(predictor(spots(30))) == 30
+    with pytest.raises(Exception, match=r"sum\(\) > 40"):
+        predictor(spots(48))
+
+
+class CurvesOnly(Spots):
+    def finish(self, found, one):
+        found.curves = found.pred_boxes.tensor.repeat(1, 2)
+        found.remove("pred_boxes")
+        return found
+
+
+@pytest.mark.slow
+def test_detections_with_neither_boxes_nor_masks(tmp_path):
+    exported(CurvesOnly, tmp_path)
+    found = d2trace.load(tmp_path)(spots(5))
+    assert found.outputs["curves"].any(1).tolist() == [True] * 5 and not found.boxes.any()
 
 
 class FlagOfASize(Spots):

@@ -193,6 +193,34 @@ def test_what_only_another_version_of_a_library_has_is_missing_too(project):
             unusable()
 
 
+def test_a_left_out_attention_kernel_is_the_projects_own_pure_form(project):
+    ops = """
+        from net_N import _C
+
+        def ms_deform_attn_core_pytorch(value, shapes, places, weights):
+            return value, shapes, places, weights
+
+        def attend():
+            return _C.ms_deform_attn_forward("value", "shapes", "starts", "places", "weights", 64)
+    """
+    folder = project({"net_N/ops.py": ops, "net_N/__init__.py": "from . import ops, model"})
+    name = next(folder.glob("net_*")).name
+    model_of(folder, without=[f"{name}._C"])
+    assert sys.modules[name].ops.attend() == ("value", "shapes", "places", "weights")
+    with pytest.raises(RuntimeError, match="ms_deform_attn_forward is needed after all"):
+        sys.modules[name]._C.ms_deform_attn_forward(1, 2, 3, 4, 5, 6)
+
+
+def test_a_constructor_may_call_detectron2_and_numpy_as_they_were(project):
+    old = """
+                import numpy as np
+                from detectron2.modeling.backbone.resnet import BasicBlock, make_stage
+                blocks = make_stage(BasicBlock, 2, first_stride=2, in_channels=4, out_channels=8)
+                self.own = [np.int(block.stride) for block in blocks]
+    """
+    assert model_of(project({"net_N/model.py": FILES["net_N/model.py"] + old})).own == [2, 1]
+
+
 @pytest.mark.slow
 def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path):
     folder = project(LACKING)

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FrameType, FunctionType
@@ -12,6 +13,7 @@ from d2trace.capture.own_code.recompiling import Compiler
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
+_STOPPING = re.compile(r"(\w*db\.)?set_trace|breakpoint|(sys\.)?exit|quit")
 ROUND = "_d2round"  # a dict with the item of this round, and whether another may follow
 
 
@@ -137,9 +139,9 @@ class _Function:
         written = {key: bool(side) for key, side in sides.items()}
         blocks = Blocks(sides, class_name, written, sorted(self.shared))
         for outcome, side in blocks.sides.items():
-            if side and isinstance(side[-1], ast.Raise) and not _jumps(side):
-                blocks.raises = outcome
-                blocks.raised = copy.deepcopy(getattr(side[-1].exc, "func", side[-1].exc))
+            if any(map(_stops, side)) and not _jumps(side):
+                blocks.raises, error = outcome, getattr(side[-1], "exc", None)
+                blocks.raised = copy.deepcopy(getattr(error, "func", error))
         statements = [*node.body, *node.orelse]
         if to_end or _jumps(statements):
             statements += rest or []
@@ -198,6 +200,15 @@ def _placed(source: str, place: ast.AST) -> list[ast.stmt]:
     for node in ast.walk(tree):
         ast.copy_location(node, place)
     return tree.body
+
+
+def _stops(statement: ast.stmt) -> bool:
+    """Whether a program that nobody watches gets no further."""
+    if isinstance(statement, ast.Assert):
+        return isinstance(statement.test, ast.Constant) and not statement.test.value
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return bool(_STOPPING.fullmatch(ast.unparse(statement.value.func)))
+    return isinstance(statement, ast.Raise)
 
 
 def _jumps(statements: list[ast.stmt]) -> set[type]:
