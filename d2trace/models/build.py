@@ -140,7 +140,8 @@ def build(config: Any, options: ModelOptions) -> "nn.Module":
             with ZerosForEmpty() if checkpoint is None else nullcontext():
                 model, repairs = _instantiate(loaded)
             if checkpoint is None:
-                initialise(model, loaded.info)
+                with _as_its_own_failure():
+                    initialise(model, loaded.info)
             else:
                 checkpoint = checkpoint.fitted(model.state_dict())
                 if ema or _wants_averages(checkpoint, loaded.settings.evaluates_ema):
@@ -156,6 +157,20 @@ def build(config: Any, options: ModelOptions) -> "nn.Module":
 def blank_model(config: Any) -> "nn.Module":
     """As its constructors leave it."""
     return _instantiate(_load(config, ModelOptions()))[0]
+
+
+@contextmanager
+def _as_its_own_failure() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the model itself fails on a trial image: {describe_failure(error)}\n"
+            "  It must run on a CPU. Check the settings that this line reads, or give a layer "
+            "that needs CUDA a pure-torch form."
+        ) from error
 
 
 def _load(config: Any, options: ModelOptions) -> "LoadedConfig":

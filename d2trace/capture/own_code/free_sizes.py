@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from d2trace.capture.graph.shapes import fresh_size, size_tensor
+from d2trace.capture.graph.shapes import content_symbols, fresh_size, size_tensor
+from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.symbols import SYMBOLS
+from d2trace.tracing.probes import assert_fx_safe
 from d2trace.tracing.torch_private import pair, pytree, statically_known_true
 
 _BOUNDS = ("start", "end", "step")
@@ -166,6 +168,18 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     return tuple(input.narrow(dim, n * (length // chunks), length // chunks) for n in range(chunks))
 
 
+def _reshape(_input: Any = None, *sizes: Any, **_options: Any) -> Any:
+    """With no rows, torch cannot work out a -1 beside them and raises. So does the graph."""
+    sizes = tuple(sizes[0]) if sizes and isinstance(sizes[0], (list, tuple)) else sizes
+    if any(type(size) is int and size == -1 for size in sizes):
+        for size in filter(content_symbols, sizes):
+            if not statically_known_true(size > 0):
+                if findings := findings_now():
+                    findings.may_raise("a reshape of no rows to -1", RuntimeError)
+                assert_fx_safe(size > 0, "cannot reshape a tensor of 0 elements to -1")
+    return NotImplemented
+
+
 def _deepcopy(tensor: Tensor, _memo: Any) -> Tensor:
     return tensor.clone()
 
@@ -181,6 +195,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.kthvalue: _kthvalue,
     torch.chunk: _chunk,
     Tensor.chunk: _chunk,
+    **dict.fromkeys((torch.reshape, Tensor.reshape, Tensor.view), _reshape),
     torch.conv2d: _conv2d,
     F.adaptive_avg_pool2d: _adaptive_avg_pool,
     F.adaptive_max_pool2d: _adaptive_max_pool,

@@ -17,6 +17,7 @@ from d2trace.errors import InputError
 from d2trace.models.config.imports import describe_failure
 from d2trace.models.config.mappers import sizes_of
 from d2trace.models.config.old_names import old_names_back
+from d2trace.models.config.placeholders import going_on_without, is_left_out
 from d2trace.models.config.projects import Project
 from d2trace.models.config.side_effects import Stopped, without_side_effects
 from d2trace.models.info import InputRule, ModelInfo
@@ -38,6 +39,7 @@ def rule_of_code(project: Project, cfg: Any, rule: InputRule) -> InputRule:
     rules = {
         f"{trainer.__name__}.{_LOADER}": _rule_of_loader(trainer, cfg, rule)
         for trainer in project.trainers_with_own(_LOADER)
+        if not is_left_out(_LOADER)
     }
     for predictor in project.predictors():
         # It was built before any override, and keeps to the config unless the script changed it.
@@ -97,9 +99,10 @@ def _rule_of_loader(trainer: type, cfg: Any, rule: InputRule) -> InputRule:
                 return one
         problem = "does more to an image than a graph's resize does"
     code = getattr(trainer, _LOADER).__code__
+    way_on = f"\n  If it only resizes as the config says, {going_on_without([_LOADER])}"
     raise InputError(
         f"{trainer.__name__}.{_LOADER} ({code.co_filename}:{code.co_firstlineno}) {problem}\n"
-        f"  {_ADVICE}"
+        f"  {_ADVICE}{way_on if problem.startswith('fails') else ''}"
     )
 
 

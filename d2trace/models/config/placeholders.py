@@ -104,6 +104,10 @@ def do_without(name: str) -> None:
         sys.modules.setdefault(name, _Placeholder(name))
 
 
+def is_left_out(name: str) -> bool:
+    return name in _finder.names
+
+
 def _is_in_a_file(name: str) -> bool:
     """Whether `name` is a member of a module that is no package. Imports nothing."""
     top, *parts = name.split(".")
@@ -140,7 +144,7 @@ def advice_for(missing: dict[str, Missing]) -> str:
         lines += [
             f"Install {', '.join(dict.fromkeys(map(names.__getitem__, others)))}, which it needs.",
             "If the model runs on a CPU without that, as with a CUDA extension that has a "
-            f"pure-torch path, or what only training uses, {_going_on(others)}",
+            f"pure-torch path, or what only training uses, {going_on_without(others)}",
         ]
     return "\n  ".join(lines)
 
@@ -152,7 +156,7 @@ def _to_install(name: str) -> str:
     return "opencv-python-headless" if name == "cv2" else name
 
 
-def _going_on(names: list[str]) -> str:
+def going_on_without(names: list[str]) -> str:
     options = [word for name in names for word in ("--without", name)]
     program = Path(sys.argv[0] if sys.argv else "")
     if "d2trace" not in (program.stem, program.name == "__main__.py" and program.parent.name):

@@ -144,6 +144,19 @@ def test_a_side_that_stops_the_program_is_a_check():
         predictor(spots(48))
 
 
+class InfersASize(Spots):
+    def finish(self, found, one):
+        corners = found.pred_boxes.tensor.repeat(1, 2)[:, :4].reshape(len(found) * 2, -1, 1)
+        found.extra = corners[1::2].sum((1, 2))
+        return found
+
+
+def test_a_reshape_to_minus_one_fails_only_where_torch_does():
+    assert counts_traced(model := built(InfersASize), (1, 7)) == [1, 7]
+    with pytest.raises(Exception, match="assertion|0 elements"):
+        as_predictor(d2trace.trace(model))(spots(0))
+
+
 class CurvesOnly(Spots):
     def finish(self, found, one):
         found.curves = found.pred_boxes.tensor.repeat(1, 2)

@@ -221,6 +221,31 @@ def test_a_constructor_may_call_detectron2_and_numpy_as_they_were(project):
     assert model_of(project({"net_N/model.py": FILES["net_N/model.py"] + old})).own == [2, 1]
 
 
+def test_a_test_loader_that_takes_only_its_own_data_can_be_left_out(project):
+    trainer = """
+        from detectron2.engine import DefaultTrainer
+
+        class Trainer(DefaultTrainer):
+            @classmethod
+            def build_test_loader(cls, cfg, name):
+                return {"ours": []}[name]
+    """
+    folder = project({"tools/train_net.py": FILES["tools/train_net.py"] + trainer})
+    with pytest.raises(InputError, match="(?s)fails on a trial.*add: --without build_test_loader"):
+        model_of(folder)
+    assert model_of(folder, without=["build_test_loader"]).own == (3, 10, 7)
+
+
+def test_a_model_that_needs_cuda_is_told_from_a_fault_of_ours(project):
+    forward = """
+            def forward(self, inputs):
+                raise NotImplementedError
+    """
+    folder = project({"net_N/model.py": FILES["net_N/model.py"] + forward})
+    with pytest.raises(InputError, match=r"itself fails.*NotImplementedError.*model.py:\d+"):
+        build_model(folder / "configs/own.yaml", random_weights=True, imports=[folder])
+
+
 @pytest.mark.slow
 def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path):
     folder = project(LACKING)
