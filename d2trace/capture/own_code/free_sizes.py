@@ -145,9 +145,15 @@ def _adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = F
     return input
 
 
-def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_options: Any) -> Any:
-    is_pooling = mode == "area" and size is not None and input.ndim == 4
-    return _adaptive_avg_pool(input, size) if is_pooling else NotImplemented
+def _interpolate(input: Tensor, size: Any = None, mode: str = "", **options: Any) -> Any:
+    if input.ndim == 4 and mode == "area" and size is not None:
+        return _adaptive_avg_pool(input, size)
+    # The side with rows also runs on none, and torch takes an empty batch but no empty channels.
+    is_one = input.ndim == 4 and statically_known_true(input.shape[0] == 1)
+    if is_one and content_symbols(input.shape[1]) and (now := findings_now()) and now.plan.dropped:
+        planes = F.interpolate(input.squeeze(0).unsqueeze(1), size, mode=mode, **options)
+        return planes.squeeze(1).unsqueeze(0)
+    return NotImplemented
 
 
 def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_options: Any) -> Any:

@@ -154,7 +154,11 @@ class _Rules:
             if type(other) is not int or other < 0 or isinstance(one, _FRACTIONS):
                 return self.refuse("a shift by", one)
             return one * 2**other if name == "lshift" else one // 2**other
-        return self._power(one, other) if name == "pow" else getattr(operator, name)(one, other)
+        result = self._power(one, other) if name == "pow" else getattr(operator, name)(one, other)
+        size, window = getattr(other, "d2trace_rest_of", (None, None))
+        if name == "sub" and type(one) is int and one == window:
+            result.d2trace_gap_of = size, window
+        return result
 
     def _bitwise(self, name: str, one: Any, other: Any) -> Any:
         if not isinstance(one, _TRUTHS) or not isinstance(other, _TRUTHS):
@@ -174,12 +178,16 @@ class _Rules:
             if isinstance(bottom, torch.SymInt):  # no runtime raises as Python does
                 assert_fx_safe(bottom != 0, "division by zero")
         if name == "truediv":
+            if (exact := _exact_quotient(top, bottom)) is not None:
+                return exact
             result = top / bottom
             bottom = int(bottom) if isinstance(bottom, float) and bottom.is_integer() else bottom
             is_whole = not any(isinstance(part, _FRACTIONS) for part in (top, bottom))
             if is_whole and isinstance(result, torch.SymFloat) and _is_not_negative(bottom):
                 result.d2trace_ratio = top, bottom
             return result
+        if name == "mod" and isinstance(top, torch.SymInt) and type(bottom) is int and bottom > 0:
+            return _rest(top, bottom)
         if not isinstance(top, _FRACTIONS) and not isinstance(bottom, _FRACTIONS):
             quotient, rest = lambda: top // bottom, lambda: top % bottom
         elif not isinstance(bottom, SYMBOLS) and abs(math.frexp(bottom)[0]) == 0.5:  # exact
@@ -217,6 +225,28 @@ class _Rules:
         ):
             return (top + bottom - 1 if name == "ceil" else top) // bottom
         return NotImplemented
+
+
+def _rest(top: Any, bottom: int) -> Any:
+    """`(w - size % w) % w` pads to whole windows. In this form the tracer sees that it does."""
+    size, window = getattr(top, "d2trace_gap_of", (None, None))
+    if window == bottom:
+        return (size + window - 1) // window * window - size
+    if isinstance(rest := top % bottom, torch.SymInt):
+        rest.d2trace_rest_of = top, bottom
+    return rest
+
+
+def _exact_quotient(top: Any, bottom: Any) -> Any:
+    """Of whole numbers that leave no rest, as in `int(windows / (height * width / 7 / 7))`."""
+    top, bottom = (getattr(one, "d2trace_whole", one) for one in (top, bottom))
+    if any(isinstance(one, _FRACTIONS) for one in (top, bottom)):
+        return None
+    if not (statically_known_true(bottom > 0) and statically_known_true(top % bottom == 0)):
+        return None
+    if isinstance(result := torch.sym_float(whole := top // bottom), torch.SymFloat):
+        result.d2trace_whole, result.d2trace_ratio = whole, (whole, 1)
+    return result
 
 
 def _is_not_negative(value: Any) -> bool:

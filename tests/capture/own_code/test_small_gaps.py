@@ -157,6 +157,44 @@ def test_a_reshape_to_minus_one_fails_only_where_torch_does():
         as_predictor(d2trace.trace(model))(spots(0))
 
 
+class ResizesRowsAsChannels(Spots):
+    """With too many paths to keep the sides for no rows."""
+
+    def finish(self, found, one):
+        steps = []
+        for _ in range(7):
+            found = found[found.scores > 0.1]
+            if len(found):
+                planes = F.interpolate(found.scores[None, :, None, None], (2, 3), mode="bilinear")
+                steps.append(planes.sum())
+        found.extra = found.scores * sum(steps)
+        return found
+
+
+@pytest.mark.slow
+def test_a_side_that_also_runs_on_no_rows_may_resize_them_as_channels():
+    assert counts_traced(built(ResizesRowsAsChannels), (0, 4)) == [0, 4]
+
+
+class ShiftsWindows(Spots):
+    """With the arithmetic on sizes that window attention has."""
+
+    def finish(self, found, one):
+        _, height, width = one["image"].shape
+        x = F.pad(one["image"].float(), (0, (7 - width % 7) % 7, 0, (7 - height % 7) % 7))
+        _, height, width = x.shape
+        windows = x.view(3, height // 7, 7, width // 7, 7).permute(1, 3, 2, 4, 0).reshape(-1, 49, 3)
+        batch = int(windows.shape[0] / (height * width / 7 / 7))
+        x = windows.cumsum(1).view(batch, height // 7, width // 7, 7, 7, -1).transpose(2, 3)
+        x = x.reshape(batch, height, width, -1).roll((3, 3), (1, 2))
+        found.extra = found.scores * x[0, :9, :9].mean()
+        return found
+
+
+def test_padding_to_whole_windows():
+    assert min(counts_traced(built(ShiftsWindows), [20], sizes=((48, 64), (56, 40)))) > 1
+
+
 class CurvesOnly(Spots):
     def finish(self, found, one):
         found.curves = found.pred_boxes.tensor.repeat(1, 2)
