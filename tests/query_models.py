@@ -49,7 +49,9 @@ class Queries(nn.Module):
         labels, logits = places % 4, logits[places // 4]
         if self.panoptic_on:
             things = self.metadata.thing_dataset_id_to_contiguous_id.values()
-            rows = [n for n, label in enumerate(labels.tolist()) if label in things]
+            rows = torch.zeros(6, dtype=torch.bool)
+            for n, label in enumerate(labels):
+                rows[n] = label in things
             scores, labels, logits = scores[rows], labels[rows], logits[rows]
         fields = {"scores": scores, "pred_classes": labels, "pred_masks": (logits > 0).float()}
         blank = Boxes(torch.zeros(scores.shape[0], 4))

@@ -14,7 +14,7 @@ from d2trace.tracing.source import Place, model_places, own_place
 
 _CONVERTIBLE = ("truth", "number", "count", "container")
 _FINE_IN_LOOPS = ("branch", "symbol", "container", "truth")
-_MANY_ROUNDS = 6
+_MANY_ROUNDS = 7
 
 
 class TraceAgain(BaseException):
@@ -63,7 +63,8 @@ class Findings:
 
     def add(self, kind: str, detail: str = "", place: Place | None = None) -> None:
         """Note an obstacle at the model's current line. The caller goes on with a guess."""
-        if kind in _FINE_IN_LOOPS and self._keep_a_loop(2, only_comprehensions=kind == "truth"):
+        may_help = kind in _FINE_IN_LOOPS and not (kind == "branch" and self.plan.may_go)
+        if may_help and self._keep_a_loop(2, only_comprehensions=kind == "truth"):
             raise TraceAgain
         stack, place = model_places(), place or own_place()
         owners = tuple(at.frame.f_locals.get("self") for at in stack)

@@ -1,6 +1,6 @@
-"""The Python loops of MaskFormer, Mask2Former and the many models that took over their methods.
+"""The panoptic merge of MaskFormer, Mask2Former and the many models that took over their method.
 
-Those models have other names and score their queries in other ways. So a method is found by its
+Those models have other names and score their queries in other ways. So the method is found by its
 name in any class, and its own lines around the loop are kept. The merge is replaced only where the
 stand-in gives what the method gives on trial inputs.
 """
@@ -14,7 +14,6 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -22,6 +21,7 @@ from d2trace.capture.rewrites.panoptic import histogram, is_among
 from d2trace.capture.rewrites.registry import Rewrite, finds_rewrites
 from d2trace.capture.rewrites.selection import indices_of
 
+_METHOD = "panoptic_inference"
 _THINGS = "thing_dataset_id_to_contiguous_id"
 _LOOP_INPUTS = "self, cur_classes, cur_masks, cur_prob_masks"
 
@@ -65,14 +65,12 @@ def merge_queries(
 
 @finds_rewrites
 def loops_of(model: nn.Module) -> Iterator[Rewrite]:
-    makers = {"panoptic_inference": _panoptic_stand_in, "instance_inference": _instance_stand_in}
     for module in model.modules():
         for owner in type(module).__mro__:
-            for name in makers.keys() & vars(owner).keys():
-                method = vars(owner)[name]
-                holder = isinstance(method, FunctionType) and _metadata_name(module, method)
-                if holder and (stand_in := makers[name](module, method, holder)):
-                    yield Rewrite(f"{owner.__module__}:{owner.__qualname__}.{name}", stand_in)
+            method: Any = vars(owner).get(_METHOD)
+            holder = isinstance(method, FunctionType) and _metadata_name(module, method)
+            if holder and (stand_in := _panoptic_stand_in(module, method, holder)):
+                yield Rewrite(f"{owner.__module__}:{owner.__qualname__}.{_METHOD}", stand_in)
 
 
 def _metadata_name(module: nn.Module, method: FunctionType) -> str | None:
@@ -132,18 +130,3 @@ def _trials(things: Collection[int]) -> Iterator[tuple[Tensor, Tensor]]:
         blobs = torch.randn(1, queries, 5, 5, generator=random) * 6 - queries**0.5 - 1
         masks = F.interpolate(blobs, (20, 24), mode="bilinear")[0]
         yield F.one_hot(classes, width) * sureness - 6, masks
-
-
-def _instance_stand_in(module: nn.Module, method: FunctionType, holder: str) -> Callable | None:
-    """With `panoptic_on`, the method drops stuff in a loop. Without, it keeps every row."""
-
-    def things_only(self: Any, *args: Any, **kwargs: Any) -> Instances:
-        self.panoptic_on = False
-        try:
-            found = method(self, *args, **kwargs)
-        finally:
-            self.panoptic_on = True
-        return found[is_among(found.pred_classes, _things(self, holder))]
-
-    filters = "panoptic_on" in method.__code__.co_names and getattr(module, "panoptic_on", False)
-    return things_only if filters else None

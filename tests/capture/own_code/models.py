@@ -172,7 +172,7 @@ class EmptySideInPython(Spots):
 
     def finish(self, found, one):
         steps = []
-        for _ in range(8):
+        for _ in "8 rounds":  # no graph can go through a text, so they are written out
             found = found[found.scores > 0.1]
             if self.is_for_a_step(found):  # refused
                 steps.append(0.95)

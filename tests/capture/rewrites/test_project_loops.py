@@ -48,8 +48,8 @@ def test_a_merge_that_differs_is_left_alone():
     def replaced(model):
         return sorted(entry.name for entry in mask_classification.loops_of(model))
 
-    assert replaced(queries()) == ["Queries.instance_inference", "Queries.panoptic_inference"]
-    assert replaced(queries(cut=0.6)) == ["Queries.instance_inference"]
+    assert replaced(queries()) == ["Queries.panoptic_inference"]
+    assert replaced(queries(cut=0.6)) == []
 
 
 @pytest.mark.parametrize("format", [pytest.param("graphmodule", marks=pytest.mark.slow), "onnx"])
