@@ -16,7 +16,7 @@ from d2trace.capture.own_code.loops.outlines import Unfit
 from d2trace.capture.own_code.loops.rows import Rows, keep_as_they_are, row_of
 from d2trace.tracing.torch_private import FakeTensor
 
-_ITERATORS = (enumerate, zip, *(type(iter(one)) for one in ([], (), range(0))))
+_ITERATORS = (enumerate, zip, type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 @dataclass(eq=False)
