@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from d2trace.capture.graph.shapes import fresh_size, size_tensor
+from d2trace.capture.graph.shapes import content_symbols, fresh_size, size_tensor
+from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.symbols import SYMBOLS
-from d2trace.tracing.torch_private import pair, pytree
+from d2trace.tracing.probes import assert_fx_safe
+from d2trace.tracing.torch_private import pair, pytree, statically_known_true
 
 _BOUNDS = ("start", "end", "step")
 
@@ -143,15 +145,45 @@ def _adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = F
     return input
 
 
-def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_options: Any) -> Any:
-    is_pooling = mode == "area" and size is not None and input.ndim == 4
-    return _adaptive_avg_pool(input, size) if is_pooling else NotImplemented
+def _interpolate(input: Tensor, size: Any = None, mode: str = "", **options: Any) -> Any:
+    if input.ndim == 4 and mode == "area" and size is not None:
+        return _adaptive_avg_pool(input, size)
+    # The side with rows also runs on none, and torch takes an empty batch but no empty channels.
+    is_one = input.ndim == 4 and statically_known_true(input.shape[0] == 1)
+    if is_one and content_symbols(input.shape[1]) and (now := findings_now()) and now.plan.dropped:
+        planes = F.interpolate(input.squeeze(0).unsqueeze(1), size, mode=mode, **options)
+        return planes.squeeze(1).unsqueeze(0)
+    return NotImplemented
 
 
 def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_options: Any) -> Any:
     if not _any_free(*x1.shape, *x2.shape):
         return NotImplemented
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """torch works out the number of parts from the length."""
+    length = input.shape[dim]
+    if (
+        not _any_free(length)
+        or _any_free(chunks)
+        or not statically_known_true(length % chunks == 0)
+    ):
+        return NotImplemented
+    return tuple(input.narrow(dim, n * (length // chunks), length // chunks) for n in range(chunks))
+
+
+def _reshape(_input: Any = None, *sizes: Any, **_options: Any) -> Any:
+    """With no rows, torch cannot work out a -1 beside them and raises. So does the graph."""
+    sizes = tuple(sizes[0]) if sizes and isinstance(sizes[0], (list, tuple)) else sizes
+    if any(type(size) is int and size == -1 for size in sizes):
+        for size in filter(content_symbols, sizes):
+            if not statically_known_true(size > 0):
+                if findings := findings_now():
+                    findings.may_raise("a reshape of no rows to -1", RuntimeError)
+                assert_fx_safe(size > 0, "cannot reshape a tensor of 0 elements to -1")
+    return NotImplemented
 
 
 def _deepcopy(tensor: Tensor, _memo: Any) -> Tensor:
@@ -167,6 +199,9 @@ FORMS: dict[Any, Callable[..., Any]] = {
     F.interpolate: _interpolate,
     torch.kthvalue: _kthvalue,
     Tensor.kthvalue: _kthvalue,
+    torch.chunk: _chunk,
+    Tensor.chunk: _chunk,
+    **dict.fromkeys((torch.reshape, Tensor.reshape, Tensor.view), _reshape),
     torch.conv2d: _conv2d,
     F.adaptive_avg_pool2d: _adaptive_avg_pool,
     F.adaptive_max_pool2d: _adaptive_max_pool,

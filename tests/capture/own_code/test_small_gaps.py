@@ -1,5 +1,7 @@
 """Ordinary code of public projects that torch's tracer or exporters do not take as it is."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.nn import functional as F
 import d2trace
 from tests.capture.own_code.following import counts_found, counts_traced, exported
 from tests.capture.own_code.models import Spots, built, spots
-from tests.parity import assert_same
+from tests.parity import as_predictor, assert_same
 
 
 class Weighted(Spots):
@@ -109,6 +111,102 @@ class SmallGaps(Spots):
 def test_one_chunk_and_floor_division_in_place(tmp_path):
     model, _ = exported(SmallGaps, tmp_path, "onnx")
     assert counts_found(model, tmp_path, (0, 5)) == [0, 5]
+
+
+class Halves(Spots):
+    def finish(self, found, one):
+        image = one["image"].float()
+        left, right = torch.cat([image, image.flip(1) / 2], 2).chunk(2, dim=-1)
+        size = one["height"] // 48, one["width"]
+        corners = F.interpolate((left * right)[None], size, mode="bilinear", align_corners=True)
+        found.extra = found.scores * corners.mean() / 100
+        return found
+
+
+def test_equal_chunks_and_aligned_corners_at_free_sizes():
+    assert min(counts_traced(built(Halves), [20], sizes=((48, 64), (96, 32)))) > 1
+
+
+class StopsInADebugger(Spots):
+    def finish(self, found, one):
+        if found.scores.sum() > 40:
+            print("so many?")
+            breakpoint()
+        if found.scores.sum() < 0:
+            sys.exit(1)
+        return found
+
+
+def test_a_side_that_stops_the_program_is_a_check():
+    predictor = as_predictor(d2trace.trace(built(StopsInADebugger)))
+    assert len(predictor(spots(30))) == 30
+    with pytest.raises(Exception, match=r"sum\(\) > 40"):
+        predictor(spots(48))
+
+
+class InfersASize(Spots):
+    def finish(self, found, one):
+        corners = found.pred_boxes.tensor.repeat(1, 2)[:, :4].reshape(len(found) * 2, -1, 1)
+        found.extra = corners[1::2].sum((1, 2))
+        return found
+
+
+def test_a_reshape_to_minus_one_fails_only_where_torch_does():
+    assert counts_traced(model := built(InfersASize), (1, 7)) == [1, 7]
+    with pytest.raises(Exception, match="assertion|0 elements"):
+        as_predictor(d2trace.trace(model))(spots(0))
+
+
+class ResizesRowsAsChannels(Spots):
+    """With too many paths to keep the sides for no rows."""
+
+    def finish(self, found, one):
+        steps = []
+        for _ in range(7):
+            found = found[found.scores > 0.1]
+            if len(found):
+                planes = F.interpolate(found.scores[None, :, None, None], (2, 3), mode="bilinear")
+                steps.append(planes.sum())
+        found.extra = found.scores * sum(steps)
+        return found
+
+
+@pytest.mark.slow
+def test_a_side_that_also_runs_on_no_rows_may_resize_them_as_channels():
+    assert counts_traced(built(ResizesRowsAsChannels), (0, 4)) == [0, 4]
+
+
+class ShiftsWindows(Spots):
+    """With the arithmetic on sizes that window attention has."""
+
+    def finish(self, found, one):
+        _, height, width = one["image"].shape
+        x = F.pad(one["image"].float(), (0, (7 - width % 7) % 7, 0, (7 - height % 7) % 7))
+        _, height, width = x.shape
+        windows = x.view(3, height // 7, 7, width // 7, 7).permute(1, 3, 2, 4, 0).reshape(-1, 49, 3)
+        batch = int(windows.shape[0] / (height * width / 7 / 7))
+        x = windows.cumsum(1).view(batch, height // 7, width // 7, 7, 7, -1).transpose(2, 3)
+        x = x.reshape(batch, height, width, -1).roll((3, 3), (1, 2))
+        found.extra = found.scores * x[0, :9, :9].mean()
+        return found
+
+
+def test_padding_to_whole_windows():
+    assert min(counts_traced(built(ShiftsWindows), [20], sizes=((48, 64), (56, 40)))) > 1
+
+
+class CurvesOnly(Spots):
+    def finish(self, found, one):
+        found.curves = found.pred_boxes.tensor.repeat(1, 2)
+        found.remove("pred_boxes")
+        return found
+
+
+@pytest.mark.slow
+def test_detections_with_neither_boxes_nor_masks(tmp_path):
+    exported(CurvesOnly, tmp_path)
+    found = d2trace.load(tmp_path)(spots(5))
+    assert found.outputs["curves"].any(1).tolist() == [True] * 5 and not found.boxes.any()
 
 
 class FlagOfASize(Spots):

@@ -169,6 +169,83 @@ def test_all_missing_modules_are_named_at_once(project):
     assert model_of(folder, without=left_out).own == (3, 10, 7)
 
 
+def test_what_only_another_version_of_a_library_has_is_missing_too(project):
+    old = """
+        from detectron2.modeling.roi_heads.fast_rcnn import Outputs_N, FastRCNNOutputLayers
+        from detectron2.layers import helper_N
+        from detectron2.utils.gone_N import anything
+        from . import model
+
+        class Loss(Outputs_N): pass
+    """
+    folder = project({"net_N/__init__.py": old})
+    with pytest.raises(InputError, match="Install the detectron2 that its guide names,") as raised:
+        model_of(folder)
+    left_out = str(raised.value).rpartition("add: ")[2].split()[1::2]
+    assert [name.split(".")[-1].split("_")[0] for name in left_out[:3]] == [
+        "Outputs",
+        "helper",
+        "gone",
+    ]
+    package = sys.modules[type(model_of(folder, without=left_out)).__module__.partition(".")[0]]
+    for unusable in (package.Loss, package.anything):
+        with pytest.raises(RuntimeError, match="is needed after all"):
+            unusable()
+
+
+def test_a_left_out_attention_kernel_is_the_projects_own_pure_form(project):
+    ops = """
+        from net_N import _C
+
+        def ms_deform_attn_core_pytorch(value, shapes, places, weights):
+            return value, shapes, places, weights
+
+        def attend():
+            return _C.ms_deform_attn_forward("value", "shapes", "starts", "places", "weights", 64)
+    """
+    folder = project({"net_N/ops.py": ops, "net_N/__init__.py": "from . import ops, model"})
+    name = next(folder.glob("net_*")).name
+    model_of(folder, without=[f"{name}._C"])
+    assert sys.modules[name].ops.attend() == ("value", "shapes", "places", "weights")
+    with pytest.raises(RuntimeError, match="ms_deform_attn_forward is needed after all"):
+        sys.modules[name]._C.ms_deform_attn_forward(1, 2, 3, 4, 5, 6)
+
+
+def test_a_constructor_may_call_detectron2_and_numpy_as_they_were(project):
+    old = """
+                import numpy as np
+                from detectron2.modeling.backbone.resnet import BasicBlock, make_stage
+                blocks = make_stage(BasicBlock, 2, first_stride=2, in_channels=4, out_channels=8)
+                self.own = [np.int(block.stride) for block in blocks]
+    """
+    assert model_of(project({"net_N/model.py": FILES["net_N/model.py"] + old})).own == [2, 1]
+
+
+def test_a_test_loader_that_takes_only_its_own_data_can_be_left_out(project):
+    trainer = """
+        from detectron2.engine import DefaultTrainer
+
+        class Trainer(DefaultTrainer):
+            @classmethod
+            def build_test_loader(cls, cfg, name):
+                return {"ours": []}[name]
+    """
+    folder = project({"tools/train_net.py": FILES["tools/train_net.py"] + trainer})
+    with pytest.raises(InputError, match="(?s)fails on a trial.*add: --without build_test_loader"):
+        model_of(folder)
+    assert model_of(folder, without=["build_test_loader"]).own == (3, 10, 7)
+
+
+def test_a_model_that_needs_cuda_is_told_from_a_fault_of_ours(project):
+    forward = """
+            def forward(self, inputs):
+                raise NotImplementedError
+    """
+    folder = project({"net_N/model.py": FILES["net_N/model.py"] + forward})
+    with pytest.raises(InputError, match=r"itself fails.*NotImplementedError.*model.py:\d+"):
+        build_model(folder / "configs/own.yaml", random_weights=True, imports=[folder])
+
+
 @pytest.mark.slow
 def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path):
     folder = project(LACKING)
@@ -187,7 +264,23 @@ def test_a_fork_is_used_and_the_error_gives_the_whole_command(project, tmp_path)
 
 def test_a_fork_is_not_passed_over_for_the_detectron2_that_is_in_use(project):
     with pytest.raises(InputError, match="has its own detectron2.*\n.*PYTHONPATH="):
-        model_of(project({"detectron2/__init__.py": ""}))
+        model_of(project({"detectron2/__init__.py": "", "detectron2/config/lazy.py": ""}))
+
+
+def test_an_old_fork_is_passed_over_unless_the_project_has_changed_its_models(project):
+    old = {
+        "detectron2/__init__.py": "raise SystemExit",
+        "detectron2/structures/boxes.py": Path(detectron2.structures.boxes.__file__).read_text(),
+        "detectron2/config/defaults.py": """
+            from .config import CfgNode as CN
+            _C = CN({"MODEL": {"ROI_HEADS": {"NMS_THRESH_TEST": 0.25, "OWN_KEY": 1}}})
+        """,
+    }
+    model = model_of(project(old), overrides=["MODEL.ROI_HEADS.OWN_KEY", "2"])
+    assert model.roi_heads.box_predictor.test_nms_thresh == 0.25
+    assert "OWN_KEY" not in detectron2.config.get_cfg().MODEL.ROI_HEADS
+    with pytest.raises(InputError, match="has changed it:\n +detectron2/layers/nms.py\n +Carry"):
+        model_of(project({**old, "detectron2/layers/nms.py": "def batched_nms(boxes): pass"}))
 
 
 def test_names_that_libraries_have_dropped_are_back_while_it_is_imported(project):
