@@ -21,6 +21,7 @@ import safetensors.torch  # noqa: F401 (it must be loaded to be watched)
 import torch
 from detectron2.engine import TrainerBase
 
+from d2trace.installed import is_installed
 from d2trace.models.weights.downloads import cache_folder
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.torch_private import patches
@@ -120,7 +121,7 @@ def is_library_frame(frame: FrameType) -> bool:
     return (
         file.startswith("<")
         or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
-        or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        or is_installed(file)
         or str(frame.f_globals.get("__name__")).partition(".")[0] in _OF_LIBRARIES
     )
 

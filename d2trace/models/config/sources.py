@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from d2trace.installed import is_installed
+
 _EXTENSIONS = ("_C", "_ext")  # as projects name their compiled module
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -37,9 +39,8 @@ def _parsed(text: bytes) -> ast.Module:
 
 
 def is_users(file: Path) -> bool:
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     homes = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
-    return not is_installed and not any(file.is_relative_to(home) for home in homes)
+    return not is_installed(file) and not any(file.is_relative_to(home) for home in homes)
 
 
 def files_reached(files: Iterable[Path]) -> list[Path]:
