@@ -410,7 +410,7 @@ def test_an_rpn_gives_what_its_evaluator_reads():
     def rpn(*_, **__):
         return Detections((9, 9), {"boxes": boxes, "objectness_logits": logits})
 
-    rpn.manifest, rpn.signature = SimpleNamespace(thresholds={}), SimpleNamespace(further=())
+    rpn.manifest = SimpleNamespace(thresholds={}, inputs=[])
     (outputs,) = ArtifactModel(rpn)([{"file_name": "a.png", "height": 9, "width": 9}])
     assert list(outputs) == ["proposals"]
 

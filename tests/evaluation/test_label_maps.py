@@ -17,6 +17,7 @@ from d2trace.evaluation.coco_ap import evaluate, format_scores
 from d2trace.evaluation.instances import to_outputs
 from d2trace.evaluation.region_scores import LABELLED_ONLY
 from d2trace.manifest import Labels, Manifest, TensorSpec
+from d2trace.models.config.placeholders import is_left_out
 from d2trace.runtime.detections import Detections
 from d2trace.runtime.images.reading import read_image
 
@@ -146,7 +147,8 @@ def test_miou_is_detectron2s(data, by_detectron2, stray):
 
 @pytest.mark.parametrize("labels", [APART, TOGETHER], ids=["panoptic_fpn", "deeplab"])
 def test_pq_is_detectron2s(data, by_detectron2, labels, monkeypatch):
-    if find_spec("panopticapi") is None:  # it is not on PyPI: the evaluator gets hotcoco's drop-in
+    # It is not on PyPI: the evaluator gets hotcoco's drop-in.
+    if is_left_out("panopticapi") or find_spec("panopticapi") is None:
         from hotcoco import panoptic
 
         def id2rgb(ids):

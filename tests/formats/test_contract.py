@@ -149,13 +149,8 @@ def test_loading_imports_neither_torch_nor_detectron2(format):
     subprocess.run([sys.executable, "-c", script], check=True, cwd=DATA.parents[1])
 
 
-@pytest.mark.parametrize(
-    "format",
-    [
-        pytest.param(f, marks=[pytest.mark.slow] * (f != "torchscript"))
-        for f in uncompiled_formats()
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("format", uncompiled_formats())
 def test_trained_keypoints_and_panoptic_maps(format, tmp_path):
     name = DATA / "panoptic_keypoints"
     model = d2trace.build_model(

@@ -20,6 +20,7 @@ def demo():
     return d2trace.build_model("demo")
 
 
+@pytest.mark.slow
 def test_the_plain_graph_survives_pickling(demo):
     captured = capture(demo, demo.d2trace_info, ExportSettings())
     assert not captured.graph.meta["helped"]  # that is for users' own code

@@ -80,7 +80,7 @@ class Predictor:
         (TensorSpec("image", "uint8", [*SIZE, 3]),), [TensorSpec(n, "float32", []) for n in OUTPUTS]
     )
 
-    read = staticmethod(read_image)
+    read, inputs = staticmethod(read_image), {}
 
     def __call__(self, *_inputs):
         return people()

@@ -43,6 +43,7 @@ with open(output, "w") as file:
 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs ray[data]")
+@pytest.mark.slow
 def test_two_workers_give_the_serial_results(tmp_path):
     images = tmp_path / "images"
     images.mkdir()

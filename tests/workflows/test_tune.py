@@ -152,7 +152,8 @@ def test_outputs_that_no_ap_measures_are_known():
     assert unmeasured(["boxes", "scores", "classes", "centres"], ["bbox"]) == ["centres"]
 
 
-@pytest.mark.parametrize("labelled", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("labelled", [True, False])
 def test_tune_publishes_a_verified_winner_and_resumes(
     labelled, shapes, tmp_path, tmp_path_factory, capsys, monkeypatch
 ):

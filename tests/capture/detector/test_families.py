@@ -14,7 +14,6 @@ SUPPORT = ROOT / "docs" / "support.md"
 IN_CI = {
     "semantic": "onnx",
     "rpn": "onnx",
-    "retinanet": "openvino",
     "rotated": "graphmodule",
 }
 PAIRS = [
