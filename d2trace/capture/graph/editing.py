@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from d2trace.capture.graph.markers import MARKERS
 from d2trace.capture.graph.program import (
+    arguments_of,
     fake_mode_of,
     returns_view,
     symbolic_result,
@@ -39,6 +40,15 @@ def constant(module: fx.GraphModule, node: Any) -> Tensor | None:
     if isinstance(node, fx.Node) and node.op == "get_attr":
         return getattr(module, node.target)
     return None
+
+
+def pointwise_weights(module: fx.GraphModule, layer: fx.Node) -> tuple[Tensor, Tensor] | None:
+    """The stored weight and bias of a convolution, if it is a plain 1x1."""
+    call = arguments_of(layer)
+    weight, bias = constant(module, call["weight"]), constant(module, call["bias"])
+    if weight is None or bias is None or any(call["padding"]):
+        return None
+    return (weight, bias) if {call["groups"], *call["stride"], *weight.shape[2:]} == {1} else None
 
 
 def add_constant(module: fx.GraphModule, name: str, value: Tensor) -> fx.Node:

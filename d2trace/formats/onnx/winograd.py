@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from d2trace.formats.onnx.export import source_of
-from d2trace.formats.onnx.writer import Writer, attributes_of, known_size
+from d2trace.formats.onnx.writer import Writer, attributes_of, known_size, only_reader
 from d2trace.formats.passes import winograd
 from d2trace.formats.passes.winograd import Plan
 from d2trace.kernels.winograd import transforms
@@ -80,11 +80,9 @@ def rewrite(model: ir.Model, tuning: Tuning) -> bool:
             pieces = [write("Gemm", piece, taps, *bias) for piece in rows.pieces]
             rows = rows._replace(pieces=pieces, channels=made)
         else:
-            readers = result.consumers()
-            relu = [one.op_type for one in readers] == ["Relu"] and readers[0].graph is node.graph
-            if relu := relu and not result.is_graph_output():
-                (result,) = readers[0].outputs
-            rows = _convolve(write, rows, weight, bias, relu, plan, tuning)
+            if relu := only_reader(result, "Relu"):
+                (result,) = relu.outputs
+            rows = _convolve(write, rows, weight, bias, relu is not None, plan, tuning)
         last = write("Gather", rows.table(write, tuning)[0], rows.order)
         if tuning.turns_tables and plan and plan.pieces == 1 and known_size(source, 0) == 1:
             shape = write("Concat", [1, made], write("Gather", rows.sizes, [1, 2]), axis=0)

@@ -69,6 +69,14 @@ def each_call(model: ir.Model, prefix: str, *operators: str) -> Iterator[tuple[W
             yield write, node
 
 
+def only_reader(value: ir.Value, operator: str) -> ir.Node | None:
+    """The one call that reads `value`, if it is to `operator` and in the same graph."""
+    readers = value.consumers()
+    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
+        return None
+    return readers[0] if readers[0].op_type == operator and readers[0].inputs[0] is value else None
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 

@@ -10,7 +10,7 @@ from onnx_ir import Value
 
 from d2trace.formats.onnx.export import source_of
 from d2trace.formats.onnx.winograd import is_predictor
-from d2trace.formats.onnx.writer import Writer, attributes_of, each_call, known_size
+from d2trace.formats.onnx.writer import Writer, attributes_of, each_call, known_size, only_reader
 from d2trace.formats.passes import winograd
 from d2trace.kernels.winograd import along_one_axis
 from d2trace.settings import ExportSettings
@@ -37,11 +37,11 @@ def apply(model: ir.Model, _settings: ExportSettings) -> bool:
 def _rewrite(write: Writer, layer: ir.Node) -> None:
     source, (result,) = layer.inputs[0], layer.outputs
     rows = _rows(write, layer)
-    if relu := _only_reader(result, "Relu"):
+    if relu := only_reader(result, "Relu"):
         rows, (result,) = [write("Relu", row) for row in rows], relu.outputs
     # A narrow predictor takes the rows in any order, and leaves less to interleave.
-    widening = _only_reader(result, "Cast")
-    predictor = _only_reader(widening.outputs[0] if widening else result, "Conv")
+    widening = only_reader(result, "Cast")
+    predictor = only_reader(widening.outputs[0] if widening else result, "Conv")
     if predictor and predictor.inputs[1].is_initializer() and is_predictor(predictor):
         rows = [write("Cast", row, **attributes_of(widening)) if widening else row for row in rows]
         rows = [write("Conv", row, *predictor.inputs[1:]) for row in rows]
@@ -51,13 +51,6 @@ def _rewrite(write: Writer, layer: ir.Node) -> None:
     block, nothing = write.constant([1, 1, _TILE, 1]), write.constant([0, 0, 0, 0])
     ends = write("Mul", spare, [0, 0, 1, 0])
     write.replace(result, INTERLEAVE, write("Concat", *rows, axis=0), block, nothing, ends)
-
-
-def _only_reader(value: Value, operator: str) -> ir.Node | None:
-    readers = value.consumers()
-    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
-        return None
-    return readers[0] if readers[0].op_type == operator and readers[0].inputs[0] is value else None
 
 
 def _rows(write: Writer, layer: ir.Node) -> list[Value]:

@@ -2,10 +2,16 @@
 Reading the map is what takes their time."""
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from d2trace.capture.graph.editing import add_constant, aten, calls, constant, emit, is_call
-from d2trace.capture.graph.program import arguments_of
+from d2trace.capture.graph.editing import (
+    add_constant,
+    aten,
+    calls,
+    emit,
+    is_call,
+    pointwise_weights,
+)
 from d2trace.settings import ExportSettings
 
 _MOST_CHANNELS = 32
@@ -17,12 +23,11 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         second = _next_layer(first)
         if second is None or not first.users or first.args[0] is not second.args[0]:
             continue
-        one, other = _tensors(module, first), _tensors(module, second)
+        one, other = pointwise_weights(module, first), pointwise_weights(module, second)
         if not (one and other) or one[0].dtype != other[0].dtype:
             continue
-        if (made := len(one[0]) + len(other[0])) > _MOST_CHANNELS or second.args[0].meta[
-            "val"
-        ].ndim != 4:
+        made = len(one[0]) + len(other[0])
+        if made > _MOST_CHANNELS or first.meta["val"].ndim != 4:
             continue
         # All levels share them. They come first, as a level may stand in a branch.
         key = tuple(str(given.target) for layer in (first, second) for given in layer.args[1:3])
@@ -48,11 +53,3 @@ def _next_layer(node: fx.Node) -> fx.Node | None:
     while node.op == "get_attr":
         node = node.next
     return node if is_call(node, aten.conv2d.default) else None
-
-
-def _tensors(module: fx.GraphModule, layer: fx.Node) -> tuple[Tensor, Tensor] | None:
-    call = arguments_of(layer)
-    weight, bias = constant(module, call["weight"]), constant(module, call["bias"])
-    if weight is None or bias is None or any(call["padding"]):
-        return None
-    return (weight, bias) if {call["groups"], *call["stride"], *weight.shape[2:]} == {1} else None

@@ -2,7 +2,14 @@
 
 from torch import fx
 
-from d2trace.capture.graph.editing import add_constant, aten, calls, constant, emit, is_call
+from d2trace.capture.graph.editing import (
+    add_constant,
+    aten,
+    calls,
+    emit,
+    is_call,
+    pointwise_weights,
+)
 from d2trace.capture.graph.program import arguments_of
 from d2trace.settings import ExportSettings
 
@@ -14,12 +21,10 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         if not is_call(conv, aten.conv2d.default) or len(indices) != 2 or None in indices:
             continue
         rows, classes = indices
-        call = arguments_of(conv)
-        weight, bias = constant(module, call["weight"]), constant(module, call["bias"])
-        if weight is None or bias is None or weight.shape[2:] != (1, 1) or call["groups"] != 1:
+        stored = pointwise_weights(module, conv)
+        if stored is None or not _is_every_row(rows, conv):
             continue
-        if set(call["stride"]) != {1} or any(call["padding"]) or not _is_every_row(rows, conv):
-            continue
+        weight, bias = stored
         if any(u is not pick and u.target is not aten.sym_size.int for u in conv.users):
             continue
         if classes.meta["val"].ndim != 1:
@@ -27,7 +32,7 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
         with module.graph.inserting_before(pick):
             filters = add_constant(module, "mask_filters", weight.flatten(1)[:, None].clone())
             offsets = add_constant(module, "mask_offsets", bias[:, None, None].clone())
-            pixels = emit(module, aten.flatten.using_ints, call["input"], 2)
+            pixels = emit(module, aten.flatten.using_ints, arguments_of(conv)["input"], 2)
             own = emit(module, aten.index_select.default, filters, 0, classes)
             logits = emit(module, aten.bmm.default, own, pixels)
             sides = list(conv.meta["val"].shape[2:])
