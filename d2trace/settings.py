@@ -134,6 +134,7 @@ class ExportSettings(ExportOptions):
     # For verification's twins: changes to the model's code, as in capture/own_code/edits.py.
     forced: tuple[tuple[tuple[str | int, ...], bool], ...] = ()
     numbers: frozenset[tuple[str, int, str, int]] = frozenset()
+    square: int = 0  # the length of the short side, in place of the model's own
 
     def for_model(self, quantized: bool) -> "ExportSettings":
         """These settings, once it is known whether the model is quantized."""

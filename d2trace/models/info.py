@@ -92,3 +92,8 @@ class ModelInfo:
     threshold_copy: str | None = None
     examples: dict[str, np.ndarray] | None = field(default=None, compare=False, repr=False)
     further: tuple[TensorSpec, ...] = ()
+
+    def for_squares(self, side: int) -> "ModelInfo":
+        """With a resize that leaves such a square image as it is. For 0, with its own."""
+        rule = replace(self.rule, min_size=side, max_size=max(self.rule.max_size, 2 * side))
+        return replace(self, rule=rule) if side else self

@@ -59,6 +59,10 @@ class Suite(ABC):
         """The case with its ties broken, or None."""
         return None
 
+    def squared(self, case: Any, side: int) -> tuple["Suite", Any]:
+        """The case as a square, and a suite whose model is given it at that size."""
+        raise Refused("its size cannot be changed")
+
     def seen(self, case: Any, expected: Any, stand_ins: bool = True) -> Seen:
         """With `stand_ins`, the sides that the user's stand-ins take count too."""
         return Seen(frozenset(), True)
@@ -167,15 +171,17 @@ class Verifier:
                 rerun = partial(suite.expected, slots[slot])
                 yield Trial(case, slot, route.name, where, wanted[slot], found, rerun, noisy)
 
-    def observe(self, case: Any, stand_ins: bool) -> Seen:
+    def observe(self, case: Any, stand_ins: bool, square: int) -> Seen:
         """For twins. Raises if the reference gives no result that could be compared."""
-        if not self.suite.is_comparable(expected := self.suite.expected(case)):
+        suite, case = self.suite.squared(case, square) if square else (self.suite, case)
+        if not suite.is_comparable(expected := suite.expected(case)):
             raise Refused("the model gives NaN or infinity")
-        return self.suite.seen(case, expected, stand_ins)
+        return suite.seen(case, expected, stand_ins)
 
-    def compare(self, case: Any, folder: Path, manifest: Manifest) -> None:
+    def compare(self, case: Any, square: int, folder: Path, manifest: Manifest) -> None:
         """For twins, whose files are in `folder`."""
-        (suite := copy.copy(self.suite)).manifest = replace(manifest, branches=[])
+        suite, case = self.suite.squared(case, square) if square else (self.suite, case)
+        (suite := copy.copy(suite)).manifest = replace(manifest, branches=[])
         twin = Verifier(suite, routes_to(folder, manifest))
         try:
             for trial in twin.trials(case):

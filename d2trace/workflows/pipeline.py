@@ -109,7 +109,7 @@ def _write(
     if say:
         tell(*captured.notes)
         say(f"saving as {settings.format}")
-    manifest = manifest_of(captured, subject.info, settings)
+    manifest = manifest_of(captured, subject.info.for_squares(settings.square), settings)
     calibration = None if settings.calibrate is None else subject.calibration
     draft = Draft(captured.graph, captured.signature, subject.info.labels, passes, calibration)
     format_for(settings).save(draft, folder)

@@ -91,7 +91,7 @@ class WholeModel(Detector):
         super().__init__(model, reference, inputs_of(info, settings), settings, *samples)
 
     def capture(self, model: nn.Module, settings: ExportSettings) -> Captured:
-        return capture(model, self.info, settings)
+        return capture(model, self.info.for_squares(settings.square), settings)
 
     def explained(self, mismatch: Mismatch, manifest: Manifest, say: Say) -> Exception:
         if manifest.precision != "fp32":

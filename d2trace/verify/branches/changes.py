@@ -22,11 +22,13 @@ class Twin:
     forced: frozenset[Side] = frozenset()
     numbers: frozenset[Number] = frozenset()
     thresholds: frozenset[tuple[str, float]] = frozenset()  # attributes, by name
+    square: int = 0  # the side of the square that its images are, and that it does not resize
 
     def __str__(self) -> str:
         changes = ["its test overridden"] * bool(self.forced)
         changes += [f"`{text}` at {value}" for *_, text, value in sorted(self.numbers)]
         changes += [f"`{name}` at {value:.4g}" for name, value in sorted(self.thresholds)]
+        changes += [f"images of {self.square}x{self.square}"] * bool(self.square)
         return " and ".join(changes)
 
 
@@ -47,6 +49,7 @@ class Changer:
             score_threshold=None,
             forced=tuple(self._truths(twin).items()),
             numbers=twin.numbers,
+            square=twin.square,
         )
         if settings.quantized:
             return settings

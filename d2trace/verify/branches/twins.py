@@ -32,6 +32,7 @@ from d2trace.verify.branches.changes import Changer, Twin, threshold_names, thre
 
 _HALVINGS = 14
 _MOST_CASES = 6  # that one change is tried on
+_SQUARES = range(64, 513, 32)  # one holds whole windows of up to 16 cells, at a stride of up to 32
 
 
 class Subject(Protocol):
@@ -39,11 +40,11 @@ class Subject(Protocol):
 
     eager: nn.Module
 
-    def observe(self, case: Any, stand_ins: bool) -> Seen:
+    def observe(self, case: Any, stand_ins: bool, square: int) -> Seen:
         """Raises if eager gives no result that could be compared. With `stand_ins`, the sides
         that the user's stand-ins take count too."""
 
-    def compare(self, case: Any, folder: Path, manifest: Manifest) -> None:
+    def compare(self, case: Any, square: int, folder: Path, manifest: Manifest) -> None:
         """Raises `VerificationError` unless the artifact gives what eager gives."""
 
 
@@ -143,6 +144,19 @@ class Twins:
         # The graph holds a required side only for the case of no rows.
         if side[0] >= 0 and side not in required(self.branches):
             yield replace(twin, forced=twin.forced - {(side[0], not side[1])} | {side})
+            yield from self._resized(twin, side)
+
+    def _resized(self, twin: Twin, side: Side) -> Iterator[Twin]:
+        """A side may need the size that its test promises, as a Swin's does that needs no padding.
+        The model's own resize may never give that."""
+        if self.branches[side[0]].get("on_sizes") and not twin.square:
+            yield from (replace(twin, square=square) for square in _SQUARES)
+
+    def _with_a_result(self, run: _Run, side: Side) -> _Run | None:
+        """At another size, the model may find nothing in an image in which it did."""
+        twins = run.twin, *self._other_thresholds(run.twin, side, [0.0])
+        runs = (self._run(twin, start.case) for twin in twins for start in (run, *self.runs))
+        return next((one for one in runs if one and side in self._gain(one)), None)
 
     def _lowered(self, twin: Twin, side: Side) -> Iterator[Twin]:
         """A side may need what its test promises: `topk(300)` needs 300 rows."""
@@ -182,14 +196,18 @@ class Twins:
         for start in starts:
             for twin in changes(start.twin, side):
                 run = None if twin in self._exported else self._run(twin, start.case)
-                if run and side in self._gain(run):
+                if run and twin.square and side in run.seen.sides:
+                    run = self._with_a_result(run, side)
+                if run and run.twin not in self._exported and side in self._gain(run):
                     return run
         return None
 
     def _gain(self, run: _Run) -> set[Side]:
         """A side that images took only on the way to an empty result still needs a result."""
         sides = self.wanted & run.seen.sides - self.proven.keys()
-        return sides if run.seen.has_result else sides - self.taken
+        if run.seen.has_result:
+            return sides
+        return set() if run.twin.square else sides - self.taken
 
     def _run(self, twin: Twin, case: Hashable) -> _Run | None:
         if (twin, case) not in self._seen:
@@ -197,7 +215,8 @@ class Twins:
             try:
                 with self.changer.applied(twin, self.subject.eager):
                     # A change to a stand-in's code would not be made in what it stands for.
-                    seen = self.subject.observe(case, not (twin.forced or twin.numbers))
+                    stand_ins = not (twin.forced or twin.numbers)
+                    seen = self.subject.observe(case, stand_ins, twin.square)
             except Exception:  # the model cannot run with that change
                 return None
             self._seen[twin, case] = seen._replace(sides=seen.sides | self.changer.reached(twin))
@@ -228,7 +247,7 @@ class Twins:
         sides = {side for side in self._gain(run) if self._is_alike(side, manifest)}
         try:
             with self.changer.applied(run.twin, self.subject.eager):
-                self.subject.compare(run.case, folder, manifest)
+                self.subject.compare(run.case, run.twin.square, folder, manifest)
         except VerificationError as error:
             places = "; ".join(described(self.branches, side) for side in sorted(self._gain(run)))
             raise VerificationError(

@@ -1,7 +1,9 @@
 """Holds the artifact of a whole model to eager detectron2, on images."""
 
+import copy
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +12,7 @@ from d2trace.capture.own_code.watch import sides_taken
 from d2trace.capture.threshold.constant import threshold_moved
 from d2trace.errors import VerificationError
 from d2trace.manifest import Manifest
+from d2trace.models.scenes import resized
 from d2trace.runtime.detections import Detections
 from d2trace.signature import Signature, as_keywords
 from d2trace.tracing.source import own_place
@@ -59,6 +62,13 @@ class DetectorSuite(Suite):
 
     def with_grain(self, case: Case) -> Case:
         return case.with_grain(self.reference.info.rule.grey_level)
+
+    def squared(self, case: Case, side: int) -> tuple[Suite, Case]:
+        reference = copy.copy(self.reference)
+        reference.info = reference.info.for_squares(side)
+        manifest = replace(self.manifest, preprocessing=asdict(reference.info.rule))
+        case = Case(case.name, resized(case.image, (side, side)), case.threshold)
+        return DetectorSuite(manifest, reference, self.samples), case
 
     def seen(self, case: Case, expected: Expected, stand_ins: bool = True) -> Seen:
         has_result = bool(len(expected)) or not self.signature.names("detection")

@@ -28,8 +28,6 @@ def unusual_images(
     yield "dimmed", (fullest * 0.7).astype(fullest.dtype)
     yield "blank", np.full(largest.shape, 255, np.uint8)
     height, width = largest.shape[:2]
-    # At the usual 800 and 1333, this one is padded to whole windows of 7 at every level of a Swin.
-    yield "wide", resized(fullest, (width // 2, width))
     for count in (3, 6):
         tile = resized(fullest, (-(-height // count), -(-width // count)))
         tiles = np.tile(tile, (count, count, 1))[:height, :width]

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from d2trace.capture.own_code.noise import SEED
 from d2trace.capture.own_code.watch import sides_taken
@@ -61,6 +62,18 @@ class PartSuite(Suite):
     def found(self, predictor: Any, slots: Sequence[_Case]) -> list[Arrays]:
         given = tensors_of(slots[0].call)
         return [predictor(**{one.name: given[one.name].clone() for one in self.manifest.inputs})]
+
+    def squared(self, case: _Case, side: int) -> tuple[Suite, _Case]:
+        """Several maps keep their proportions."""
+        maps = {name: one for name, one in tensors_of(case.call).items() if one.ndim == 4}
+        tallest = max(one.shape[2] for one in maps.values())
+
+        def square(name: str, value: Any) -> Any:
+            if name not in maps or not isinstance(value, Tensor):
+                return value
+            return F.interpolate(value, side * value.shape[2] // tallest)
+
+        return self, _Case(replace(case.call.mapped(square), title=f"{case} as a square"))
 
     def seen(self, case: _Case, expected: PartResult, stand_ins: bool = True) -> Seen:
         sides, branches = expected.sides, self.manifest.branches

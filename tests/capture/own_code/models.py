@@ -55,6 +55,22 @@ def spots(count, height=48, width=64):
     return image[..., None].repeat(3, 2)
 
 
+class InWindows(Spots):
+    """As a Swin does, it pads to whole windows, and cuts back only if it has padded."""
+
+    def finish(self, found, one):
+        found.extra = found.scores * windows_of(one["image"][None] / 255, 7)[0, 0, 0, 0]
+        return found
+
+
+def windows_of(planes, size):
+    height, width = planes.shape[2:]
+    below, right = -height % size, -width % size
+    planes = F.pad(planes, (0, right, 0, below)).roll(3, 2)
+    planes = planes[..., :height, :width] if below + right > 0 else planes - 0.125
+    return planes + torch.ones(height, width)
+
+
 class SizesInTensors(Spots):
     def finish(self, found, one):
         image = one["image"].float()[None]

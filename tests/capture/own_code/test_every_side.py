@@ -1,11 +1,14 @@
 """Verification compares every side of a branch with eager, or publishes nothing."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import d2trace
 from d2trace.capture import scope
+from d2trace.models.info import InputRule
 from tests.capture.own_code import models
 from tests.capture.own_code.following import counts_found, exported
 
@@ -58,6 +61,27 @@ def test_a_parts_sides_are_forced_too(tmp_path, request):
     request.getfixturevalue("wrong_on_the_rare_side")
     with pytest.raises(d2trace.VerificationError, match="x.sum"):
         d2trace.export(RarePart(), tmp_path, example_inputs=example)
+
+
+class WindowsPart(nn.Module):
+    def forward(self, x):
+        return models.windows_of(x, 7)
+
+
+@pytest.mark.parametrize("is_part", [False, True])
+def test_a_side_that_needs_a_size_which_the_resize_never_gives(tmp_path, request, is_part):
+    def export():
+        if is_part:
+            return d2trace.export(WindowsPart(), tmp_path, example_inputs=torch.rand(1, 3, 9, 11))
+        model = models.built(models.InWindows)
+        model.d2trace_info = replace(model.d2trace_info, rule=InputRule("RGB", 48, 4096))
+        return d2trace.export(model, tmp_path, sample_images=[models.spots(3)])
+
+    (forced,) = export().verification["forced"]
+    assert forced.endswith(("false: images of 224x224", "false: images of 448x448"))
+    request.getfixturevalue("wrong_on_the_rare_side")
+    with pytest.raises(d2trace.VerificationError, match=r"with images of \d+x\d+, to reach"):
+        export()
 
 
 def test_a_limit_is_lowered_for_a_side_that_counts_on_it(tmp_path):

@@ -26,6 +26,7 @@ class Visit:
     rows_in: frozenset[str]  # the variables that may have rows although the test has found none
     blocks: Any  # whose sides could take in more
     outward: tuple[Statement, ...]  # those that it could split, the nearest first
+    on_sizes: bool = False  # the test depends on the image's size alone
 
 
 @dataclass

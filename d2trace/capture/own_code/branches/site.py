@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from d2trace.capture.graph.markers import branches_of
+from d2trace.capture.graph.shapes import content_symbols
 from d2trace.capture.own_code import hooks, numbers
 from d2trace.capture.own_code.branches.blocks import Blocks, run_side
 from d2trace.capture.own_code.branches.fork import (
@@ -180,7 +181,9 @@ class Site:
         if blocks is not None and (blocks.to_end or blocks).returns:  # they take in the function
             del outward[:1]
         rows_in = () if side is None else rows_elsewhere(sizes_of(test), fact_of(test), frame)
-        return Visit(self, Place(frame, self.line), side, frozenset(rows_in), blocks, (*outward,))
+        on_sizes = isinstance(test, torch.SymBool) and not content_symbols(test)
+        place = Place(frame, self.line)
+        return Visit(self, place, side, frozenset(rows_in), blocks, (*outward,), on_sizes)
 
     def choose(
         self,
@@ -293,6 +296,8 @@ class Site:
             return
         entry = self._entry()
         entry["handling"] = handling
+        if visit.on_sizes:
+            entry["on_sizes"] = True
         if handling in ("and", "or"):
             return
         if visit.empty_side is not None:
