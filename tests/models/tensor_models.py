@@ -80,6 +80,13 @@ class ThreeWords(Words):
         return found
 
 
+class Synonyms(Words):
+    """Several words stand for each class, so a word's place is not its class."""
+
+    def logits(self, vectors, one):
+        return super().logits(vectors, one).view(-1, 3, 4).amax(2)
+
+
 class WordByWord(Words):
     """Python needs the number of words."""
 

@@ -42,6 +42,7 @@ def test_the_model_shows_which_axes_are_free(kind, given, shapes):
         (models.Words, {"words": np.ones((3, 4), "f")}, [["words_0", 4]]),
         (models.BiasedWords, {"words": words(3)}, [[3, 4]]),
         (models.ThreeWords, {"words": words(3)}, [[3, 4]]),
+        (models.Synonyms, {"words": words(12)}, [[12, 4]]),
         (models.HeldWords, {"model.words": words(5).T}, [[4, "model.words_1"]]),
         (
             models.WordsWithBiases,

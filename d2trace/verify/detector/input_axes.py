@@ -154,13 +154,29 @@ class _Probe:
             if not (found := _classes(self.usual)):
                 if label in least or self._has_one_for_each_class(length):
                     return True
-            elif max(found) < length and self._swaps_classes(name, axis):
+            elif self._renames(name, axis) or (
+                max(found) < length and self._swaps_classes(name, axis)
+            ):
                 return True
             elif label in least and max(found) >= least[label]:
                 shared = [(n, s.index(label)) for n, s in self.shapes.items() if label in s]
                 fewer = self._at(shared, least[label])
                 if fewer is not None and max(_classes(fewer)) < least[label]:
                     return True
+        return False
+
+    def _renames(self, name: str, axis: int) -> bool:
+        """Whether another order of its entries gives the same box another class. That also shows
+        where several entries stand for a class. One fraction cannot describe a class."""
+        values = self.arrays[name]
+        if values.dtype.kind == "f" and np.squeeze(values).ndim < 2:
+            return False
+        before = _class_by_box(self.usual)
+        for other in (np.flip(values, axis), np.roll(values, values.shape[axis] // 2, axis)):
+            after = self._run(self.arrays | {name: other.copy()}) if before else None
+            classes = {} if after is None else _class_by_box(after)
+            if any(classes.get(box, own) != own for box, own in before.items()):
+                return True
         return False
 
     def _has_one_for_each_class(self, length: int) -> bool:
@@ -226,6 +242,13 @@ class _Probe:
             self.failure = self.failure or error
             return None
         return result
+
+
+def _class_by_box(result: Expected) -> dict[tuple[float, ...], int]:
+    """The best one. Boxes are rounded, as the order of a sum shows in their last digits."""
+    if (boxes := result.outputs.get("boxes")) is None:
+        return {}
+    return {(*boxes[n].round(2).tolist(),): result.classes[n] for n in result.scores.argsort()}
 
 
 def _classes(result: Expected) -> dict[int, float]:
