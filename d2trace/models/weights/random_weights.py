@@ -37,6 +37,7 @@ _OF_CLASSES = re.compile(
     r"(cls|class|cate)(es|_(embed|head|score|logit|pred|out)\w*)?$|classifier$"
 )
 _SPREADS = (1, 1.5, 2, 2.5, 3, 4, 5, 7, 10)  # of class logits
+_MASK_LOGITS = 4
 _LEAST_SPREAD = 0.02  # to enlarge a smaller one would bring out rounding errors
 
 
@@ -108,6 +109,8 @@ def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
         # Verification can lower a `test_score_thresh`, and no other.
         if _is_blank(results) and not any(hasattr(m, "test_score_thresh") for m in names):
             _spread_classes(model, _class_layers(model, info), sample)
+        if _has_flat_maps(results) and _has_flat_maps(model([sample])):
+            _spread_masks(model, _class_layers(model, info), sample)
 
 
 def _enlarge(model: nn.Module, embeddings: list[nn.Embedding], sample: Any, results: Any) -> Any:
@@ -156,6 +159,11 @@ def _is_blank(results: Any) -> bool:
     return any(one is not None and not len(one) for one in lists)
 
 
+def _has_flat_maps(results: Any) -> bool:
+    panoptic = _first(results).get("panoptic_seg")
+    return _has_one_class(results) or bool(panoptic and panoptic[1] == [])
+
+
 def _class_layers(model: nn.Module, info: ModelInfo) -> list[Any]:
     counts = {len(names) for names in (info.labels.class_names, info.labels.semantic_names)} - {0}
     return [
@@ -193,6 +201,32 @@ def _spread_classes(model: nn.Module, layers: list[Any], sample: dict[str, Any])
             return
     for layer, (weight, bias) in drawn.items():
         layer.load_state_dict({"weight": weight, "bias": bias}, strict=False)
+
+
+def _spread_masks(model: nn.Module, class_layers: list[Any], sample: dict[str, Any]) -> None:
+    """Takes from the layers that make masks what all queries, or all pixels, have in common."""
+    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.SyncBatchNorm, nn.BatchNorm2d
+    named = (layer for name, layer in model.named_modules() if "mask" in name)
+    layers = [one for one in named if isinstance(one, kinds) and one.bias is not None]
+    drawn = copy.deepcopy(model.state_dict())
+
+    def centre(layer: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
+        rows = (output if isinstance(layer, nn.Linear) else output.movedim(1, -1)).flatten(0, -2)
+        if len(rows) < 2:
+            return None
+        spread = _MASK_LOGITS if rows.shape[1] == 1 else 1
+        gain = spread / max(float(rows.std(0).mean()), _LEAST_SPREAD)
+        layer.weight.mul_(gain)
+        layer.bias.sub_(rows.mean(0)).mul_(gain)
+        return layer.forward(*args)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(centre))
+        model([sample])
+    _spread_classes(model, class_layers, sample)
+    if _has_flat_maps(model([sample])):
+        model.load_state_dict(drawn)
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:
