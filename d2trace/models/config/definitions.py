@@ -14,18 +14,26 @@ from types import ModuleType
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.models.config.folders import Folder, Setup
+from d2trace.models.config.folders import USED_METHODS, Folder, Setup
 from d2trace.models.config.imports import describe_failure, next_step, put_on_path
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.side_effects import Stopped, without_side_effects
-from d2trace.models.config.sources import files_of, files_reached, names_in, root_of, tree_of
+from d2trace.models.config.sources import (
+    IMPORTS,
+    bound_by,
+    files_of,
+    files_reached,
+    is_for_its_effect,
+    is_patch,
+    names_in,
+    patches_in,
+    tree_of,
+)
 
 MAKER = "d2trace_default_config"  # in the module: the function that gives its config's defaults
 _PREPARING = re.compile(r"sys\.path\.\w+|setattr|(\w+\.)*\w*(register|patch)\w*")
 _HARMLESS = re.compile(r"(logging|os\.path|pathlib)\.\w+|Path|str")
 _PREPARES_OTHERS = re.compile(r"[rR]egister|^setattr\(", re.MULTILINE)
-_USED_METHODS = ("build_model", "build_test_loader")
-_IMPORTS = ast.Import | ast.ImportFrom
 
 
 def definitions_of(folder: Folder, setup: Setup) -> ModuleType:
@@ -92,7 +100,7 @@ def _run(statements: Iterable[ast.stmt], file: Path, space: dict[str, Any]) -> N
 
 def _defines(statement: ast.stmt) -> bool:
     """Whether it imports, defines, or prepares the imports or detectron2."""
-    if isinstance(statement, _IMPORTS | ast.FunctionDef | ast.ClassDef | ast.Pass):
+    if isinstance(statement, IMPORTS | ast.FunctionDef | ast.ClassDef | ast.Pass):
         return True
     if isinstance(statement, ast.Try):
         parts = [*statement.body, *statement.orelse, *statement.finalbody]
@@ -108,17 +116,19 @@ def _needed(setup: Setup, body: list[ast.stmt]) -> set[str]:
     nodes: list[ast.AST] = [*setup.steps]
     names = {"build_model"}
     for one in (statement for statement in body if isinstance(statement, ast.ClassDef)):
-        nodes += [*one.bases, *(m for m in one.body if getattr(m, "name", "") in _USED_METHODS)]
+        nodes += [*one.bases, *(m for m in one.body if getattr(m, "name", "") in USED_METHODS)]
         names.add(one.name)
     return names.union(*(names_in(node, ast.Load) for node in nodes))
 
 
 def _can_go(statement: ast.stmt, file: Path, needed: set[str]) -> bool:
     """Whether a statement that has failed served only training or evaluation."""
-    if not isinstance(statement, _IMPORTS):
+    if not isinstance(statement, IMPORTS):
         bound = {getattr(statement, "name", ""), *names_in(statement, ast.Store)}
-        return not bound & needed and not _patches(statement, names_in(statement, ast.Load))
-    bound = {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
+        return not bound & needed and not is_patch(statement, names_in(statement, ast.Load))
+    if is_for_its_effect(statement, file):
+        return False
+    bound = set(map(bound_by, statement.names))
     loaded = {getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]}
     own = [one for one in files_reached(files_of(statement, file)) if str(one) not in loaded]
     return not bound & needed and not any(map(_prepares_others, own))
@@ -126,15 +136,4 @@ def _can_go(statement: ast.stmt, file: Path, needed: set[str]) -> bool:
 
 def _prepares_others(file: Path) -> bool:
     """Whether importing it may register something, or change another module."""
-    body = tree_of(file).body
-    imported = [alias for one in body if isinstance(one, _IMPORTS) for alias in one.names]
-    names = {alias.asname or alias.name.partition(".")[0] for alias in imported}
-    has_call = _PREPARES_OTHERS.search(file.read_text("utf-8", "replace"))
-    return bool(has_call) or any(_patches(statement, names) for statement in body)
-
-
-def _patches(statement: ast.stmt, modules: set[str]) -> bool:
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return "patch" in ast.unparse(statement.value.func) or root_of(statement.value) == "setattr"
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    return any(isinstance(one, ast.Attribute) and root_of(one) in modules for one in targets)
+    return bool(_PREPARES_OTHERS.search(file.read_text("utf-8", "replace")) or patches_in(file))

@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.models.config.sources import names_in, root_of, tree_of
+from d2trace.models.config.sources import files_reached, names_in, patches_in, root_of, tree_of
 
 MARKS_OF_A_PROJECT = (".git", "setup.py", "pyproject.toml", "requirements.txt")
 CONFIG_FUNCTION = re.compile(r"add_(\w+_)?(configs?|cfg)")
+USED_METHODS = ("build_model", "build_test_loader")  # of a trainer
 _NO_SOURCES = {"__pycache__", "build", "node_modules", "site-packages"}
 _NO_SCRIPTS = {"detectron2", "tests", "third_party"}
 _read_only: set[Path] = set()
@@ -46,6 +47,10 @@ def has_old_fork(folder: Path) -> bool:
 def is_in_a_fork(file: Path) -> bool:
     """Of a project whose folder `--import` has named."""
     return any(file.is_relative_to(folder / "detectron2") for folder in _read_only)
+
+
+def named_folders() -> list[Path]:
+    return sorted(_read_only)
 
 
 def keep_bytecode_out(folder: Path) -> None:
@@ -102,7 +107,10 @@ class Folder:
         return sorted((one for file in files for one in _setup_in(file)), key=_rank)
 
     def setup_for(self, keys: Collection[str], config: Path) -> Setup | None:
-        """That of the script which adds most of the `keys`, and lies nearest to the config."""
+        """That of the script which adds most of the `keys`, and lies nearest to the config.
+
+        Its name decides only among those that would build the same model.
+        """
 
         def rank(setup: Setup) -> tuple[Any, ...]:
             lacking = len(keys) - len(self.keys_added(setup, keys))
@@ -111,14 +119,16 @@ class Folder:
 
         if not (ranks := sorted(((rank(one), one) for one in self.setups()), key=lambda p: p[0])):
             return None
-        best = [one for own, one in ranks if own == ranks[0][0]]
-        if len({(one.file.parent, *one.functions) for one in best}) > 1:
-            options = " or ".join(f"--import {shlex.quote(str(one.file))}" for one in best)
+        best, *others = (one for own, one in ranks if own[:3] == ranks[0][0][:3])
+        # One that adds keys which the config does not use is for another kind of model.
+        others = [one for one in others if not {*one.functions} > {*best.functions}]
+        if rivals := [one for one in others if _what_decides(one) != _what_decides(best)]:
+            options = " or ".join(f"--import {shlex.quote(str(s.file))}" for s in (best, *rivals))
             raise InputError(
                 f"--import {self.path}: several of its scripts could have set up this config\n"
                 f"  Name the one that you trained with: {options}"
             )
-        return best[0]
+        return best
 
     def keys_added(self, setup: Setup, keys: Collection[str]) -> set[str]:
         homes = {file for name in setup.functions for file in self.defining(name)}
@@ -147,6 +157,27 @@ class Folder:
 def _rank(setup: Setup) -> tuple[Any, ...]:
     name = setup.file.stem
     return "train" not in name, len(setup.file.parts), name != "train_net", name != "train"
+
+
+def _what_decides(setup: Setup) -> tuple[list[str], list[str], set[Path]]:
+    """All in a script that can change a model: its steps, own methods, patches, and imports."""
+    tree = tree_of(setup.file)
+    named = (one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef | ast.ClassDef))
+    own = [one for one in named if one.name in USED_METHODS or _registers(setup.file, one.name)]
+    sys.path.insert(0, str(setup.file.parent))
+    try:
+        reached = files_reached([setup.file])
+    finally:
+        del sys.path[0]
+    steps = [ast.dump(step) for step in setup.steps if setup.variable in names_in(step, ast.Load)]
+    files = {file for file in reached[1:] if _shapes_a_model(file, setup.functions)}
+    return steps, [*map(ast.dump, [*own, *patches_in(setup.file)])], files
+
+
+def _shapes_a_model(file: Path, functions: list[str]) -> bool:
+    text = file.read_text("utf-8", "replace")
+    marks = ["_REGISTRY.register(", *(f"def {name}(" for name in functions)]
+    return any(mark in text for mark in marks) or bool(patches_in(file))
 
 
 def _shared(one: Path, other: Path) -> list[str]:

@@ -187,7 +187,7 @@ def next_step(
     """What to do about an exception from other people's code.
 
     If a module is missing, that names all which the files on the way to it, or `files`, would
-    miss. Of `scripts`, only what they import from their own project counts.
+    miss, or `scripts` in what they cannot do without.
     """
     if (first := missing_module(error)) is None:
         return otherwise
@@ -195,7 +195,7 @@ def next_step(
     running = [Path(frame.filename) for frame in frames if frame.name == "<module>"]
     reached = files_reached([*filter(is_users, running), *files, *(scripts := [*scripts])])
     with old_names_back():
-        missing = missing_in(file for file in reached if file not in scripts)
+        missing = missing_in(reached, scripts)
     if not any(f"{first}.".startswith(f"{name}.") for name in missing):
         missing = {first: Missing("", False), **missing}
     return advice_for(missing)

@@ -7,7 +7,6 @@ their training they import names that only another version of a library has.
 import re
 import shlex
 import sys
-import traceback
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -17,8 +16,6 @@ from typing import Any, NoReturn
 
 from d2trace.errors import InputError
 from d2trace.models.config.sources import Missing, is_users
-
-_PURE_ATTENTION = re.compile(r"\w+_deform\w*_attn_(core_)?pytorch")
 
 
 class LeftOut(InputError, RuntimeError):
@@ -49,12 +46,11 @@ def unusable(owner: str, name: str) -> _Unusable:
 
 
 def _deformable_attention(name: str, value: Any, shapes: Any, _starts: Any, *rest: Any) -> Any:
-    """Deformable DETR's kernel. Its copies keep a pure-torch form beside the call, "for debug"."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        for key, own in frame.f_globals.items():
-            if callable(own) and _PURE_ATTENTION.fullmatch(key):
-                return own(value, shapes, *rest[:2])
-    _refuse_call(name)
+    from d2trace.models.config.attention_kernel import pure_form  # it needs torch
+
+    if (own := pure_form()) is None:
+        _refuse_call(name)
+    return own(value, shapes, *rest[:2])
 
 
 class _Placeholder(ModuleType):

@@ -25,6 +25,8 @@ from yacs.config import CfgNode
 
 from d2trace.errors import InputError
 from d2trace.models.config.imports import describe_failure, next_step, put_on_path
+from d2trace.models.config.linked_configs import configs_linked
+from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.side_effects import Stopped, without_side_effects
 from d2trace.models.config.sources import names_in, root_of
 
@@ -54,6 +56,8 @@ def run_config(file: Path) -> tuple[CfgNode | DictConfig, ModuleType]:
     module.__file__, module.__package__ = str(file), lazy._random_package_name(str(file))
     try:
         with without_side_effects() as read, ExitStack() as stack:
+            stack.enter_context(old_names_back())
+            stack.enter_context(configs_linked())
             imports = lazy._patch_import()
             imports.__enter__()
             stack.callback(imports.__exit__, None, None, None)  # v0.6 skips its end on an error

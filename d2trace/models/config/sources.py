@@ -4,7 +4,7 @@ import ast
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from d2trace.installed import is_installed
 
+IMPORTS = ast.Import | ast.ImportFrom
 _EXTENSIONS = ("_C", "_ext")  # as projects name their compiled module
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -64,15 +65,18 @@ def files_of(statement: ast.Import | ast.ImportFrom, file: Path) -> list[Path]:
     return found
 
 
-def missing_in(files: Iterable[Path]) -> dict[str, Missing]:
-    """By name, the modules that these files import and that are not there."""
+def missing_in(files: Iterable[Path], scripts: Collection[Path] = ()) -> dict[str, Missing]:
+    """By name, the modules that these files import and that are not there. Of `scripts`, only
+    those that are imported for their effect count."""
     found: dict[str, Missing] = {}
     for file in files:
         body = tree_of(file).body
         for statement in _imports_in(body):
+            if file in scripts and not is_for_its_effect(statement, file):
+                continue
             for (root, parts), alias in zip(_targets(statement, file), statement.names):
                 if (name := _absent(root, parts)) is not None:
-                    bound = alias.asname or alias.name.partition(".")[0]
+                    bound = bound_by(alias)
                     old = found.get(name, Missing(f"{file}:{statement.lineno}", False))
                     found[name] = old._replace(is_called=old.is_called or bound in _called(body))
     return found
@@ -132,13 +136,17 @@ def _absent_from_library(parts: list[str]) -> str | None:
 
 
 def _imports_in(body: list[ast.stmt]) -> Iterator[ast.Import | ast.ImportFrom]:
-    """Those that always run, and whose failure ends the import."""
+    """Those that always run, and that the file cannot do without."""
     for statement in body:
-        if isinstance(statement, ast.Import | ast.ImportFrom):
+        if isinstance(statement, IMPORTS):
             yield statement
         elif isinstance(statement, ast.Try):
-            is_needed = all(isinstance(one.body[-1], ast.Raise) for one in statement.handlers)
-            yield from _imports_in(statement.body if is_needed else [])
+            yield from _imports_in(statement.body if all(map(_fails, statement.handlers)) else [])
+
+
+def _fails(handler: ast.ExceptHandler) -> bool:
+    """At once, or later: as detectron2 does, it may leave dummies that raise when they are used."""
+    return isinstance(handler.body[-1], ast.Raise) or "create_dummy_" in ast.unparse(handler)
 
 
 def _called(nodes: Iterable[ast.AST]) -> set[str]:
@@ -150,6 +158,30 @@ def _called(nodes: Iterable[ast.AST]) -> set[str]:
         if not isinstance(node, _DEFINITIONS | ast.If):
             names |= _called(ast.iter_child_nodes(node))
     return {name for name in names if name}
+
+
+def patches_in(file: Path) -> list[ast.stmt]:
+    """The statements by which importing it may change another module."""
+    body = tree_of(file).body
+    imported = [alias for one in body if isinstance(one, IMPORTS) for alias in one.names]
+    return [one for one in body if is_patch(one, {*map(bound_by, imported)})]
+
+
+def is_patch(statement: ast.stmt, modules: set[str]) -> bool:
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return "patch" in ast.unparse(statement.value.func) or root_of(statement.value) == "setattr"
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return any(isinstance(one, ast.Attribute) and root_of(one) in modules for one in targets)
+
+
+def is_for_its_effect(statement: ast.stmt, file: Path) -> bool:
+    """An `import` whose name the file never uses, so that it may be there to patch or register."""
+    used = names_in(tree_of(file), ast.Load)
+    return isinstance(statement, ast.Import) and not used.issuperset(map(bound_by, statement.names))
+
+
+def bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
 
 
 def root_of(node: ast.AST) -> str | None:

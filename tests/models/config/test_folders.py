@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import detectron2
@@ -18,6 +19,8 @@ from d2trace.manifest import Manifest
 from d2trace.models import zoo
 from d2trace.models.build import build_model
 from d2trace.models.config import placeholders
+from d2trace.models.config.imports import make_findable
+from d2trace.models.config.scripts import run_config
 
 _numbers = itertools.count()
 FILES = {
@@ -55,7 +58,7 @@ FILES = {
     "net_N/board.py": "import a_dashboard_N\ndef show(): pass",
     "data/level.txt": "7",
     "tools/train_net.py": """
-        import a_tracker_N
+        from a_tracker_N import Run
         from detectron2.config import get_cfg
         from net_N.board import show
         from net_N.options import add_another_config, add_unused_config, base_options
@@ -130,6 +133,39 @@ def test_scripts_that_fit_equally_well_are_not_guessed_among(project):
         model_of(folder)
 
 
+def test_a_scripts_name_decides_only_among_those_that_build_the_same_model(project):
+    script = FILES["tools/train_net.py"]
+    folder = project({"tools/train_longer.py": script + "    def schedule(): pass"})
+    assert model_of(folder).own == (3, 10, 7)
+    for own in ("def build_model(cfg): pass", "get_cfg.x = 1", "import net_N.model"):
+        project({"tools/train_longer.py": f"{script}    {own}"})
+        with pytest.raises(InputError, match=r"train_net.py or --import \S+train_longer.py"):
+            model_of(folder)
+
+
+def test_a_module_that_is_imported_only_for_its_effect_is_not_passed_over(project):
+    unused = "\n        import patches_N, more_patches_N" + FILES["tools/train_net.py"]
+    folder = project({"tools/train_net.py": unused})
+    with pytest.raises(InputError, match=r"--without patches_\d+ --without more_patches") as raised:
+        model_of(folder)
+    left_out = str(raised.value).rpartition("add: ")[2].split()[1::2]
+    assert model_of(folder, without=left_out).own == (3, 10, 7)
+
+
+def test_configs_are_where_its_setup_would_link_them(project):
+    pytest.importorskip("pkg_resources")
+    config = """
+        import pkg_resources
+        from PIL import Image
+
+        with open(pkg_resources.resource_filename("net_N", "data/level.txt")) as file:
+            model = dict(level=int(file.read()), filter=int(Image.LINEAR))
+    """
+    folder = project({"configs/own.py": config, "setup.py": "os.symlink(data, package)"})
+    make_findable(str(folder))
+    assert run_config(folder / "configs/own.py")[0].model == {"level": 7, "filter": Image.BILINEAR}
+
+
 def test_an_import_that_would_write_into_the_folder_is_stopped(project):
     folder = project({"net_N/__init__.py": "open(__file__ + '.txt', 'a').close()"})
     with pytest.raises(InputError, match="was stopped.*__init__.py:1 would change"):
@@ -146,7 +182,11 @@ def test_an_import_that_patches_detectron2_is_never_passed_over(project):
 LACKING = {
     "net_N/__init__.py": "import first_N\nfrom . import ops, model",
     "net_N/ops.py": """
-        from net_N import _C
+        try:
+            from net_N import _C
+        except ImportError:
+            from detectron2.utils import develop
+            Attention = develop.create_dummy_class("Attention", "net_N._C")
         try:
             import optional_N
         except ImportError:
@@ -193,20 +233,33 @@ def test_what_only_another_version_of_a_library_has_is_missing_too(project):
             unusable()
 
 
-def test_a_left_out_attention_kernel_is_the_projects_own_pure_form(project):
+def test_a_left_out_attention_kernel_is_the_projects_pure_form_if_that_is_right(project):
     ops = """
+        import torch
         from net_N import _C
 
-        def ms_deform_attn_core_pytorch(value, shapes, places, weights):
-            return value, shapes, places, weights
+        def sampled(values, shapes, places, weights, corners=False):
+            total, maps = 0, values[0].permute(1, 2, 0).split(shapes.prod(1).tolist(), 2)
+            for level, (one, shape) in enumerate(zip(maps, shapes.tolist())):
+                grid, one = 2 * places[0, :, :, level].transpose(0, 1) - 1, one.unflatten(2, shape)
+                seen = torch.nn.functional.grid_sample(one, grid, align_corners=corners)
+                total = total + torch.einsum("hcqp,qhp->qhc", seen, weights[0, :, :, level])
+            return total.flatten(1)[None]
+
+        ms_deform_attn_core_pytorch = sampled
 
         def attend():
-            return _C.ms_deform_attn_forward("value", "shapes", "starts", "places", "weights", 64)
+            values, shapes = torch.arange(4.0).view(1, 4, 1, 1), torch.tensor([[2, 2]])
+            places, weights = torch.full((1, 1, 1, 1, 1, 2), 0.5), torch.ones(1, 1, 1, 1, 1)
+            return _C.ms_deform_attn_forward(values, shapes, None, places, weights, 64)
     """
     folder = project({"net_N/ops.py": ops, "net_N/__init__.py": "from . import ops, model"})
     name = next(folder.glob("net_*")).name
     model_of(folder, without=[f"{name}._C"])
-    assert sys.modules[name].ops.attend() == ("value", "shapes", "places", "weights")
+    assert (own := sys.modules[name].ops).attend().item() == 1.5
+    own.ms_deform_attn_core_pytorch = partial(own.sampled, corners=True)
+    with pytest.raises(InputError, match="core_pytorch does not compute what Deformable DETR's"):
+        own.attend()
     with pytest.raises(RuntimeError, match="ms_deform_attn_forward is needed after all"):
         sys.modules[name]._C.ms_deform_attn_forward(1, 2, 3, 4, 5, 6)
 
