@@ -85,12 +85,15 @@ def call_model(model: "nn.Module", batch: Sequence[dict[str, Any]]) -> Any:
     """`model(batch)`, with the tensors under `model.` in the place of its own for this call."""
     import torch
 
+    from d2trace.models.named_devices import while_running
+
     held: dict[str, Tensor] = {}
     for key in [key for key in batch[0] if key.startswith(HELD)]:
         value, *_ = (one.pop(key) for one in batch)
         own = held_tensors(model, key)
         held |= dict.fromkeys(own, value.to(next(iter(own.values())).device))
-    return torch.func.functional_call(model, held, (batch,)) if held else model(batch)
+    with while_running(model):
+        return torch.func.functional_call(model, held, (batch,)) if held else model(batch)
 
 
 def held_tensors(model: "nn.Module", key: str) -> dict[str, "Tensor"]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
 from d2trace.models.config.old_names import old_names_back
+from d2trace.models.named_devices import while_building
 from d2trace.tracing.patcher import Patcher, unpatched
 
 _NORM_NOTE = (
@@ -53,7 +54,7 @@ def repaired_constructors() -> Iterator[list[str]]:
             options["stride_per_block"] = [first_stride] + [1] * (num_blocks - 1)
         return unpatched(ResNet.make_stage)(block_class, num_blocks, **options)
 
-    with Patcher() as patcher, old_names_back():
+    with Patcher() as patcher, old_names_back(), while_building():
         patcher.patch(retinanet, "get_norm", tolerant_get_norm)
         patcher.patch(ResNet, "make_stage", make_stage)
         yield notes

@@ -10,6 +10,7 @@ from torch import nn
 from d2trace.examples import stretched
 from d2trace.models.further_inputs import InputDict, as_tensors, fixed_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, InputRule, ModelInfo
+from d2trace.models.named_devices import while_running
 from d2trace.models.preprocess import eager_inputs
 from d2trace.signature import RESIZED_SIDES, SIDES
 
@@ -35,9 +36,10 @@ def run_network(model: nn.Module, *images: torch.Tensor) -> Any:
         if limit := info_of(model).proposal_limit:
             batch[-1]["proposals"] = _proposals(height, width, limit)
     inference = getattr(model, "inference", None)
-    if inference and "do_postprocess" in inspect.signature(inference).parameters:
-        return inference(batch, do_postprocess=False)
-    return model(batch)
+    with while_running(model):
+        if inference and "do_postprocess" in inspect.signature(inference).parameters:
+            return inference(batch, do_postprocess=False)
+        return model(batch)
 
 
 def _further(model: nn.Module, height: int, width: int) -> dict[str, torch.Tensor]:

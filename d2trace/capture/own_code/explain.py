@@ -1,14 +1,14 @@
 """Turns what stopped a trace into a list of places, each with its reason and the change to make."""
 
+import ast
 import traceback
 from collections.abc import Sequence
-from types import FrameType
 
 from torch import nn
 
 from d2trace.capture.own_code.findings import Obstacle
 from d2trace.errors import TraceError
-from d2trace.tracing.source import own_place
+from d2trace.tracing.source import Place, own_place, syntax_of
 
 _VARIES = "that differs from image to image"
 # By an obstacle's kind: the reason, and the smallest change that helps.
@@ -98,9 +98,9 @@ def refusal(model: nn.Module, obstacles: Sequence[Obstacle], error: Exception | 
         lines += [f"  {change}"] if change else []
     if error is not None and obstacles:
         lines.append("  The trace ended early, so there may be more.")
-    if frames := [one.place.frame for one in found if one.place]:
+    if places := [one.place for one in found if one.place]:
         lines.append("  To leave the source as it is, make the change in a file for --import:")
-        lines += dict.fromkeys(map(_override_for, frames))
+        lines += dict.fromkeys(map(_override_for, places))
     if error is not None:
         lines.append("  --traceback shows torch's own report.")
     return TraceError("\n".join(lines))
@@ -114,12 +114,23 @@ def _from_error(error: Exception) -> Obstacle:
     return Obstacle(kind, own_place(error), text.splitlines()[0], owners)
 
 
-def _override_for(frame: FrameType) -> str:
-    code = frame.f_code
+def _function_at(place: Place) -> tuple[str, list[str]]:
+    """Its name and arguments. From the source, as a side or a round runs as a function of ours."""
+    for outer in syntax_of(place.file).body:
+        for one in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
+            is_around = one.lineno <= place.line <= (one.end_lineno or 0)
+            if is_around and isinstance(one, ast.FunctionDef):
+                names = [str(getattr(node, "name", "")) for node in dict.fromkeys([outer, one])]
+                return ".".join(names), [arg.arg for arg in (*one.args.posonlyargs, *one.args.args)]
+    code = place.frame.f_code
     name = getattr(code, "co_qualname", code.co_name).partition(".<locals>")[0]
-    arguments = list(code.co_varnames[: code.co_argcount])
+    return name, list(code.co_varnames[: code.co_argcount])
+
+
+def _override_for(place: Place) -> str:
+    frame, (name, arguments) = place.frame, _function_at(place)
     owner = frame.f_globals.get(name.partition(".")[0])
-    if code.co_name == "forward" and hasattr(owner, "backward"):  # an autograd.Function
+    if name.endswith(".forward") and hasattr(owner, "backward"):  # an autograd.Function
         name = name.removesuffix("forward") + "apply"
         arguments = arguments if arguments[:1] != ["ctx"] else arguments[1:]
     return (

@@ -162,6 +162,40 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_options: Any) -> Any:
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Among rows of which there may be none. torch would ask whether there are."""
+    has_rows = all(statically_known_true(one.numel() > 0) for one in (query, key, value))
+    if has_rows or dropout_p or is_causal or enable_gqa:
+        return NotImplemented
+    weights = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if attn_mask is None:
+        return weights.softmax(-1) @ value
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+    # A query that may look at nothing gives zeros.
+    is_blind = (attn_mask > -math.inf).sum(-1, keepdim=True) == 0
+    return torch.where(is_blind, 0.0, (weights + attn_mask).softmax(-1)) @ value
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    """torch asks whether there are rows."""
+    if not content_symbols(input.numel()) or dims in ((), []):
+        return NotImplemented
+    for shift, axis in zip(pytree.tree_leaves(shifts), pytree.tree_leaves(dims), strict=True):
+        length = size_tensor(input.shape[axis], torch.int64).clamp(min=1)
+        input = input.index_select(axis, (torch.arange(input.shape[axis]) - shift) % length)
+    return input
+
+
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     """torch works out the number of parts from the length."""
     length = input.shape[dim]
@@ -196,9 +230,12 @@ FORMS: dict[Any, Callable[..., Any]] = {
     torch.linspace: _linspace,
     torch.arange: _arange,
     torch.cdist: _distances,
+    F.scaled_dot_product_attention: _attention,
     F.interpolate: _interpolate,
     torch.kthvalue: _kthvalue,
     Tensor.kthvalue: _kthvalue,
+    torch.roll: _roll,
+    Tensor.roll: _roll,
     torch.chunk: _chunk,
     Tensor.chunk: _chunk,
     **dict.fromkeys((torch.reshape, Tensor.reshape, Tensor.view), _reshape),

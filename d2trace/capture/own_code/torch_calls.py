@@ -19,6 +19,7 @@ from d2trace.capture.own_code.free_sizes import FORMS
 from d2trace.capture.own_code.loops import calls as on_rows
 from d2trace.capture.own_code.loops.containers import rows_in
 from d2trace.errors import first_line
+from d2trace.models.named_devices import for_the_cpu
 from d2trace.tracing.patcher import Patcher
 from d2trace.tracing.torch_private import (
     FakeTensor,
@@ -64,7 +65,8 @@ class _Mode(TorchFunctionMode):
         self.findings = findings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        func, args, kwargs = for_the_cpu(func, args, kwargs or {})
+        name = getattr(func, "__name__", "")
         unsure.check_squeezed(self.findings, func, args, kwargs)
         if name in ("__get__", "__set__") and func.__self__.__name__ == "data":
             return self._data(*args)

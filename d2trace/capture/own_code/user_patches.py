@@ -97,7 +97,9 @@ def _reach(function: Any) -> Reach:
         seen.add(id(function))
         if not function.__globals__.get("__name__", "").startswith(_FOLLOWED):
             continue
-        names |= (own := names_in(function.__code__))
+        own = names_in(function.__code__)
+        if not function.__module__.startswith("torchvision"):  # which calls no method of detectron2
+            names |= own
         values = [function.__globals__[name] for name in own & function.__globals__.keys()]
         for module in [value for value in values if isinstance(value, ModuleType)]:
             if module.__name__.startswith(_FOLLOWED):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from d2trace.errors import InputError
+from d2trace.models.named_devices import while_running
 from d2trace.models.structures import Boxes, ImageList, Instances
 
 IMAGE_SIZES, IMAGE_INDEX = "image_sizes", "image_index"
@@ -48,7 +49,8 @@ class Call:
     def run(self, part: Callable[..., Any]) -> Any:
         given = list(self.arguments.items())
         by_position, by_name = given[: self.positional], given[self.positional :]
-        return part(*(value for _, value in by_position), **dict(by_name))
+        with while_running(part):
+            return part(*(value for _, value in by_position), **dict(by_name))
 
 
 def _mapped(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:

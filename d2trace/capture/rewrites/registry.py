@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar
@@ -16,12 +17,14 @@ from torch import nn
 from d2trace.capture import rewrites
 from d2trace.capture.graph.exporting import python_source
 from d2trace.capture.own_code.numbers import BUILTINS
+from d2trace.capture.own_code.symbols import holds_symbols
 from d2trace.errors import InputError
 from d2trace.models.structures import HAS_DETECTRON2
 from d2trace.tracing.patcher import Patcher, unpatched
 from d2trace.tracing.stand_ins import StandIn, stand_ins_applied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_CACHED = type(cache(print))
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +141,8 @@ def rewrites_applied(
                 entries[StandIn(entry.name, target, entry.stand_in, home)] = entry
     used: list[Rewrite] = []
     with Patcher() as patcher:
-        compiled = {}
-        for module in _source_modules(model):
+        compiled, modules = {}, _source_modules(model)
+        for module in modules:
             for plain, stand_in in BUILTINS.items():
                 if unpatched(vars(module).get(plain.__name__, plain)) is plain:
                     patcher.patch(module, plain.__name__, stand_in, default=plain)
@@ -147,9 +150,17 @@ def rewrites_applied(
                 # Compiled functions fix their sizes; their Python source does not.
                 if type(value) is torch.jit.ScriptFunction and (source := python_source(value)):
                     compiled[value] = StandIn("", value, source)
+        for module in [*modules, *filter(None, [sys.modules.get("einops.einops")])]:
+            for value in [one for one in vars(module).values() if type(one) is _CACHED]:
+                compiled[value] = StandIn("", value, partial(_past_the_cache, value))
         with stand_ins_applied([*compiled.values(), *entries]) as called:
             yield used
         used += [entries[one] for one in called if one in entries]
+
+
+def _past_the_cache(cached: Any, *args: Any, **kwargs: Any) -> Any:
+    """A size that has no value yet is no key. einops keeps its plans in such a cache."""
+    return (cached.__wrapped__ if holds_symbols((args, kwargs)) else cached)(*args, **kwargs)
 
 
 def _source_modules(model: nn.Module) -> list[ModuleType]:

@@ -36,7 +36,7 @@ _HARMLESS = re.compile(r"(logging|os\.path|pathlib)\.\w+|Path|str")
 _PREPARES_OTHERS = re.compile(r"[rR]egister|^setattr\(", re.MULTILINE)
 
 
-def definitions_of(folder: Folder, setup: Setup) -> ModuleType:
+def definitions_of(folder: Folder, setup: Setup, config: Path) -> ModuleType:
     """Once for each text of the script, since it cannot register a name twice."""
     file, body = setup.file, tree_of(setup.file).body
     name = f"project_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:12]}"
@@ -46,7 +46,7 @@ def definitions_of(folder: Folder, setup: Setup) -> ModuleType:
     module.__file__, needed = str(file), _needed(setup, body)
     put_on_path(file.parent)
     try:
-        with reading(folder, f"{file} imports", [file]):
+        with reading(folder, f"{file} imports", [file]), _as_if_run(file, config):
             for statement in filter(_defines, body):
                 try:
                     _run([statement], file, vars(module))
@@ -85,6 +85,16 @@ def reading(folder: Folder, what: str, scripts: Iterable[Path] = ()) -> Iterator
     finally:
         _settle_paths(paths)
         os.chdir(start)
+
+
+@contextmanager
+def _as_if_run(script: Path, config: Path) -> Iterator[None]:
+    """A module may read the training command's options while it is imported."""
+    own, sys.argv = sys.argv, [str(script), "--config-file", str(config)]
+    try:
+        yield
+    finally:
+        sys.argv = own
 
 
 def _settle_paths(old: set[str]) -> None:

@@ -39,14 +39,28 @@ def has_fork(folder: Path) -> bool:
     return (folder / "detectron2" / "__init__.py").is_file()
 
 
-def has_old_fork(folder: Path) -> bool:
-    """One from before 0.5, which d2trace cannot work with."""
-    return has_fork(folder) and not (folder / "detectron2" / "config" / "lazy.py").is_file()
+def subprojects(folder: Path) -> list[Path]:
+    """Checkouts inside it, such as its submodules, which its guide has users install."""
+    setups = (file for depth in ("*", "*/*") for file in folder.glob(f"{depth}/setup.py"))
+    inner = (file.parent for file in setups if file.relative_to(folder).parts[0][0] != ".")
+    return sorted(one for one in inner if not (one / "__init__.py").is_file())
+
+
+def fork_of(folder: Path) -> Path | None:
+    """The folder that holds the project's own `detectron2`."""
+    forks = [folder] if has_fork(folder) else [*filter(has_fork, subprojects(folder))]
+    return forks[0] if len(forks) == 1 else None
+
+
+def is_old(fork: Path) -> bool:
+    """From before 0.5, which d2trace cannot work with."""
+    return not (fork / "detectron2" / "config" / "lazy.py").is_file()
 
 
 def is_in_a_fork(file: Path) -> bool:
     """Of a project whose folder `--import` has named."""
-    return any(file.is_relative_to(folder / "detectron2") for folder in _read_only)
+    inside = (file.relative_to(folder) for folder in _read_only if file.is_relative_to(folder))
+    return any("detectron2" in one.parts for one in inside)
 
 
 def named_folders() -> list[Path]:
@@ -114,8 +128,8 @@ class Folder:
 
         def rank(setup: Setup) -> tuple[Any, ...]:
             lacking = len(keys) - len(self.keys_added(setup, keys))
-            is_other, *rest = _rank(setup)
-            return lacking, is_other, -len(_shared(setup.file.parent, config)), *rest
+            kind, *rest = _rank(setup)
+            return lacking, kind, -len(_shared(setup.file.parent, config)), *rest
 
         if not (ranks := sorted(((rank(one), one) for one in self.setups()), key=lambda p: p[0])):
             return None
@@ -156,7 +170,8 @@ class Folder:
 
 def _rank(setup: Setup) -> tuple[Any, ...]:
     name = setup.file.stem
-    return "train" not in name, len(setup.file.parts), name != "train_net", name != "train"
+    kind = 0 if "train" in name else 1 + setup.file.with_name("__init__.py").is_file()
+    return kind, len(setup.file.parts), name != "train_net", name != "train"
 
 
 def _what_decides(setup: Setup) -> tuple[list[str], list[str], set[Path]]:

@@ -16,10 +16,12 @@ from d2trace.errors import InputError
 from d2trace.models.config.folders import (
     MARKS_OF_A_PROJECT,
     Folder,
+    fork_of,
     has_fork,
-    has_old_fork,
+    is_old,
     is_project,
     keep_bytecode_out,
+    subprojects,
 )
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import advice_for, do_without, missing_module
@@ -27,6 +29,7 @@ from d2trace.models.config.sources import Missing, files_reached, is_users, miss
 from d2trace.models.config.upstream import changed_files
 
 _IMPORT_MACHINERY = r"importlib|^<|detectron2.config.lazy\.py"
+_OURS = Path(__file__).parents[2]
 _OF_DETECTRON2 = ("config", "layers", "modeling", "data", "engine")  # what d2trace imports
 
 
@@ -83,6 +86,9 @@ def make_findable(name: str) -> None:
         keep_bytecode_out(path)
         put_project_on_path(path)
         put_on_path(path)
+        # Last, so that what is installed comes first.
+        inner = (str(one) for one in subprojects(path) if not has_fork(one))
+        sys.path += [one for one in inner if one not in sys.path]
     elif _is_path(name) and path.exists():
         root = _root_and_name(path)[0]
         put_project_on_path(root / path.name)
@@ -93,17 +99,19 @@ def make_findable(name: str) -> None:
 
 def prepare_imports(imports: Any, without: Any) -> None:
     """Do this before detectron2 is imported: a project's folder may hold a fork of it."""
-    for folder in filter(
-        has_old_fork, folders := [*filter(None, map(_project_in, listed(imports)))]
-    ):
-        _pass_over_fork(folder)
+    forks = {}
+    for folder in filter(None, map(_project_in, listed(imports))):
+        if (fork := fork_of(folder)) and is_old(fork):
+            _pass_over_fork(fork)
+        elif fork and (fork == folder or changed_files(fork / "detectron2")):
+            forks[folder] = fork
     for name in listed(imports):
         make_findable(name)
     for missing in listed(without):
         do_without(missing)
-    for folder in folders:
-        if has_fork(folder) and not has_old_fork(folder):
-            _import_fork(folder)
+    for folder, fork in forks.items():
+        put_on_path(fork)
+        _import_fork(fork, folder)
 
 
 def _pass_over_fork(folder: Path) -> None:
@@ -122,7 +130,7 @@ def _pass_over_fork(folder: Path) -> None:
     importlib.import_module("detectron2")  # before the folder is on the path
 
 
-def _import_fork(folder: Path) -> None:
+def _import_fork(folder: Path, project: Path) -> None:
     fork, used = folder / "detectron2", find_spec("detectron2")
     if used is None or Path(str(used.origin)).resolve().parent != fork.resolve():
         raise InputError(
@@ -137,7 +145,7 @@ def _import_fork(folder: Path) -> None:
                 importlib.import_module(f"detectron2.{part}")
     except Exception as error:
         files = [fork / part / "__init__.py" for part in _OF_DETECTRON2]
-        scripts = [setup.file for setup in Folder(folder).setups()[:1]]
+        scripts = [setup.file for setup in Folder(project).setups()[:1]]
         raise InputError(
             f"the detectron2 in {folder} cannot be imported: {describe_failure(error)}\n  "
             + next_step(error, "Correct that line.", scripts, files)
@@ -205,6 +213,7 @@ def describe_failure(error: BaseException) -> str:
     """An exception from other people's code on one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     frames = [frame for frame in frames if not re.search(_IMPORT_MACHINERY, frame.filename)]
+    frames = [frame for frame in frames if not Path(frame.filename).is_relative_to(_OURS)] or frames
     where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"
 

@@ -22,8 +22,8 @@ from yacs.config import CfgNode
 from d2trace.errors import InputError
 from d2trace.models.config.definitions import MAKER, definitions_of
 from d2trace.models.config.folders import CONFIG_FUNCTION, Folder
+from d2trace.models.config.fork_defaults import defaults_of_forks
 from d2trace.models.config.imports import import_user_code
-from d2trace.models.config.old_defaults import defaults_of_old_forks
 from d2trace.models.config.side_effects import without_side_effects
 
 _NOT_REGISTERED = re.compile(r"No object named '(\w+)' found in")
@@ -49,8 +49,8 @@ class Project:
             config = Path(origin).resolve() if os.path.isfile(origin) else one.path
             left, setup = set(keys), one.setup_for(keys, config)
             if setup is not None:
-                modules.append(definitions_of(one, setup))
-                with defaults_of_old_forks([one]):
+                modules.append(definitions_of(one, setup, config))
+                with defaults_of_forks([one]):
                     defaults = vars(modules[-1])[MAKER]()
                 left = {key for key in keys if not _has(defaults, key)}
             modules += [_imported(one, file) for file in one.config_files(left)]
@@ -62,7 +62,7 @@ class Project:
         makers = [maker for module in self.modules for maker in _config_functions(module)]
         makers = list(dict.fromkeys(makers))
         own = [maker for maker in makers if not _required(maker)]
-        with defaults_of_old_forks(folder for folder, _ in self.folders):
+        with defaults_of_forks(folder for folder, _ in self.folders):
             cfg = own[-1]() if own else get_cfg()
         # Projects build on detectron2's own, whatever order they were named in.
         for add in sorted(makers, key=lambda maker: not _is_stock(maker)):
@@ -79,6 +79,12 @@ class Project:
         by_method = {inspect.getattr_static(t, method): t for t in trainers if t not in bases}
         by_method.pop(inspect.getattr_static(DefaultTrainer, method), None)
         return list(by_method.values())
+
+    def reads_as_detectron2(self) -> bool:
+        """Whether it has a trainer, and leaves the reading of test images to the stock one."""
+        own = (t for t in self._things() if _is_a(t, type) and not _is_stock(t))
+        has_trainer = any(issubclass(one, DefaultTrainer) for one in own)
+        return has_trainer and not any(map(self.trainers_with_own, ("build_test_loader", "test")))
 
     def predictors(self) -> list[Any]:
         return [thing for thing in self._things() if _is_a(thing, DefaultPredictor)]

@@ -14,6 +14,7 @@ from pathlib import Path
 from d2trace.models.config.sources import tree_of
 
 PACKAGES = ("layers", "modeling", "structures")
+_FOR_TRAINING = ("PolygonMasks", "Matcher", "subsample_labels", "add_ground_truth_to_proposals")
 UPSTREAM = Path(__file__).with_name("upstream.txt")
 
 
@@ -33,8 +34,14 @@ def changed_in(file: Path) -> list[ast.FunctionDef]:
 
 
 def changed_files(fork: Path) -> list[Path]:
+    """Those whose changes could reach inference."""
     files = (file for package in PACKAGES for file in sorted((fork / package).rglob("*.py")))
-    return list(filter(changed_in, files))
+    return [file for file in files if {*changed_in(file)} - _for_training(file)]
+
+
+def _for_training(file: Path) -> set[ast.AST]:
+    outer = (one for one in tree_of(file).body if getattr(one, "name", "") in _FOR_TRAINING)
+    return {node for one in outer for node in ast.walk(one)}
 
 
 @cache

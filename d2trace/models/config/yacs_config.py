@@ -145,11 +145,19 @@ class YacsConfig:
         sizes = sizes if given.MIN_SIZE_TEST else {}
         model = self.cfg.MODEL
         means, is_stock = model.PIXEL_MEAN, model.META_ARCHITECTURE in _STOCK_ARCHITECTURES
-        ranges = pixel_ranges(
-            means, model.PIXEL_STD, given.get("PIXEL_TYPE"), self.PIXEL_TYPE, is_stock
-        )
-        rule = input_rule("INPUT.FORMAT", given.FORMAT, len(means), "float32", ranges, **sizes)
-        return rule_of_code(self.project, self.cfg, rule)
+
+        def rule_if(is_stock: bool | None) -> InputRule:
+            stated = given.get("PIXEL_TYPE")
+            ranges = pixel_ranges(means, model.PIXEL_STD, stated, self.PIXEL_TYPE, is_stock)
+            rule = input_rule("INPUT.FORMAT", given.FORMAT, len(means), "float32", ranges, **sizes)
+            return rule_of_code(self.project, self.cfg, rule)
+
+        if not is_stock and self.project.reads_as_detectron2():
+            return rule_if(None)
+        has_loader = not is_stock and self.project.trainers_with_own("build_test_loader")
+        if has_loader and not (rule := rule_if(True)).ranges:  # it takes nothing but bytes
+            return rule
+        return rule_if(is_stock)
 
     def notes(self) -> list[str]:
         added = ", ".join(self._added)

@@ -20,6 +20,7 @@ from d2trace.errors import InputError
 from d2trace.examples import made_up, stretched, summary
 from d2trace.models.further_inputs import InputDict, as_tensors, does_not_run, shape_guesses
 from d2trace.models.info import ModelInfo
+from d2trace.models.named_devices import while_running
 from d2trace.models.preprocess import eager_inputs
 
 # Root mean square of a layer's output, by the layer's own name; 1 for all others.
@@ -79,7 +80,7 @@ def _initialise(model: nn.Module, info: ModelInfo, size: Any) -> None:
         _rescale(layer, role, output)
         return layer.forward(*args, **kwargs)
 
-    with torch.no_grad():
+    with torch.no_grad(), while_running(model):
         for layer, name in names.items():
             if layer in pending:
                 nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -85,7 +86,7 @@ class Twins:
             self._thin_out()
             self._search(self._starved)
             self._search(self._forced, together=True)
-            for changes in (self._forced, self._lowered, self._other_thresholds):
+            for changes in (self._forced, self._lowered, self._other_thresholds, self._repeated):
                 self._search(changes)
             for side in required(self.branches):
                 self._refuse_a_fallback(side)
@@ -157,6 +158,23 @@ class Twins:
         twins = run.twin, *self._other_thresholds(run.twin, side, [0.0])
         runs = (self._run(twin, start.case) for twin in twins for start in (run, *self.runs))
         return next((one for one in runs if one and side in self._gain(one)), None)
+
+    def _repeated(self, twin: Twin, side: Side) -> Iterator[Twin]:
+        """A side may need what an earlier round has left, such as its own class in a dict. The
+        loop then goes through its items twice, past a test that would skip them."""
+        if side[0] < 0 or side in self.taken or side in required(self.branches):
+            return
+        file, line = (self.branches[side[0]][key] for key in ("file", "line"))
+        earlier = [
+            (number, one)
+            for number, one in enumerate(self.branches)
+            if one["file"] == file and one["line"] < line
+        ]
+        for loop, outer in ((n, one) for n, one in earlier if one.get("last_line", 0) >= line):
+            yield (twice := replace(twin, forced=twin.forced - {(loop, False)} | {(loop, True)}))
+            for number, one in earlier[::-1]:
+                if one["line"] > outer["line"] and one["handling"] == "conditional":
+                    yield from chain(*(self._forced(twice, (number, way)) for way in (True, False)))
 
     def _lowered(self, twin: Twin, side: Side) -> Iterator[Twin]:
         """A side may need what its test promises: `topk(300)` needs 300 rows."""

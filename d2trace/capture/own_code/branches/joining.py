@@ -21,7 +21,7 @@ from d2trace.capture.own_code.branches.heap import (
     refill,
 )
 from d2trace.capture.own_code.branches.rows import side_without_rows
-from d2trace.capture.own_code.loops.containers import Open, OpenDict, OpenList
+from d2trace.capture.own_code.loops.containers import Open, OpenDict, OpenList, rows_in
 from d2trace.capture.own_code.loops.outlines import NUMBERS, Unfit, dtype_of_number, holding
 from d2trace.capture.own_code.loops.rows import Layout, Rows, contents_for, items_in
 from d2trace.capture.own_code.numbers import as_bool
@@ -108,7 +108,8 @@ class Joiner:
         sample = given[0]
         if any(isinstance(value, Tensor) for value in given):
             self.stood_in |= any(isinstance(value, list) for value in given)
-            pair = [_NO_ROWS if isinstance(v, list) and not v else v for v in (one, other)]
+            sides = zip((one, other), _SIDES)
+            pair = [_NO_ROWS if self._is_empty_list(v, outcome) else v for v, outcome in sides]
             return self._tensors(*pair)
         if all(map(dtype_of_number, given)):
             return self._numbers(one, other, given)
@@ -116,7 +117,7 @@ class Joiner:
             if all(type(value) in (kind, kind.plain) for value in given):
                 contents = self.merge_contents(one, other)
                 return lambda: kind(contents())  # noqa: B023 (it returns)
-        if any(type(value) is not type(sample) for value in given):
+        if len({_plain(type(value)) for value in given}) > 1:
             raise Unjoinable(f"{_kind(one)} on one side, and {_kind(other)} on the other")
         if isinstance(sample, (list, tuple, dict)):
             contents = self.merge_contents(one, other)
@@ -201,7 +202,15 @@ class Joiner:
     def _has_no_rows(self, value: Any, outcome: bool) -> bool:
         if not isinstance(value, Tensor) or not value.ndim:
             return value is _NO_ROWS
-        rows = expression(value.shape[0])
+        return self._is_zero(value.shape[0], outcome)
+
+    def _is_empty_list(self, value: Any, outcome: bool) -> bool:
+        if not isinstance(value, list):
+            return False
+        return not value if (rows := rows_in(value)) is None else self._is_zero(rows.count, outcome)
+
+    def _is_zero(self, count: Any, outcome: bool) -> bool:
+        rows = expression(count)
         if rows.is_number or self.branch.fact is None:
             return rows == 0
         self.branch.enter(self.sizes, outcome)
@@ -282,7 +291,11 @@ def _kind(value: Any) -> str:
 def _maker(sample: Any) -> Any:
     if isinstance(sample, defaultdict):
         return partial(defaultdict, sample.default_factory)
-    return tuple if isinstance(sample, torch.Size) else type(sample)
+    return _plain(type(sample))
+
+
+def _plain(kind: type) -> type:
+    return tuple if kind is torch.Size else kind
 
 
 def _object(kind: type, attributes: dict[str, Any]) -> Any:

@@ -194,6 +194,15 @@ class OpenList(Open, list):
             return self.holding(rows.chosen(torch.arange(rows.count)[index]))
         return item_at(rows, index)
 
+    def _eq(self, other: Any) -> Any:
+        if type(other) is not list or other:
+            raise Unfit("a comparison with anything but `[]`")
+        return as_bool(self._len() == 0)
+
+    def _ne(self, other: Any) -> Any:
+        equal = self._eq(other)
+        return not equal if type(equal) is bool else as_bool(torch.sym_not(equal))
+
     def _contains(self, item: Any) -> Any:
         return contains(self._rows(), item)
 

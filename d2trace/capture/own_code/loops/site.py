@@ -157,7 +157,8 @@ class LoopSite:
             raise
         code = linecache.getline(self.compiler.file, self.line).strip()
         entry = {"file": self.file, "line": self.line, "code": code, **self.spans}
-        entry = findings.branches.setdefault(self, {**entry, "handling": "loop", "rounds": 1})
+        entry |= {"handling": "loop", "rounds": 1, "last_line": self.last_line}
+        entry = findings.branches.setdefault(self, entry)
         if not loop.always_breaks and not statically_known_true(count <= 1):
             entry["rounds"] = 2
         if not statically_known_true(count >= 1):

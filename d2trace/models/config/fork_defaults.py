@@ -2,22 +2,27 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import defaults
 from yacs.config import CfgNode
 
 from d2trace.models.config.definitions import reading
-from d2trace.models.config.folders import Folder, has_old_fork
+from d2trace.models.config.folders import Folder, fork_of
+
+_IN_USE = Path(defaults.__file__).absolute()
 
 
 @contextmanager
-def defaults_of_old_forks(folders: Iterable[Folder]) -> Iterator[None]:
+def defaults_of_forks(folders: Iterable[Folder]) -> Iterator[None]:
     """Inside this, `get_cfg` has their keys and values."""
     stock = defaults._C
     try:
-        for folder in (one for one in folders if has_old_fork(one.path)):
-            file = folder.path / "detectron2" / "config" / "defaults.py"
+        for folder in folders:
+            if (fork := fork_of(folder.path)) is None or _IN_USE.is_relative_to(fork):
+                continue
+            file = fork / "detectron2" / "config" / "defaults.py"
             with reading(folder, f"{file} holds"):
                 space: dict[str, Any] = {"__package__": defaults.__package__}
                 exec(compile(file.read_bytes(), file, "exec"), space)
