@@ -58,6 +58,7 @@ class Branch:
     fact: Any  # the test, if it is about sizes
     shapes: list[list[Any]] = field(default_factory=list)  # of results: expressions, or the above
     assumption: Assumption | None = None
+    places: tuple[Any, ...] = ()  # of a round: its number from the start, and from the end
 
     def enter(self, sizes: Any, outcome: bool) -> None:
         self.leave()

@@ -196,6 +196,13 @@ def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
     return input
 
 
+def _fill_diagonal(input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if input.ndim != 2 or wrap or not _any_free(*input.shape):
+        return NotImplemented
+    rows, columns = map(torch.arange, input.shape)
+    return input.masked_fill_(rows[:, None] == columns, fill_value)
+
+
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     """torch works out the number of parts from the length."""
     length = input.shape[dim]
@@ -236,6 +243,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.kthvalue: _kthvalue,
     torch.roll: _roll,
     Tensor.roll: _roll,
+    Tensor.fill_diagonal_: _fill_diagonal,
     torch.chunk: _chunk,
     Tensor.chunk: _chunk,
     **dict.fromkeys((torch.reshape, Tensor.reshape, Tensor.view), _reshape),

@@ -4,6 +4,7 @@ import ast
 import gc
 import linecache
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FunctionType
@@ -27,7 +28,9 @@ class Compiler:
 
     def compile(self, tree: ast.Module) -> CodeType:
         ast.fix_missing_locations(tree)
-        return self._filled(compile(tree, self.file, "exec", dont_inherit=True))
+        with warnings.catch_warnings():  # they would be about our changes, or have been given
+            warnings.simplefilter("ignore", SyntaxWarning)
+            return self._filled(compile(tree, self.file, "exec", dont_inherit=True))
 
     def _filled(self, value: Any) -> Any:
         if isinstance(value, CodeType):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from d2trace.capture.graph.shapes import note_rows
+from d2trace.capture.graph.shapes import fresh_size, note_rows, require
 from d2trace.capture.own_code import counts, guesses, known_values, noise, schedules, symbols
 from d2trace.capture.own_code import squeezes as unsure
 from d2trace.capture.own_code.branches.aliases import Aliases
@@ -94,7 +94,12 @@ class _Mode(TorchFunctionMode):
             if name == "__setitem__" and _is_that_part(*args):
                 return None
             args = (args[0], _with_sizes_in_slices(index := args[1]), *args[2:])
-            if _is_one_place(args[1]):  # torch would ask for its value
+            if _is_one_place(args[1]) and self.findings.loops and name == "__getitem__":
+                # As a view, since a round may write through it.
+                place = torch.where(index < 0, index + args[0].shape[0], index)
+                args = args[0], fresh_size(place)
+                require(args[1] < args[0].shape[0])
+            elif _is_one_place(args[1]):  # torch would ask for its value
                 result = func(args[0], args[1][None], *args[2:])
                 if result is not None:
                     note_views(result := result[0], args[0])

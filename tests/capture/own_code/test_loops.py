@@ -157,8 +157,46 @@ class BoxesInAList(Spots):
         return found
 
 
-QUICK = [WritesEachRow, BestOfEachClass, Comprehensions, Breaks, LooksUp, CountsInATensor]
+class ListsItsOwnRow(Spots):
+    def finish(self, found, one):
+        masks, layers = covered(found).float(), [torch.full((8, 8), 0.5)]
+        for n in range(len(masks)):
+            mask = masks[len(masks) - n - 1]
+            mask[mask == 1] = n + 1.0
+            layers.insert(0, mask)
+        found.extra = masks.sum((1, 2)) + torch.stack(layers).argmax(0).sum()
+        return found
+
+
+class WritesThroughARow(Spots):
+    def finish(self, found, one):
+        for row in (found.pred_classes == 1).nonzero()[:, 0]:
+            found.pred_boxes.tensor[row][2] += 3
+            found.pred_boxes.tensor[-1 - row][3] = 70
+        return found
+
+
+class InPieces(Spots):
+    def finish(self, found, one):
+        found.extra = torch.cat([piece.cumsum(0) for piece in found.scores.split(4)])
+        doubled = [score[None] * 2 for score in found.scores]
+        if doubled != []:
+            doubled = torch.cat(doubled)
+        found.more = doubled
+        return found
+
+
+QUICK = [
+    ListsItsOwnRow,
+    WritesEachRow,
+    BestOfEachClass,
+    Comprehensions,
+    Breaks,
+    LooksUp,
+    CountsInATensor,
+]
 OTHERS = [Paints, Nested, PiecesOfAnyLength, Shrinks, Windows, BoxesInAList]
+OTHERS += [WritesThroughARow, InPieces]
 
 
 @pytest.mark.parametrize("cls", [*QUICK, *(pytest.param(one, marks=slow) for one in OTHERS)])
@@ -215,6 +253,27 @@ def test_a_second_round_that_no_image_gives_is_forced(tmp_path, monkeypatch):
         exported(RarelyTwice, tmp_path / "wrong")
 
 
+class SeenBefore(Spots):
+    """No image has two such detections, and to override the test would look up a missing key."""
+
+    def finish(self, found, one):
+        first, total = {}, torch.zeros(())
+        for score, label in zip(found.scores, found.pred_classes):
+            if score == found.scores.amax():
+                if int(label) in first:
+                    total = total + first[int(label)]
+                first[int(label)] = score
+        return scaled(found, 1 / (1 + total))
+
+
+@slow
+def test_a_side_that_needs_an_earlier_round_is_reached_by_repeating_the_loop(tmp_path):
+    _, manifest = exported(SeenBefore, tmp_path)
+    assert any(
+        "in first:` at" in line and "true" in line for line in manifest.verification["forced"]
+    )
+
+
 class NoneAtFirst(Spots):
     def finish(self, found, one):
         best = None
@@ -247,6 +306,27 @@ class ListsOneTensor(Spots):
             total += score
             totals.append(total)  # here
         found.total = torch.tensor(totals)
+        return found
+
+
+class ChangesAListedRow(Spots):
+    def finish(self, found, one):
+        scores, listed = found.scores.clone(), []
+        for n in range(len(scores)):  # here
+            listed.append(scores[n])  # here
+            scores[0] += 1
+        found.extra = torch.tensor(listed)
+        return found
+
+
+class ListsARowOfARepeat(Spots):
+    def finish(self, found, one):
+        rows, listed = torch.zeros(1, 2).expand(len(found), 2), []
+        for n in range(len(found)):  # here
+            row = rows[n]
+            row += 1
+            listed.append(row)  # here
+        found.extra = torch.stack(listed)
         return found
 
 
@@ -306,6 +386,8 @@ class Remembers(Spots):
         (FromAnEarlierRound, "`even` is set in one round, and read in another"),
         (Returns, "it has a `return`"),
         (ListsOneTensor, "two names may share a tensor"),
+        (ChangesAListedRow, "two names may share a tensor"),
+        (ListsARowOfARepeat, "two names may share a tensor"),
         (ChangesAnItem, "a later change to an item"),
         (Sorts, "no graph has `sort`"),
         (SharesItsStart, "two names may share a tensor"),

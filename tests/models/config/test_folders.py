@@ -166,6 +166,44 @@ def test_configs_are_where_its_setup_would_link_them(project):
     assert run_config(folder / "configs/own.py")[0].model == {"level": 7, "filter": Image.BILINEAR}
 
 
+def test_a_checkout_inside_it_needs_no_install_and_may_read_the_training_command(project):
+    inner = {
+        "third_party/lib/setup.py": "",
+        "third_party/lib/lib_N/__init__.py": "import sys\nARGS = sys.argv",
+    }
+    folder = project({**inner, "net_N/__init__.py": "from lib_N import ARGS"})
+    package = sys.modules[type(model_of(folder)).__module__.partition(".")[0]]
+    assert package.ARGS[1:] == ["--config-file", str(folder / "configs/own.yaml")] != sys.argv[1:]
+
+
+def test_a_checkout_of_detectron2_inside_it_counts_where_it_differs(project):
+    inner = {
+        "d2/setup.py": "",
+        "d2/detectron2/__init__.py": "raise SystemExit",
+        "d2/detectron2/config/lazy.py": "",
+        "d2/detectron2/structures/masks.py": "class PolygonMasks:\n def area(self): pass",
+        "d2/detectron2/config/defaults.py": """
+            from .config import CfgNode as CN
+            _C = CN({"MODEL": {"ROI_HEADS": {"NMS_THRESH_TEST": 0.25}}})
+        """,
+    }
+    assert model_of(project(inner)).roi_heads.box_predictor.test_nms_thresh == 0.25
+    with pytest.raises(InputError, match="has its own detectron2.*\n.*PYTHONPATH=.*d2"):
+        model_of(project({**inner, "d2/detectron2/layers/nms.py": "def batched_nms(boxes): pass"}))
+
+
+def test_a_stock_test_loader_shows_that_images_are_bytes(project):
+    unit = ["MODEL.PIXEL_MEAN", "[0.4,0.4,0.4]", "MODEL.PIXEL_STD", "[0.2,0.2,0.2]"]
+    with pytest.raises(InputError, match="INPUT.PIXEL_TYPE=uint8"):
+        model_of(project(), overrides=unit)
+    trainer = """
+        from detectron2.engine import DefaultTrainer
+        class Trainer(DefaultTrainer): pass
+    """
+    folder = project({"tools/train_net.py": FILES["tools/train_net.py"] + trainer})
+    assert model_of(folder, overrides=unit).d2trace_info.rule.pixel_type == "uint8"
+
+
 def test_an_import_that_would_write_into_the_folder_is_stopped(project):
     folder = project({"net_N/__init__.py": "open(__file__ + '.txt', 'a').close()"})
     with pytest.raises(InputError, match="was stopped.*__init__.py:1 would change"):

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import fx
 from d2trace.capture.graph.markers import branches_of
 from d2trace.capture.graph.outline import Span, ends
 from d2trace.capture.graph.program import fake_mode_of, owner_of, writes_in_place
+from d2trace.capture.own_code.branches.own_rows import listed_rows
 from d2trace.capture.own_code.branches.views import take_views
 from d2trace.errors import TraceError
 from d2trace.tracing.torch_private.shape_env import expression
@@ -20,7 +22,11 @@ aten = torch.ops.aten
 def isolate_writes(module: fx.GraphModule) -> None:
     """A side or a round that writes to an older tensor writes to a copy, which is copied back."""
     graph, branches = module.graph, branches_of(fake_mode_of(module).shape_env)
-    _refuse_lost_aliases(graph, branches, take_views(graph))  # the copies below hide some
+    views = take_views(graph)
+    items, harmless = listed_rows(graph, branches, views)
+    _refuse_lost_aliases(graph, branches, views, harmless)  # the copies below hide some
+    if harmless:
+        _refuse_lost_aliases(graph, branches, [one for one in views if one not in items])
     if ends(graph):
         _keep_numbers_as_read(graph)
     for end in ends(graph):
@@ -95,7 +101,9 @@ def _work_on_copies(graph: fx.Graph, span: Span, owner: fx.Node) -> None:
         _call(graph, owner, aten.copy_.default, owner, result)
 
 
-def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any], views: list[Any]) -> None:
+def _refuse_lost_aliases(
+    graph: fx.Graph, branches: list[Any], views: list[Any], harmless: Container[fx.Node] = ()
+) -> None:
     """A branch's result, a loop's state or a slice may be an older tensor. In the graph it is a new
     one, which writes show."""
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -130,7 +138,7 @@ def _refuse_lost_aliases(graph: fx.Graph, branches: list[Any], views: list[Any])
         loops = {one for one in sides[write] - sides[other] if one[0].is_loop}
         return any(may_follow(write, node) or loops & sides[node] for node in readers[other])
 
-    for write in filter(writes_in_place, position):
+    for write in (node for node in filter(writes_in_place, position) if node not in harmless):
         owner = owner_of(write)
         memory = {owner, *shared.get(owner, ())}
         for other in ({*shared, *memory} - {owner}) & position.keys():

@@ -30,10 +30,12 @@ def around(function: Any, usual: Any) -> Any:
         return _or_refused(rounds.of_range, lambda *_: range(1))
     if type(function) is BuiltinMethodType and type(owner := function.__self__) in (list, dict):
         _note_growth(function.__name__, owner)
-    if type(function) in _METHODS and getattr(function, "__name__", "") == "tolist":
-        shape = function.__self__.shape if isinstance(function.__self__, FakeTensor) else ()
+    if _is_method(function, "tolist"):
+        shape = function.__self__.shape
         if shape and rounds.is_open(shape[0]) and all(type(n) is int and n for n in shape[1:]):
             return partial(containers.listed, function.__self__)
+    if function is torch.split or _is_method(function, "split"):
+        return partial(_split, function)
     if (form := _form_of(function)) is None:
         return usual
 
@@ -49,6 +51,17 @@ def around(function: Any, usual: Any) -> Any:
     return call
 
 
+def _is_method(function: Any, name: str) -> bool:
+    is_bound = type(function) in _METHODS and isinstance(function.__self__, FakeTensor)
+    return is_bound and getattr(function, "__name__", "") == name
+
+
+def _split(function: Any, *args: Any, **kwargs: Any) -> Any:
+    given = args if function is torch.split else (function.__self__, *args)
+    pieces = rounds.of_split(*given, **kwargs) if len(given) > 1 else None
+    return function(*args, **kwargs) if pieces is None else pieces
+
+
 def _or_refused(form: Callable[..., Any], guess: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -62,7 +75,7 @@ def _or_refused(form: Callable[..., Any], guess: Callable[..., Any]) -> Callable
 
 def _note_growth(method: str, container: Any) -> None:
     findings = findings_now()
-    if findings and findings.loops and method in ("append", "extend", "setdefault"):
+    if findings and findings.loops and method in ("append", "extend", "insert", "setdefault"):
         findings.loops[-1].let_grow([container])
 
 

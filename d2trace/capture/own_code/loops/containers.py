@@ -168,7 +168,7 @@ class Open:
 
 
 class OpenList(Open, list):
-    plain, _STARTERS = list, ("append", "extend", "__iadd__")
+    plain, _STARTERS = list, ("append", "extend", "insert", "__iadd__")
 
     def _append(self, item: Any) -> None:
         self._extend([item])
@@ -176,6 +176,12 @@ class OpenList(Open, list):
     def _extend(self, more: Any) -> None:
         if more := rows_in(more) or list(more):
             self._become(self._rows(more).followed_by(more))
+
+    def _insert(self, index: Any, item: Any) -> None:
+        if type(index) is not int or index:
+            raise Unfit("`insert` at another place than 0")
+        later = self._rows([item])
+        self._become(Rows.of([item], later.layout).followed_by(later))
 
     def _iadd(self, more: Any) -> Any:
         self._extend(more)

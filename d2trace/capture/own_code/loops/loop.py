@@ -131,6 +131,7 @@ class Loop:
                 inner = Heap(given.values())
                 index = fresh_size(position, 0, (most := upper_bound(count)) and max(most - 1, 1))
                 require(index < count)
+                branch.places = expression(index), expression(count) - 1 - expression(index)
                 goes_on = body(self.rounds.item(index))
                 ends = self._ends(slots, inner)
                 onward = [t for key, slot in slots.items() for t in slot.tensors(ends[key])]

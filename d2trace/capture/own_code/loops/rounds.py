@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2trace.capture.graph.shapes import upper_bound
+from d2trace.capture.graph.shapes import fresh_size, require, upper_bound
 from d2trace.capture.own_code.findings import findings_now
 from d2trace.capture.own_code.known_values import known_number
 from d2trace.capture.own_code.loops.containers import OpenList, View, rows_in
@@ -133,6 +133,24 @@ def _as_number(bound: Any) -> Any:
     if not isinstance(bound, FakeTensor) or bound.is_floating_point() or bound.constant is not None:
         return bound
     return bound.long().item() if (known := known_number(bound)) is None else known
+
+
+def of_split(tensor: Any, size: Any, dim: int = 0) -> Rounds | None:
+    """None where the number of pieces is known. No rows still make one."""
+    if not isinstance(tensor, FakeTensor) or type(size) is not int or size < 1:
+        return None
+    length = tensor.shape[dim]
+    if not is_open(count := torch.sym_max((length + size - 1) // size, 1)):
+        return None
+
+    def piece(index: Any) -> Tensor:
+        start = fresh_size(index * size)
+        rows = fresh_size(torch.sym_min(length - start, size), 0, max(size, 2))
+        require(start <= length)
+        require(start + rows <= length)
+        return tensor.narrow(dim, start, rows)
+
+    return Rounds(count, piece)
 
 
 def of_enumerate(iterable: Any, start: Any = 0) -> Rounds:
