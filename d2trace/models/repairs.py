@@ -55,8 +55,13 @@ def repaired_constructors() -> Iterator[list[str]]:
         return unpatched(ResNet.make_stage)(block_class, num_blocks, **options)
 
     with Patcher() as patcher, old_names_back(), while_building():
-        patcher.patch(retinanet, "get_norm", tolerant_get_norm)
-        patcher.patch(ResNet, "make_stage", make_stage)
+        repairs: Any = {
+            (retinanet, "get_norm"): tolerant_get_norm,
+            (ResNet, "make_stage"): make_stage,
+        }
+        for place, repair in repairs.items():
+            if hasattr(*place):  # an old fork may lack it
+                patcher.patch(*place, repair)
         yield notes
 
 

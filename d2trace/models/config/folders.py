@@ -52,11 +52,6 @@ def fork_of(folder: Path) -> Path | None:
     return forks[0] if len(forks) == 1 else None
 
 
-def is_old(fork: Path) -> bool:
-    """From before 0.5, which d2trace cannot work with."""
-    return not (fork / "detectron2" / "config" / "lazy.py").is_file()
-
-
 def is_in_a_fork(file: Path) -> bool:
     """Of a project whose folder `--import` has named."""
     inside = (file.relative_to(folder) for folder in _read_only if file.is_relative_to(folder))

@@ -3,11 +3,9 @@
 import importlib
 import os
 import re
-import shlex
 import sys
 import traceback
 from collections.abc import Iterable
-from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,21 +14,18 @@ from d2trace.errors import InputError
 from d2trace.models.config.folders import (
     MARKS_OF_A_PROJECT,
     Folder,
-    fork_of,
     has_fork,
-    is_old,
     is_project,
     keep_bytecode_out,
     subprojects,
 )
+from d2trace.models.config.forks import USED_PACKAGES, fork_to_use, import_fork
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import advice_for, do_without, missing_module
 from d2trace.models.config.sources import Missing, files_reached, is_users, missing_in
-from d2trace.models.config.upstream import changed_files
 
 _IMPORT_MACHINERY = r"importlib|^<|detectron2.config.lazy\.py"
 _OURS = Path(__file__).parents[2]
-_OF_DETECTRON2 = ("config", "layers", "modeling", "data", "engine")  # what d2trace imports
 
 
 def listed(names: Any) -> list[str]:
@@ -99,57 +94,25 @@ def make_findable(name: str) -> None:
 
 def prepare_imports(imports: Any, without: Any) -> None:
     """Do this before detectron2 is imported: a project's folder may hold a fork of it."""
-    forks = {}
-    for folder in filter(None, map(_project_in, listed(imports))):
-        if (fork := fork_of(folder)) and is_old(fork):
-            _pass_over_fork(fork)
-        elif fork and (fork == folder or changed_files(fork / "detectron2")):
-            forks[folder] = fork
+    folders = filter(None, map(_project_in, listed(imports)))
+    forks = {folder: fork for folder in folders if (fork := fork_to_use(folder))}
     for name in listed(imports):
         make_findable(name)
     for missing in listed(without):
         do_without(missing)
     for folder, fork in forks.items():
         put_on_path(fork)
-        _import_fork(fork, folder)
-
-
-def _pass_over_fork(folder: Path) -> None:
-    """The installed detectron2 serves for an old copy that the project has left as it was."""
-    problem = f"the detectron2 in {folder} is older than 0.5, which d2trace cannot use"
-    if changed := changed_files(folder / "detectron2"):
-        raise InputError(
-            f"{problem}, and the project has changed it:\n"
-            + "".join(f"    {file.relative_to(folder)}\n" for file in changed)
-            + "  Carry the changes over to a newer one. If your model needs none of them, pass "
-            "--import the folder of its own code, such as one under projects/."
-        )
-    used = find_spec("detectron2")
-    if used is None or Path(str(used.origin)).resolve().is_relative_to(folder / "detectron2"):
-        raise InputError(f"{problem}\n  Install a newer one, and run d2trace from another folder.")
-    importlib.import_module("detectron2")  # before the folder is on the path
-
-
-def _import_fork(folder: Path, project: Path) -> None:
-    fork, used = folder / "detectron2", find_spec("detectron2")
-    if used is None or Path(str(used.origin)).resolve().parent != fork.resolve():
-        raise InputError(
-            f"--import {folder} has its own detectron2, and {used and used.origin} came first\n"
-            f"  Start Python with PYTHONPATH={shlex.quote(str(folder))}"
-        )
-    if not any((fork / f"_C{end}").exists() for end in (*EXTENSION_SUFFIXES, ".py")):
-        do_without("detectron2._C")  # few models call it, and those get an error
-    try:
-        with old_names_back():
-            for part in _OF_DETECTRON2:
-                importlib.import_module(f"detectron2.{part}")
-    except Exception as error:
-        files = [fork / part / "__init__.py" for part in _OF_DETECTRON2]
-        scripts = [setup.file for setup in Folder(project).setups()[:1]]
-        raise InputError(
-            f"the detectron2 in {folder} cannot be imported: {describe_failure(error)}\n  "
-            + next_step(error, "Correct that line.", scripts, files)
-        ) from error
+        try:
+            import_fork(fork)
+        except InputError:
+            raise
+        except Exception as error:
+            files = [fork / "detectron2" / part / "__init__.py" for part in USED_PACKAGES]
+            scripts = [setup.file for setup in Folder(folder).setups()[:1]]
+            raise InputError(
+                f"the detectron2 in {fork} cannot be imported: {describe_failure(error)}\n  "
+                + next_step(error, "Correct that line.", scripts, files)
+            ) from error
 
 
 def import_user_code(name: str) -> Any:

@@ -253,6 +253,18 @@ def test_a_second_round_that_no_image_gives_is_forced(tmp_path, monkeypatch):
         exported(RarelyTwice, tmp_path / "wrong")
 
 
+class NeverEmpty(ListsItsOwnRow):
+    def detect(self, one):
+        return super().detect({**one, "image": one["image"].clamp(min=200)})
+
+
+@slow
+@pytest.mark.parametrize("format", ["graphmodule", "onnx"])
+def test_a_loop_that_always_has_a_round_is_compared_with_none_too(tmp_path, format):
+    _, manifest = exported(NeverEmpty, tmp_path, format)
+    assert any("no round: its test overridden" in line for line in manifest.verification["forced"])
+
+
 class SeenBefore(Spots):
     """No image has two such detections, and to override the test would look up a missing key."""
 

@@ -370,7 +370,7 @@ def test_an_old_fork_is_passed_over_unless_the_project_has_changed_its_models(pr
     model = model_of(project(old), overrides=["MODEL.ROI_HEADS.OWN_KEY", "2"])
     assert model.roi_heads.box_predictor.test_nms_thresh == 0.25
     assert "OWN_KEY" not in detectron2.config.get_cfg().MODEL.ROI_HEADS
-    with pytest.raises(InputError, match="has changed it:\n +detectron2/layers/nms.py\n +Carry"):
+    with pytest.raises(InputError, match="has its own detectron2"):
         model_of(project({**old, "detectron2/layers/nms.py": "def batched_nms(boxes): pass"}))
 
 
@@ -383,9 +383,16 @@ def test_names_that_libraries_have_dropped_are_back_while_it_is_imported(project
 
 
 @pytest.mark.slow
-def test_no_stand_in_hides_what_a_fork_has_changed(project, tmp_path):
+@pytest.mark.parametrize("is_old", [False, True])
+def test_no_stand_in_hides_what_a_fork_has_changed(project, tmp_path, is_old):
     folder = project()
     shutil.copytree(Path(detectron2.__file__).parent, fork := folder / "detectron2")
+    if is_old:
+        for later in ("config/lazy.py", "config/instantiate.py", *fork.glob("_C*")):
+            (fork / later).unlink()
+        (fork / "config/__init__.py").write_text(
+            "from .config import CfgNode, configurable, get_cfg"
+        )
     text = (file := fork / "modeling/poolers.py").read_text()
     file.write_text(text.removesuffix("\n") + " * 0.9\n")  # in its last line, `return output`
     words = [sys.executable, "-m", "d2trace", "trace", "--config", "demo", "--import", folder]

@@ -121,6 +121,7 @@ class Loop:
         places = [(key, n) for key, tensors in firsts.items() for n in range(len(tensors))]
         first = [tensor for tensors in firsts.values() for tensor in tensors]
         total = size_tensor(count, torch.int64)
+        total = total * 0 if self.rounds.is_skipped else total
         number, branch = len(branches_of(self.sizes)), Branch(str(self.visit.place), fact)
         branches_of(self.sizes).append(branch)
         branch.shapes = [[], [], *self._shapes(places, first)]

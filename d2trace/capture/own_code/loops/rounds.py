@@ -28,6 +28,7 @@ class Rounds:
     sources: list[tuple[Any, Rows]] = field(default_factory=list)  # containers, as they were
     is_iterator: bool = False
     is_spent: bool = False
+    is_skipped: bool = False  # by a twin, whose loop stays as it is and has no round
 
     def __iter__(self) -> Iterator[Any]:
         if findings := findings_now():

@@ -174,9 +174,11 @@ class LoopSite:
         if (outcome := findings.plan.forced.get((self.file, *self.spans["test"]))) is None:
             return rounds
         own, most = size_tensor(rounds.count, torch.int64), upper_bound(rounds.count)
+        if not outcome:
+            return replace(rounds, is_skipped=True)
 
         def item(index: Any) -> Any:
             place = size_tensor(index, torch.int64)
             return rounds.item(fresh_size(torch.where(place < own, place, place - own)))
 
-        return replace(rounds, count=fresh_size(own * 2 * outcome, 0, most and 2 * most), item=item)
+        return replace(rounds, count=fresh_size(own * 2, 0, most and 2 * most), item=item)
