@@ -26,6 +26,7 @@ from PIL import Image  # noqa: E402
 
 import d2trace  # noqa: E402
 from d2trace.formats import FORMATS  # noqa: E402
+from d2trace.machine import usable_cores  # noqa: E402
 from d2trace.models.scenes import drawn_scene  # noqa: E402
 from d2trace.progress import Progress  # noqa: E402
 from d2trace.workflows.bench import runners  # noqa: E402
@@ -131,7 +132,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--routes", type=re.compile, default="", metavar="REGEX")
     parser.add_argument("--work", type=Path, default=ROOT / "out" / "benchmark")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5, help="0 only makes the exports")
     parser.add_argument("--no-verify", action="store_true", help="make the exports sooner")
     args = parser.parse_args()

@@ -8,7 +8,6 @@ that of its model in torch. With --time, only times those that an earlier run le
 import argparse
 import functools
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tabulate import tabulate
 
 import d2trace
+from d2trace.machine import usable_cores
 from d2trace.runtime.images.reading import read_image
 from d2trace.workflows.bench import runners
 from d2trace.workflows.bench.timing import race, table
@@ -178,7 +178,7 @@ def main() -> None:
     add("--batch", type=int, default=2)
     add("--device", default="cpu", help="to train on")
     add("--time", action="store_true")
-    add("--threads", type=int, default=os.cpu_count(), help="for --time")
+    add("--threads", type=int, default=usable_cores(), help="for --time")
     add("--rounds", type=int, default=41, help="for --time")
     args = parser.parse_args()
     if not args.time and not (args.config and args.train):

@@ -1,7 +1,6 @@
 """What the commands that write an artifact share."""
 
 import argparse
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from d2trace.cli.console import size_in_words
 from d2trace.formats import get_format, optional_passes
 from d2trace.manifest import RECORD_NAME, Manifest
 from d2trace.settings import PRECISIONS
+from d2trace.shell import typed
 from d2trace.verify.report import describe
 
 
@@ -72,4 +72,4 @@ def next_step(manifest: Manifest, args: argparse.Namespace) -> str:
         words += ["--input", f"{spec.name}=FILE.npy"]
     if args.pixel_range:
         words.append("--pixel-range={:g},{:g}".format(*args.pixel_range))
-    return "next: " + shlex.join(words + ["--trust-code"] * is_code)
+    return "next: " + typed(*words, *["--trust-code"] * is_code)

@@ -1,7 +1,8 @@
 """`d2trace triton`: a model repository for Triton Inference Server."""
 
 import argparse
-import shlex
+
+from d2trace.shell import typed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,5 +15,5 @@ def run(args: argparse.Namespace) -> int:
     from d2trace.serving.triton import write_triton_repository
 
     print(f"wrote {write_triton_repository(args.artifact, args.repository, args.name)}")
-    print("next:", shlex.join(["tritonserver", f"--model-repository={args.repository}"]))
+    print("next:", typed("tritonserver", f"--model-repository={args.repository}"))
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import shlex
 from typing import Any
 
 from d2trace.cli.artifacts import add_report, print_report
@@ -12,6 +11,7 @@ from d2trace.formats import FORMATS, get_format
 from d2trace.models.zoo import require_detectron2
 from d2trace.progress import Progress
 from d2trace.settings import PRECISIONS
+from d2trace.shell import typed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,5 +52,5 @@ def run(args: argparse.Namespace) -> int:
     words = ["d2trace", "predict", args.output, args.images, "--draw", "pictures"]
     words += ["--trust-code"] * get_format(manifest.format).is_code
     words += ["--pixel-range={:g},{:g}".format(*args.pixel_range)] if args.pixel_range else []
-    print("next:", shlex.join(words))
+    print("next:", typed(*words))
     return 0

@@ -1,7 +1,6 @@
 """From a config and weights to an ordinary detectron2 model in eval mode."""
 
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -15,6 +14,7 @@ from d2trace.models.further_inputs import with_inputs
 from d2trace.models.info import INFO_ATTRIBUTE, ModelInfo
 from d2trace.models.runs.files import FINAL, SAVED_CONFIG, checkpoint_in
 from d2trace.settings import ModelOptions
+from d2trace.shell import typed
 
 if TYPE_CHECKING:
     from torch import nn
@@ -169,8 +169,8 @@ def _as_its_own_failure() -> Iterator[None]:
     except Exception as error:
         raise InputError(
             f"the model itself fails on a trial image: {describe_failure(error)}\n"
-            "  It must run on a CPU. Check the settings that this line reads, or give a layer "
-            "that needs CUDA a pure-torch form."
+            "  Check the settings that this line reads, and that test images are large enough for "
+            "it. Give a layer that needs CUDA a pure-torch form."
         ) from error
 
 
@@ -250,7 +250,7 @@ def _wants_averages(checkpoint: "Checkpoint", configured: bool | None) -> bool:
     """Where --ema was not given."""
     if checkpoint.is_chosen:
         return False
-    plain = f"--weights {shlex.quote(f'{checkpoint.location}::plain')}"
+    plain = f"--weights {typed(f'{checkpoint.location}::plain')}"
     if configured and not checkpoint.averages:
         raise InputError(
             f"the config evaluates EMA weights, and {checkpoint.name} holds only one set\n"

@@ -5,7 +5,6 @@ A key is one of the model's input dict, or with `model.` names tensors that the 
 
 import copy
 import json
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
@@ -16,6 +15,7 @@ import numpy as np
 from d2trace.errors import InputError, first_line
 from d2trace.examples import Arrays, is_tensor, read_tensor
 from d2trace.models.info import ModelInfo
+from d2trace.shell import typed
 from d2trace.signature import IMAGE, PROPOSALS, THRESHOLD_NAME
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class InputDict(dict[str, Any]):
     def __missing__(self, key: Any) -> NoReturn:
         raise MissingInput(
             f"the model reads {key!r} from its input, and is not given it\n"
-            f"  To fix its value at export, add: --input {shlex.quote(f'{key}=VALUE')}\n"
-            f"  For a tensor, give an example: --input {shlex.quote(f'{key}=FILE.npy')}"
+            f"  To fix its value at export, add: --input {typed(f'{key}=VALUE')}\n"
+            f"  For a tensor, give an example: --input {typed(f'{key}=FILE.npy')}"
         )
 
 

@@ -2,12 +2,12 @@
 
 import os
 import re
-import shlex
 from typing import Any
 
 from d2trace.errors import InputError
 from d2trace.models.zoo import locate
 from d2trace.origins import is_hidden, recalled
+from d2trace.shell import typed
 
 # A LazyConfig calls its `_target_`. Braces make a section or copy one, and escapes can spell them.
 _MAY_NAME_CODE = re.compile(r"_target_|[{\\]")
@@ -28,7 +28,7 @@ def check_recorded_source(source: dict[str, Any], model: Any, trust_code: bool) 
         words = ["--config", str(file)]
         words += [word for one in source.get("imports", ()) for word in ("--import", one)]
         raise InputError(
-            f"this model's config is Python code\n  If you trust it, add: {shlex.join(words)}"
+            f"this model's config is Python code\n  If you trust it, add: {typed(*words)}"
         )
     for override in () if trust_code else source.get("overrides", ()):
         if _MAY_NAME_CODE.search(str(override)):

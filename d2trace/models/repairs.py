@@ -59,9 +59,9 @@ def repaired_constructors() -> Iterator[list[str]]:
             (retinanet, "get_norm"): tolerant_get_norm,
             (ResNet, "make_stage"): make_stage,
         }
-        for place, repair in repairs.items():
-            if hasattr(*place):  # an old fork may lack it
-                patcher.patch(*place, repair)
+        for (owner, name), repair in repairs.items():
+            if hasattr(owner, name):  # an old fork may lack it
+                patcher.patch(owner, name, repair)
         yield notes
 
 

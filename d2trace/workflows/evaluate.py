@@ -70,13 +70,15 @@ def evaluate(
 
         model = build(config, options)  # first, as it says so if detectron2 is missing
 
+        from d2trace.models.config.loading import NO_NAMES
         from d2trace.verify.detector.reference import Reference
 
         eager = Reference(model)
         reference = run = partial(eager, inputs=first.inputs)
         if first.tiling:
             reference = partial(first.tiling.run, lambda crops: [run(crops[0])], at_once=1)
-        notes += [*eager.info.notes, *eager.info.reference_notes]
+        own = [*eager.info.notes, *eager.info.reference_notes]
+        notes += [note for note in own if note != NO_NAMES]  # the artifact's names serve both
     tell(*dict.fromkeys(notes))
     with reporting(report, *predictors) as page:
         return coco_ap.evaluate(

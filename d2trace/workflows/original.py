@@ -1,7 +1,6 @@
 """Builds again the model that a published artifact was made from."""
 
 import os
-import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from d2trace.models.zoo import locate
 from d2trace.origins import HIDDEN, is_hidden, recalled, without_paths
 from d2trace.runtime.side_inputs import checked_inputs
 from d2trace.settings import ModelOptions
+from d2trace.shell import typed
 from d2trace.signature import Signature
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _completed(
         if is_hidden(config):
             raise _elsewhere("--config", config)
         if source.get("imports") and not given.imports:
-            flags = shlex.join(word for name in source["imports"] for word in ("--import", name))
+            flags = " ".join(typed("--import", name) for name in source["imports"])
             raise InputError(f"this model needs your code\n  If you trust it, add: {flags}")
     is_run = isinstance(config, str | os.PathLike) and os.path.isdir(config)
     file = locate(os.fspath(config))[0] if is_run else config

@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import shlex
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from typing import Any
 
 from d2trace.errors import InputError
 from d2trace.models.config.sources import files_reached, names_in, patches_in, root_of, tree_of
+from d2trace.shell import typed
 
 MARKS_OF_A_PROJECT = (".git", "setup.py", "pyproject.toml", "requirements.txt")
 CONFIG_FUNCTION = re.compile(r"add_(\w+_)?(configs?|cfg)")
@@ -132,7 +132,7 @@ class Folder:
         # One that adds keys which the config does not use is for another kind of model.
         others = [one for one in others if not {*one.functions} > {*best.functions}]
         if rivals := [one for one in others if _what_decides(one) != _what_decides(best)]:
-            options = " or ".join(f"--import {shlex.quote(str(s.file))}" for s in (best, *rivals))
+            options = " or ".join(f"--import {typed(s.file)}" for s in (best, *rivals))
             raise InputError(
                 f"--import {self.path}: several of its scripts could have set up this config\n"
                 f"  Name the one that you trained with: {options}"

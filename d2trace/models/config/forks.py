@@ -1,7 +1,6 @@
 """A project's own copy of detectron2: whether it is used, and what the installed one adds to it."""
 
 import runpy
-import shlex
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,6 +14,7 @@ from d2trace.models.config.folders import fork_of
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import do_without
 from d2trace.models.config.upstream import changed_files, changed_in
+from d2trace.shell import typed
 
 USED_PACKAGES = ("config", "layers", "modeling", "data", "engine")
 _ROI_ALIGN = "detectron2.layers.roi_align"  # it called a kernel that detectron2 no longer has
@@ -45,7 +45,7 @@ def import_fork(fork: Path) -> None:
     if (first := _first_found()) != fork:
         raise InputError(
             f"--import {fork} has its own detectron2, and the one in {first} came first\n"
-            f"  Start Python with PYTHONPATH={shlex.quote(str(fork))}"
+            f"  Start Python with PYTHONPATH={typed(fork)}"
         )
     later = _complete(fork) if _is_old(fork) else None
     compiled = (fork / "detectron2" / f"_C{end}" for end in (*EXTENSION_SUFFIXES, ".py"))

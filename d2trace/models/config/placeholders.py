@@ -5,7 +5,6 @@ their training they import names that only another version of a library has.
 """
 
 import re
-import shlex
 import sys
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
@@ -16,6 +15,7 @@ from typing import Any, NoReturn
 
 from d2trace.errors import InputError
 from d2trace.models.config.sources import Missing, is_users
+from d2trace.shell import typed
 
 
 class LeftOut(InputError, RuntimeError):
@@ -156,6 +156,6 @@ def going_on_without(names: list[str]) -> str:
     options = [word for name in names for word in ("--without", name)]
     program = Path(sys.argv[0] if sys.argv else "")
     if "d2trace" not in (program.stem, program.name == "__main__.py" and program.parent.name):
-        return f"add: {shlex.join(options)}"
+        return f"add: {typed(*options)}"
     start = [sys.executable, "-m", "d2trace"] if program.suffix == ".py" else [sys.argv[0]]
-    return f"run:\n    {shlex.join([*start, *sys.argv[1:2], *options, *sys.argv[2:]])}"
+    return f"run:\n    {typed(*start, *sys.argv[1:2], *options, *sys.argv[2:])}"

@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import shlex
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from d2trace.models.config.folders import CONFIG_FUNCTION, Folder
 from d2trace.models.config.fork_defaults import defaults_of_forks
 from d2trace.models.config.imports import import_user_code
 from d2trace.models.config.side_effects import without_side_effects
+from d2trace.shell import typed
 
 _NOT_REGISTERED = re.compile(r"No object named '(\w+)' found in")
 
@@ -110,7 +110,7 @@ class Project:
         wanted = _NOT_REGISTERED.search(str(error))
         for folder, near in self.folders:
             if len(files := folder.registering(wanted[1], near) if wanted else []) > 1:
-                options = " or ".join(f"--import {shlex.quote(str(file))}" for file in files)
+                options = " or ".join(f"--import {typed(file)}" for file in files)
                 raise InputError(
                     f"{wanted and wanted[1]} is registered in several files of {folder.path}\n"
                     f"  Add the one that you trained with: {options}"

@@ -1,11 +1,11 @@
 """Finds a run's config and checkpoint, and stops where there could be two answers."""
 
 import re
-import shlex
 from pathlib import Path
 
 from d2trace.errors import InputError
 from d2trace.models.runs.log import sessions_in, sessions_since
+from d2trace.shell import typed
 
 SAVED_CONFIG, FINAL = "config.yaml", "model_final.pth"  # as detectron2 names them
 _NUMBERED = re.compile(r"model_\d{7}\.pth")
@@ -65,7 +65,7 @@ def checkpoint_in(folder: Path, named: str) -> Path:
     if any(session.starts_afresh for session in sessions_since(folder, chosen.name)[1:]):
         raise InputError(
             f"another training began in {folder} after {chosen.name} was saved, and replaced the "
-            f"config\n  If the two still belong together, add: --weights {shlex.quote(str(chosen))}"
+            f"config\n  If the two still belong together, add: --weights {typed(chosen)}"
         )
     return chosen
 
@@ -89,6 +89,4 @@ def _listed(files: list[Path]) -> str:
 
 
 def _which(cause: str, option: str, example: Path) -> InputError:
-    return InputError(
-        f"{cause}\n  Say which you mean, for example: {option} {shlex.quote(str(example))}"
-    )
+    return InputError(f"{cause}\n  Say which you mean, for example: {option} {typed(example)}")

@@ -1,7 +1,6 @@
 """Finds a model's tensors in a checkpoint, under any prefix and at any depth."""
 
 import re
-import shlex
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from d2trace.errors import InputError
+from d2trace.shell import typed
 
 State = Mapping[str, Tensor]
 CHOICE = "::"  # between a file's name and the place in it
@@ -75,7 +75,7 @@ def fitting_prefixes(everything: State, wanted: State) -> list[str]:
 
 def which_one(location: str, prefixes: list[str]) -> InputError:
     choices = (
-        f"--weights {shlex.quote(location + CHOICE + (one.removesuffix('.') or USUAL))}"
+        f"--weights {typed(location + CHOICE + (one.removesuffix('.') or USUAL))}"
         for one in prefixes
     )
     return InputError(

@@ -17,19 +17,22 @@ class Level(nn.Module):
         return {"features": features, "scores": self.predictor(self.hidden(features).relu())}
 
 
-def exported(module, folder):
-    return saved(module, torch.zeros(1, 256, 8, 8), [2, 3], "openvino", folder, precision="bf16")
+def exported(module, folder, batch=1):
+    return saved(
+        module, torch.zeros(batch, 256, 8, 8), [2, 3], "openvino", folder, precision="bf16"
+    )
 
 
-def test_any_height_gives_the_convolutions_results(tmp_path, monkeypatch):
+@pytest.mark.parametrize("batch", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_any_height_gives_the_convolutions_results(tmp_path, monkeypatch, batch):
     monkeypatch.setattr(winograd_by_rows, "has_matrix_units", lambda: False)
     torch.manual_seed(0)
-    load, used = exported(module := Level(), tmp_path)
+    load, used = exported(module := Level(), tmp_path, batch)
     assert "winograd_by_rows" in used
     assert (tmp_path / "model.xml").read_text().count('type="BatchToSpace"') == 2
     run = load()
     for size in (1, 1), (6, 13), (7, 2), (12, 5):
-        image = torch.randn(1, 256, *size)
+        image = torch.randn(batch, 256, *size)
         with torch.no_grad():
             torch.testing.assert_close(run(image), module(image), atol=0.05, rtol=0)
 
