@@ -3,12 +3,11 @@
 A graph with none left can go to ONNX as it is, which saves tracing it a second time.
 """
 
-import torch
 from torch import fx
 
 from d2trace.capture.graph.editing import aten, calls
 from d2trace.capture.graph.program import returns_view, writes_in_place
-from d2trace.formats.onnx.view_writes import remove_writes
+from d2trace.formats.onnx.view_writes import gives_truths, has_one_dtype, remove_writes
 from d2trace.settings import ExportSettings
 
 
@@ -18,7 +17,7 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
     for node in filter(writes_in_place, list(position)):
         packet, overload = node.target.__name__.split(".")
         plain = getattr(getattr(aten, packet.rstrip("_"), None), overload, None)
-        if plain is None or packet == "copy_" or not _keeps_dtype(node):
+        if plain is None or packet == "copy_" or gives_truths(node) or not has_one_dtype(node):
             continue
         owner = node.args[0]
         while returns_view(owner):
@@ -30,12 +29,6 @@ def apply(module: fx.GraphModule, _settings: ExportSettings) -> bool:
             node.target, node.args = aten._to_copy.default, node.args[:1]
             node.kwargs = {"dtype": node.meta["val"].dtype}
     return changed
-
-
-def _keeps_dtype(node: fx.Node) -> bool:
-    values = [given.meta["val"] for given in node.all_input_nodes]
-    dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
-    return dtypes == {node.meta["val"].dtype}
 
 
 def _read_later(tensor: fx.Node, write: fx.Node, position: dict[fx.Node, int]) -> bool:

@@ -91,6 +91,12 @@ def _elements(x: Tensor) -> Any:
     return math.prod(x.shape)
 
 
+@form_of(aten.type_as.default)
+def _as_type_of(x: Tensor, other: Tensor) -> Tensor:
+    """For the same type, the exporter would rename a buffer."""
+    return aten._to_copy.default(x, dtype=other.dtype)
+
+
 @form_of(aten.chunk.default, when=lambda _x, count, *_: count == 1)
 def _one_chunk(x: Tensor, *_args: Any, **_options: Any) -> list[Tensor]:
     return [aten.alias.default(x)]

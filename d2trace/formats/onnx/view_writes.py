@@ -11,6 +11,8 @@ from d2trace.capture.graph.program import owner_of, viewed, writes_in_place
 from d2trace.capture.graph.splicing import each_call, replace, splice
 from d2trace.tracing.torch_private import pytree
 
+_TESTS = ("eq_.", "ne_.", "lt_.", "le_.", "gt_.", "ge_.", "greater_", "less_", "logical_")
+
 
 def remove_writes(module: fx.GraphModule) -> bool:
     if not all(map(_plain, filter(writes_in_place, module.graph.nodes))):
@@ -53,11 +55,20 @@ def _new_value(module: fx.GraphModule, node: fx.Node) -> fx.Node:
         return splice(module, _copied, *node.args[:2])
     result = module.graph.call_function(_plain(node), node.args, node.kwargs)
     result.meta.update(val=target, viewed=False)
-    tensors = [n.meta["val"] for n in node.all_input_nodes if isinstance(n.meta["val"], Tensor)]
-    if torch.Tag.pointwise in node.target.tags and any(t.dtype != target.dtype for t in tensors):
+    if gives_truths(node) or torch.Tag.pointwise in node.target.tags and not has_one_dtype(node):
         wider = splice(module, _plain(node), *node.args, **node.kwargs)
         return splice(module, aten._to_copy.default, wider, dtype=target.dtype)
     return result
+
+
+def has_one_dtype(node: fx.Node) -> bool:
+    values = [given.meta["val"] for given in node.all_input_nodes]
+    return {one.dtype for one in values if isinstance(one, Tensor)} == {node.meta["val"].dtype}
+
+
+def gives_truths(node: fx.Node) -> bool:
+    """In place, `x.gt_(0.5)` keeps the type of `x`."""
+    return node.target.__name__.startswith(_TESTS)
 
 
 def _copied(target: Tensor, source: Any) -> Tensor:

@@ -68,6 +68,23 @@ class ClearsADiagonal(Spots):
         return found
 
 
+class ComparesInPlace(Spots):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gains", torch.arange(4.0))
+
+    def finish(self, found, one):
+        flags = found.pred_boxes.tensor.clone().gt_(20)
+        flags[:, 0] *= 3
+        found.extra = flags @ self.gains.type_as(flags)
+        return found
+
+
+def test_a_comparison_in_place_and_a_buffer_of_the_same_type(tmp_path):
+    model, _ = exported(ComparesInPlace, tmp_path, "onnx")
+    assert counts_found(model, tmp_path, [9]) == [9]
+
+
 class EmptyResultOfItsOwn(Spots):
     """Its size is a tuple on one side, and a `torch.Size` on the other."""
 
