@@ -97,6 +97,12 @@ def _as_type_of(x: Tensor, other: Tensor) -> Tensor:
     return aten._to_copy.default(x, dtype=other.dtype)
 
 
+@form_of(aten.squeeze.dim, when=lambda x, dim: x.ndim and statically_known_true(x.shape[dim] != 1))
+def _nothing_to_squeeze(x: Tensor, _dim: int) -> Tensor:
+    """torch leaves such an axis, and ONNX refuses it."""
+    return aten.alias.default(x)
+
+
 @form_of(aten.chunk.default, when=lambda _x, count, *_: count == 1)
 def _one_chunk(x: Tensor, *_args: Any, **_options: Any) -> list[Tensor]:
     return [aten.alias.default(x)]

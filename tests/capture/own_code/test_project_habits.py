@@ -76,11 +76,11 @@ class ComparesInPlace(Spots):
     def finish(self, found, one):
         flags = found.pred_boxes.tensor.clone().gt_(20)
         flags[:, 0] *= 3
-        found.extra = flags @ self.gains.type_as(flags)
+        found.extra = flags.squeeze(-1) @ self.gains.type_as(flags)
         return found
 
 
-def test_a_comparison_in_place_and_a_buffer_of_the_same_type(tmp_path):
+def test_a_comparison_in_place_and_steps_that_do_nothing(tmp_path):
     model, _ = exported(ComparesInPlace, tmp_path, "onnx")
     assert counts_found(model, tmp_path, [9]) == [9]
 
