@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,6 +85,16 @@ def _largest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
 @form_of(aten.amin.default, when=_has_no_axes)
 def _smallest(x: Tensor, _axes: Any = (), keepdim: bool = False) -> Tensor:
     return x.amin(list(range(x.ndim)), keepdim)
+
+
+def _of_truths(target: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+    """ONNX finds the largest and the smallest only among numbers."""
+    result = target(aten._to_copy.default(x, dtype=torch.float32), *args, **options)
+    return (result[0] > 0, result[1]) if isinstance(result, tuple) else result > 0
+
+
+for _target in (aten.max.dim, aten.min.dim, aten.max.default, aten.min.default):
+    FORMS[_target] = lambda x, *_: x.dtype == torch.bool, partial(_of_truths, _target)
 
 
 @form_of(aten.sym_numel.default)

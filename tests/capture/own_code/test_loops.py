@@ -331,6 +331,17 @@ class ChangesAListedRow(Spots):
         return found
 
 
+class ListsItsRowsTwice(Spots):
+    def finish(self, found, one):
+        boxes, listed = found.pred_boxes.tensor.clone(), []
+        for _ in range(2):
+            for box in boxes:  # here
+                box += 1
+                listed.append(box)  # here
+        found.extra = boxes + torch.stack(listed).sum(0)
+        return found
+
+
 class ListsARowOfARepeat(Spots):
     def finish(self, found, one):
         rows, listed = torch.zeros(1, 2).expand(len(found), 2), []
@@ -399,6 +410,7 @@ class Remembers(Spots):
         (Returns, "it has a `return`"),
         (ListsOneTensor, "two names may share a tensor"),
         (ChangesAListedRow, "two names may share a tensor"),
+        (ListsItsRowsTwice, "two names may share a tensor"),
         (ListsARowOfARepeat, "two names may share a tensor"),
         (ChangesAnItem, "a later change to an item"),
         (Sorts, "no graph has `sort`"),

@@ -76,11 +76,13 @@ class ComparesInPlace(Spots):
     def finish(self, found, one):
         flags = found.pred_boxes.tensor.clone().gt_(20)
         flags[:, 0] *= 3
+        found.far, found.first = (found.pred_boxes.tensor > 30).max(1)
+        found.all_far = (found.pred_boxes.tensor > 30).min(1)[0]
         found.extra = flags.squeeze(-1) @ self.gains.type_as(flags)
         return found
 
 
-def test_a_comparison_in_place_and_steps_that_do_nothing(tmp_path):
+def test_truths_as_numbers_and_steps_that_do_nothing(tmp_path):
     model, _ = exported(ComparesInPlace, tmp_path, "onnx")
     assert counts_found(model, tmp_path, [9]) == [9]
 

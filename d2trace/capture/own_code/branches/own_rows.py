@@ -21,23 +21,27 @@ _APART |= {"unsqueeze", "view"}
 def listed_rows(
     graph: fx.Graph, branches: list[Branch], views: list[View]
 ) -> tuple[set[View], set[fx.Node]]:
-    """The views that are such items, and the writes that come before them."""
+    """The views that are such items, and the writes that come before them.
+
+    Only for one loop, as the rows of a second could be the items of the first.
+    """
     loops = [(Span(end), branches[end.args[2]]) for end in ends(graph)]
     loops = [(span, branch) for span, branch in loops if span.is_loop]
     depth = Counter(node for span, _ in loops for node in span.side_of)
-    items, harmless = set(), set()
     for span, branch in loops:
+        items, harmless = set(), set()
         for view in (one for one in views if one[0] in span.side_of):
             copy, item, _ = view
             row = next((one for one in _chain(item) if _is_own_row(one, span, branch)), None)
-            writes = {
-                n for n in filter(writes_in_place, span.side_of) if owner_of(n) is owner_of(item)
-            }
+            writes = [*filter(writes_in_place, span.side_of)]
+            writes = [one for one in writes if owner_of(one) is owner_of(item)]
             is_flat = all(depth[node] == 1 for node in (copy, *writes))
-            if row and is_flat and all(one < copy and row in _chain(one) for one in writes):
+            if writes and is_flat and all(one < copy and row in _chain(one) for one in writes):
                 items.add(view)
-                harmless |= writes
-    return items, harmless
+                harmless.update(writes)
+        if items:
+            return items, harmless
+    return set(), set()
 
 
 def _chain(node: fx.Node | None) -> Iterator[fx.Node]:
