@@ -54,8 +54,8 @@ def fork_of(folder: Path) -> Path | None:
 
 def is_in_a_fork(file: Path) -> bool:
     """Of a project whose folder `--import` has named."""
-    inside = (file.relative_to(folder) for folder in _read_only if file.is_relative_to(folder))
-    return any("detectron2" in one.parts for one in inside)
+    forks = (fork_of(folder) for folder in _read_only if file.is_relative_to(folder))
+    return any(fork and file.is_relative_to(fork / "detectron2") for fork in forks)
 
 
 def named_folders() -> list[Path]:
