@@ -131,7 +131,8 @@ class Folder:
         best, *others = (one for own, one in ranks if own[:3] == ranks[0][0][:3])
         # One that adds keys which the config does not use is for another kind of model.
         others = [one for one in others if not {*one.functions} > {*best.functions}]
-        if rivals := [one for one in others if _what_decides(one) != _what_decides(best)]:
+        decisive = others and _what_decides(best)
+        if rivals := [one for one in others if _what_decides(one) != decisive]:
             options = " or ".join(f"--import {typed(s.file)}" for s in (best, *rivals))
             raise InputError(
                 f"--import {self.path}: several of its scripts could have set up this config\n"

@@ -184,9 +184,8 @@ def _spread_classes(model: nn.Module, layers: list[Any], sample: dict[str, Any])
     logits: dict[Any, torch.Tensor] = {}
 
     def note(layer: nn.Module, _args: Any, output: torch.Tensor) -> None:
-        last = output if isinstance(layer, nn.Linear) else output.movedim(1, -1)
-        if last.numel() > last.shape[-1]:
-            logits[layer] = last.flatten(0, -2).clone()
+        if len(rows := _rows(layer, output)) > 1:
+            logits[layer] = rows.clone()
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -212,8 +211,7 @@ def _spread_masks(model: nn.Module, class_layers: list[Any], sample: dict[str, A
     drawn = copy.deepcopy(model.state_dict())
 
     def centre(layer: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
-        rows = (output if isinstance(layer, nn.Linear) else output.movedim(1, -1)).flatten(0, -2)
-        if len(rows) < 2:
+        if len(rows := _rows(layer, output)) < 2:
             return None
         spread = _MASK_LOGITS if rows.shape[1] == 1 else 1
         gain = spread / max(float(rows.std(0).mean()), _LEAST_SPREAD)
@@ -228,6 +226,12 @@ def _spread_masks(model: nn.Module, class_layers: list[Any], sample: dict[str, A
     _spread_classes(model, class_layers, sample)
     if _has_flat_maps(model([sample])):
         model.load_state_dict(drawn)
+
+
+def _rows(layer: nn.Module, output: torch.Tensor) -> torch.Tensor:
+    """One for each query or pixel, with a column for each channel."""
+    last = output if isinstance(layer, nn.Linear) else output.movedim(1, -1)
+    return last.reshape(-1, last.shape[-1])
 
 
 def _rescale(layer: nn.Module, role: str, output: torch.Tensor) -> None:

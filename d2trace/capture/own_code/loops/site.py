@@ -173,9 +173,9 @@ class LoopSite:
         """Verification may have the loop go through its items twice, or not at all."""
         if (outcome := findings.plan.forced.get((self.file, *self.spans["test"]))) is None:
             return rounds
-        own, most = size_tensor(rounds.count, torch.int64), upper_bound(rounds.count)
         if not outcome:
             return replace(rounds, is_skipped=True)
+        own, most = size_tensor(rounds.count, torch.int64), upper_bound(rounds.count)
 
         def item(index: Any) -> Any:
             place = size_tensor(index, torch.int64)
