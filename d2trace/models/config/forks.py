@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from d2trace.errors import InputError
-from d2trace.models.config.folders import fork_of
+from d2trace.models.config.folders import fork_of, has_fork, subprojects
 from d2trace.models.config.old_names import old_names_back
 from d2trace.models.config.placeholders import do_without
 from d2trace.models.config.upstream import changed_files, changed_in
@@ -30,6 +30,12 @@ _LATER_NAMES = {
 def fork_to_use(folder: Path) -> Path | None:
     """The installed one serves for an old or inner copy whose models the project has left alone."""
     if (fork := fork_of(folder)) is None:
+        inner = [*filter(has_fork, subprojects(folder))]
+        if any(changed_files(one / "detectron2") for one in inner):
+            raise InputError(
+                f"--import {folder} holds several copies of detectron2, and not all are stock: "
+                f"{', '.join(map(str, inner))}\n  Pass the folder of the project that you use."
+            )
         return None
     first, is_main = _first_found(), fork == folder and not _is_old(fork)
     if is_main or first in (None, fork) or changed_files(fork / "detectron2"):

@@ -81,10 +81,11 @@ class Project:
         return list(by_method.values())
 
     def reads_as_detectron2(self) -> bool:
-        """Whether it has a trainer, and leaves the reading of test images to the stock one."""
+        """Whether it has a trainer, and leaves the reading of all images to the stock one."""
         own = (t for t in self._things() if _is_a(t, type) and not _is_stock(t))
         has_trainer = any(issubclass(one, DefaultTrainer) for one in own)
-        return has_trainer and not any(map(self.trainers_with_own, ("build_test_loader", "test")))
+        readers = "build_train_loader", "build_test_loader", "test"
+        return has_trainer and not any(map(self.trainers_with_own, readers))
 
     def predictors(self) -> list[Any]:
         return [thing for thing in self._things() if _is_a(thing, DefaultPredictor)]

@@ -202,6 +202,18 @@ def test_a_stock_test_loader_shows_that_images_are_bytes(project):
     """
     folder = project({"tools/train_net.py": FILES["tools/train_net.py"] + trainer})
     assert model_of(folder, overrides=unit).d2trace_info.rule.pixel_type == "uint8"
+    own_reader = trainer.replace("pass", "build_train_loader = classmethod(print)")
+    folder = project({"tools/train_net.py": FILES["tools/train_net.py"] + own_reader})
+    with pytest.raises(InputError, match="INPUT.PIXEL_TYPE=uint8"):
+        model_of(folder, overrides=unit)
+
+
+def test_several_copies_of_detectron2_are_not_guessed_among(project):
+    files = ("setup.py", "detectron2/__init__.py")
+    copies = {f"{name}/{file}": "" for name in ("one", "other") for file in files}
+    assert model_of(project(copies)).own == (3, 10, 7)
+    with pytest.raises(InputError, match="several copies of detectron2.*one, .*other"):
+        model_of(project({"other/detectron2/layers/nms.py": "def batched_nms(boxes): pass"}))
 
 
 def test_an_import_that_would_write_into_the_folder_is_stopped(project):
